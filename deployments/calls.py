@@ -1,0 +1,85 @@
+"""Calls between deployments, with Ray's failures put in Endstop's terms.
+
+A refusal travels as a value. Raised, Ray would log it with a traceback and count it against the replica.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Awaitable, Iterator
+from typing import Any, TypeVar
+
+from grpc import RpcError
+from ray.exceptions import RayActorError
+from ray.serve.exceptions import DeploymentUnavailableError
+
+from endstop.errors import ConfigError, ReplicaLostError, RequestError
+
+T = TypeVar("T")
+Handle = Any  # a DeploymentHandle, or one of its methods
+Failure = ConfigError | ReplicaLostError | RequestError
+
+_FAILURES = (ConfigError, ReplicaLostError, RequestError)
+
+
+async def answer(work: Awaitable[T]) -> T | Failure:
+    """The callee's side of `call`."""
+    try:
+        return await work
+    except _FAILURES as failure:
+        return failure
+
+
+async def answers(items: AsyncGenerator[T, None]) -> AsyncGenerator[T | Failure, None]:
+    """The callee's side of `stream`."""
+    try:
+        async with contextlib.aclosing(items):
+            async for item in items:
+                yield item
+    except _FAILURES as failure:
+        yield failure
+
+
+async def call(method: Handle, *args: Any) -> Any:
+    with _translated_failures():
+        return _unwrap(await method.remote(*args))
+
+
+async def stream(method: Handle, *args: Any) -> AsyncGenerator[Any, None]:
+    """`method` must have `stream=True`. Closing the generator cancels the callee."""
+    response = method.remote(*args)
+    try:
+        with _translated_failures():
+            async for item in response:
+                yield _unwrap(item)
+    finally:
+        response.cancel()
+
+
+async def ask_every_replica(handle: Handle, method_name: str, timeout_s: float) -> list[Any]:
+    """The answers that come in time. It skips the queues, and does not wake a deployment that is scaled to zero."""
+    try:
+        async with asyncio.timeout(timeout_s):
+            # The public `results_async` gives up on every replica when one is slow.
+            results = await handle.broadcast(method_name)._fetch_replica_results_async()
+    except (TimeoutError, DeploymentUnavailableError):
+        return []
+    replies = await asyncio.gather(
+        *(asyncio.wait_for(result.get_async(), timeout_s) for result in results), return_exceptions=True
+    )
+    return [reply for reply in replies if not isinstance(reply, BaseException)]
+
+
+def _unwrap(item: T | Failure) -> T:
+    if isinstance(item, _FAILURES):
+        raise item
+    return item
+
+
+@contextlib.contextmanager
+def _translated_failures() -> Iterator[None]:
+    try:
+        yield
+    except (RayActorError, RpcError) as error:
+        raise ReplicaLostError(str(error)) from error
+    except DeploymentUnavailableError as error:
+        raise RequestError(f"{error} The server's log has the cause.", code="unavailable", status=503) from error

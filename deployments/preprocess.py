@@ -1,0 +1,32 @@
+"""The preprocess deployment."""
+
+from deployments.calls import Failure, Handle, answer, call
+from deployments.registry import connect
+from deployments.replica import Replica
+from endstop.api import replies
+from endstop.api.requests import ChatRequest, CompletionRequest, Conversation, DetokenizeRequest, TokenizeRequest
+from endstop.config import ServerConfig
+from endstop.messages import ChoiceRequest
+from endstop.stages.preprocess import Preprocessor
+
+
+class Preprocess(Replica):
+    role = "preprocess"
+
+    async def __init__(self, config: ServerConfig, registry: Handle, models: dict[str, Handle]) -> None:  # type: ignore[misc]
+        super().__init__()
+        self._stage = await Preprocessor.load(
+            config.models, connect(registry), lambda name: call(models[name].max_length)
+        )
+
+    async def prepare(self, body: ChatRequest | CompletionRequest, request_id: str) -> list[ChoiceRequest] | Failure:
+        return await answer(self._stage.prepare(body, request_id))
+
+    async def tokenize(self, body: TokenizeRequest | Conversation) -> replies.TokenizeReply | Failure:
+        return await answer(self._stage.tokenize(body))
+
+    async def detokenize(self, body: DetokenizeRequest) -> replies.DetokenizeReply | Failure:
+        return await answer(self._stage.detokenize(body))
+
+    async def describe(self, model: str | None) -> list[replies.ModelCard] | Failure:
+        return await answer(self._stage.describe(model))

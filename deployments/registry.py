@@ -1,0 +1,41 @@
+"""The registry's deployment, and the way to it from the others."""
+
+import asyncio
+from typing import Any
+
+from deployments.calls import Failure, Handle, answer, call
+from deployments.replica import Replica
+from endstop.config import ServerConfig
+from endstop.errors import ReplicaLostError
+from endstop.registry.client import RegistryClient
+from endstop.registry.recipe import Recipe
+from endstop.registry.store import RegistryStore
+
+_RESTART_POLL_S = 0.5
+_RESTART_POLLS = 60
+
+
+class Registry(Replica):
+    role = "registry"
+
+    def __init__(self, config: ServerConfig) -> None:
+        super().__init__()
+        self._store = RegistryStore(config.cache_path)
+
+    async def fetch(self, recipe: Recipe[Any]) -> bytes | Failure:
+        return await answer(self._store.fetch(recipe))
+
+    async def stats(self) -> dict[str, Any]:
+        return await super().stats() | {"counts": self._store.counts()}
+
+
+def connect(registry: Handle) -> RegistryClient:
+    async def fetch(recipe: Recipe[Any]) -> bytes:
+        for _ in range(_RESTART_POLLS):
+            try:
+                return bytes(await call(registry.fetch, recipe))
+            except ReplicaLostError:
+                await asyncio.sleep(_RESTART_POLL_S)
+        raise ReplicaLostError("The registry does not answer.")
+
+    return RegistryClient(fetch)

@@ -1,0 +1,1 @@
+"""Endstop's logic, as plain Python. Nothing in this package imports Ray."""

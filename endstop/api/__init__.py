@@ -1,0 +1,1 @@
+"""The OpenAI HTTP API: request and reply shapes, errors and routes."""

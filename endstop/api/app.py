@@ -1,0 +1,106 @@
+"""The routes."""
+
+import uuid
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from endstop.api import replies
+from endstop.api.bodies import parse_body, read_json
+from endstop.api.errors import error_reply
+from endstop.api.openapi import documented, new_app
+from endstop.api.requests import ChatRequest, CompletionRequest, Conversation, DetokenizeRequest, TokenizeRequest
+from endstop.api.transport import EventStream, encode_events, json_response, while_connected
+from endstop.api.writers import ChatWriter, CompletionWriter, ReplyWriter
+from endstop.errors import RequestError
+from endstop.stages.ingress import Chunks, Graph, generate, with_retries
+
+_CLIENT_CLOSED = 499
+
+
+def create_app(graph: Graph, max_body_bytes: int) -> FastAPI:
+    app = new_app()
+    for failure in (RequestError, HTTPException, Exception):
+        app.add_exception_handler(failure, _on_error)
+    app.add_exception_handler(ClientDisconnect, lambda request, error: Response(status_code=_CLIENT_CLOSED))
+
+    async def answer(request: Request, shape: type[ChatRequest | CompletionRequest], writer_type: Any) -> Response:
+        body = parse_body(shape, await read_json(request, max_body_bytes))
+        reply_id = f"{writer_type.id_prefix}-{uuid.uuid4().hex}"
+        choices = await while_connected(request.receive, with_retries(lambda: graph.prepare(body, reply_id)))
+        writer, chunks = writer_type(body, reply_id, choices), generate(graph, choices)
+        if body.stream:
+            return EventStream(_events(writer, chunks))
+        return json_response(await while_connected(request.receive, _whole(writer, chunks)))
+
+    @app.post("/v1/chat/completions", **documented(replies.ChatReply, ChatRequest, streams=True))
+    async def chat_completions(request: Request) -> Response:
+        return await answer(request, ChatRequest, ChatWriter)
+
+    @app.post("/v1/completions", **documented(replies.CompletionReply, CompletionRequest, streams=True))
+    async def completions(request: Request) -> Response:
+        return await answer(request, CompletionRequest, CompletionWriter)
+
+    @app.get("/v1/models", **documented(replies.ModelList))
+    async def models() -> Response:
+        return json_response(replies.ModelList(data=await with_retries(lambda: graph.describe(None))))
+
+    @app.get("/v1/models/{model:path}", **documented(replies.ModelCard))
+    async def model(model: str) -> Response:
+        return json_response((await with_retries(lambda: graph.describe(model)))[0])
+
+    @app.post("/tokenize", **documented(replies.TokenizeReply, TokenizeRequest, Conversation))
+    async def tokenize(request: Request) -> Response:
+        data = await read_json(request, max_body_bytes)
+        is_chat = isinstance(data, dict) and data.get("messages") is not None
+        body = parse_body(Conversation, data) if is_chat else parse_body(TokenizeRequest, data)
+        return json_response(await with_retries(lambda: graph.tokenize(body)))
+
+    @app.post("/detokenize", **documented(replies.DetokenizeReply, DetokenizeRequest))
+    async def detokenize(request: Request) -> Response:
+        body = parse_body(DetokenizeRequest, await read_json(request, max_body_bytes))
+        return json_response(await with_retries(lambda: graph.detokenize(body)))
+
+    @app.get("/health", response_model=replies.Health, responses={503: {"model": replies.Health}})
+    async def health() -> Response:
+        """200 once every model can answer or is scaled to zero, else 503."""
+        missing = await graph.unavailable()
+        status = replies.Health(status="unavailable" if missing else "ok", unavailable=missing)
+        return json_response(status, 503 if missing else 200)
+
+    @app.get("/stats", **documented(replies.Stats))
+    async def stats() -> Response:
+        """Every replica that answers in time, and the registry's work since it started."""
+        return json_response(await graph.stats())
+
+    return app
+
+
+async def _on_error(request: Request, error: Exception) -> Response:
+    status, body = error_reply(error)
+    response = json_response(body, status)
+    response.headers.update(getattr(error, "headers", None) or {})
+    return response
+
+
+async def _whole(writer: ReplyWriter, chunks: Chunks) -> replies.Reply:
+    async with aclosing(chunks):
+        async for index, chunk in chunks:
+            writer.add(index, chunk)
+    return writer.whole()
+
+
+async def _events(writer: ReplyWriter, chunks: Chunks) -> AsyncGenerator[str, None]:
+    async with aclosing(chunks):
+        yield encode_events(writer.events(*await anext(chunks)))
+        try:
+            async for index, chunk in chunks:
+                yield encode_events(writer.events(index, chunk))
+            ending = encode_events(writer.closing_events())
+        except Exception as error:  # the status has gone out, so the failure must be told in the stream
+            ending = encode_events([error_reply(error)[1]])
+    yield ending + "data: [DONE]\n\n"

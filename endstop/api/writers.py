@@ -1,0 +1,157 @@
+"""Writes a request's text chunks as one OpenAI reply, or as a stream of events."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from endstop.api import replies
+from endstop.api.requests import ChatRequest, CompletionRequest
+from endstop.messages import ChoiceRequest, TextChunk, TextLogprob
+
+_LEAST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+class ReplyWriter(ABC):
+    """Give each chunk to `add` and end with `whole`, or to `events` and end with `closing_events`."""
+
+    id_prefix: ClassVar[str]
+    reply_object: ClassVar[str]
+    event_object: ClassVar[str]
+
+    def __init__(self, body: ChatRequest | CompletionRequest, reply_id: str, choices: list[ChoiceRequest]) -> None:
+        self._body = body
+        self._envelope: dict[str, Any] = {"id": reply_id, "created": int(time.time()), "model": choices[0].model}
+        self._chunks: list[list[TextChunk]] = [[] for _ in choices]
+        self._started: set[int] = set()
+        # A prompt counts once, however many choices continue it.
+        self._num_prompt_tokens = sum(len(choice.generation.prompt_ids) for choice in choices[:: body.n])
+        self._num_cached_tokens: dict[int, int] = {}
+        self._num_completion_tokens = 0
+
+    def add(self, index: int, chunk: TextChunk) -> None:
+        self._count(index, chunk)
+        self._chunks[index].append(chunk)
+
+    def whole(self) -> replies.Reply:
+        choices = [self._choice(index, TextChunk.join(chunks)) for index, chunks in enumerate(self._chunks)]
+        return replies.Reply(**self._envelope, object=self.reply_object, choices=choices, usage=self._usage())
+
+    def events(self, index: int, chunk: TextChunk) -> Iterator[replies.Reply]:
+        is_first = index not in self._started
+        self._count(index, chunk)
+        usage = self._usage() if self._body.stream_options.continuous_usage_stats else None
+        for choice in self._deltas(index, chunk, is_first):
+            yield replies.Reply(**self._envelope, object=self.event_object, choices=[choice], usage=usage)
+
+    def closing_events(self) -> Iterator[replies.Reply]:
+        if self._body.stream_options.include_usage:
+            yield replies.Reply(**self._envelope, object=self.event_object, choices=[], usage=self._usage())
+
+    @abstractmethod
+    def _choice(self, index: int, chunk: TextChunk) -> replies.Choice: ...
+
+    @abstractmethod
+    def _deltas(self, index: int, chunk: TextChunk, is_first: bool) -> Iterator[replies.Choice]: ...
+
+    def _content_fields(self, chunk: TextChunk) -> dict[str, Any]:
+        return {
+            "token_ids": list(chunk.token_ids) if self._body.return_token_ids else None,
+            "logprobs": None if self._body.num_logprobs is None else self._logprobs(chunk.logprobs),
+        }
+
+    def _ending_fields(self, chunk: TextChunk) -> dict[str, Any]:
+        return {"finish_reason": chunk.finish_reason}
+
+    @abstractmethod
+    def _logprobs(self, entries: tuple[TextLogprob, ...]) -> object: ...
+
+    def _has_content(self, chunk: TextChunk) -> bool:
+        return bool(chunk.text or chunk.logprobs or (self._body.return_token_ids and chunk.token_ids))
+
+    def _count(self, index: int, chunk: TextChunk) -> None:
+        self._num_completion_tokens += len(chunk.token_ids)
+        if index not in self._started:
+            self._started.add(index)
+            # Whichever of a prompt's choices ran first found the least, and computed the rest for the others.
+            prompt, found = index // self._body.n, chunk.num_cached_tokens
+            self._num_cached_tokens[prompt] = min(found, self._num_cached_tokens.get(prompt, found))
+
+    def _usage(self) -> replies.Usage:
+        return replies.Usage(
+            prompt_tokens=self._num_prompt_tokens,
+            completion_tokens=self._num_completion_tokens,
+            total_tokens=self._num_prompt_tokens + self._num_completion_tokens,
+            prompt_tokens_details=replies.PromptTokensDetails(cached_tokens=sum(self._num_cached_tokens.values())),
+        )
+
+
+class ChatWriter(ReplyWriter):
+    id_prefix = "chatcmpl"
+    reply_object = "chat.completion"
+    event_object = "chat.completion.chunk"
+
+    def _choice(self, index: int, chunk: TextChunk) -> replies.Choice:
+        message = replies.ReplyMessage(role="assistant", content=chunk.text)
+        return replies.ChatChoice(
+            index=index, message=message, **self._content_fields(chunk), **self._ending_fields(chunk)
+        )
+
+    def _deltas(self, index: int, chunk: TextChunk, is_first: bool) -> Iterator[replies.Choice]:
+        if is_first:
+            yield replies.ChatDeltaChoice(index=index, delta=replies.ReplyMessage(role="assistant", content=""))
+        if self._has_content(chunk):
+            delta = replies.ReplyMessage(content=chunk.text)
+            yield replies.ChatDeltaChoice(index=index, delta=delta, **self._content_fields(chunk))
+        if chunk.finish_reason:
+            yield replies.ChatDeltaChoice(index=index, delta=replies.ReplyMessage(), **self._ending_fields(chunk))
+
+    def _logprobs(self, entries: tuple[TextLogprob, ...]) -> replies.ChatLogprobs:
+        def fields(token: bytes, logprob: float) -> dict[str, Any]:
+            return {"token": _token_text(token), "bytes": list(token), "logprob": max(logprob, _LEAST_LOGPROB)}
+
+        return replies.ChatLogprobs(
+            content=[
+                replies.ChatLogprob(
+                    **fields(entry.token, entry.logprob),
+                    top_logprobs=[replies.TopLogprob(**fields(*alternative)) for alternative in entry.top],
+                )
+                for entry in entries
+                if entry.logprob is not None
+            ]
+        )
+
+
+class CompletionWriter(ReplyWriter):
+    id_prefix = "cmpl"
+    reply_object = event_object = "text_completion"
+
+    def _choice(self, index: int, chunk: TextChunk) -> replies.Choice:
+        fields = self._content_fields(chunk) | self._ending_fields(chunk)
+        return replies.CompletionChoice(index=index, text=chunk.text, **fields)
+
+    def _deltas(self, index: int, chunk: TextChunk, is_first: bool) -> Iterator[replies.Choice]:
+        if self._has_content(chunk) or chunk.finish_reason:
+            yield self._choice(index, chunk)
+
+    def _logprobs(self, entries: tuple[TextLogprob, ...]) -> replies.CompletionLogprobs:
+        def alternatives(entry: TextLogprob, own_logprob: float) -> dict[str, float]:
+            top: dict[str, float] = {}
+            for token, logprob in (*entry.top, (entry.token, own_logprob)):  # this API lists the chosen token too
+                top.setdefault(_token_text(token), max(logprob, _LEAST_LOGPROB))
+            return top
+
+        return replies.CompletionLogprobs(
+            tokens=[_token_text(entry.token) for entry in entries],
+            token_logprobs=[None if entry.logprob is None else max(entry.logprob, _LEAST_LOGPROB) for entry in entries],
+            top_logprobs=[None if entry.logprob is None else alternatives(entry, entry.logprob) for entry in entries],
+            text_offset=[entry.text_offset for entry in entries],
+        )
+
+
+def _token_text(token: bytes) -> str:
+    """OpenAI's spelling for a token that is not whole characters keeps such tokens apart, as U+FFFD would not."""
+    try:
+        return token.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token)

@@ -1,0 +1,1 @@
+"""Engines turn token ids into token ids, behind one protocol."""

@@ -1,0 +1,27 @@
+"""What no engine can take. Preprocess checks these first; an engine checks again, since replicas may differ."""
+
+from collections.abc import Collection
+
+from endstop.errors import RequestError
+
+
+def check_length(num_prompt_tokens: int, max_tokens: int | None, max_length: int, param: str = "prompt") -> None:
+    """With no `max_tokens`, there must be room for one token."""
+    room = max_length - num_prompt_tokens
+    limit = f"The longest request that this model takes is {max_length} tokens"
+    if room < (0 if max_tokens == 0 else 1):
+        message = f"{limit}, reply included, but {param} has {num_prompt_tokens}. Shorten it."
+        raise RequestError(message, param, "context_length_exceeded")
+    if max_tokens is not None and max_tokens > room:
+        message = (
+            f"{limit}, but {param} has {num_prompt_tokens} and max_tokens is {max_tokens}. "
+            f"Lower max_tokens to {room}, or shorten {param}."
+        )
+        raise RequestError(message, "max_tokens", "context_length_exceeded")
+
+
+def check_token_ids(token_ids: Collection[int], vocabulary_size: int, param: str) -> None:
+    if token_ids and (min(token_ids) < 0 or max(token_ids) >= vocabulary_size):
+        culprit = next(token_id for token_id in token_ids if not 0 <= token_id < vocabulary_size)
+        message = f"{param} has the token id {culprit}, but this model's vocabulary is 0 to {vocabulary_size - 1}."
+        raise RequestError(message, param, "invalid_token_id")

@@ -1,0 +1,1 @@
+"""The embedded engine. It needs only torch, transformers, numpy and numba."""

@@ -1,0 +1,59 @@
+"""One step's work, as the scheduler states it and as the runners read it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from endstop.engines.native.sequence import Sequence
+
+Indices = NDArray[np.int64]
+Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """The positions from `start` up to `end` of one sequence."""
+
+    sequence: Sequence
+    start: int
+    end: int
+
+    @property
+    def logit_positions(self) -> range:
+        """The positions whose logits are needed. Read it before the sequence takes in the step's results."""
+        return range(max(self.start, self.sequence.num_skippable_tokens), self.end)
+
+
+class Batch(NamedTuple):
+    """Spans packed end to end, with a row for each token."""
+
+    token_ids: Indices  # [rows]
+    positions: Indices  # [rows]
+    span_of_row: Indices  # [rows]
+    span_starts: Indices  # [spans + 1]: each span's first row, and then the number of rows
+    slots: Indices  # [spans, positions]: where in the pool each position is; meaningless past the span's end
+    logit_rows: Indices
+
+    @classmethod
+    def pack(cls, spans: list[Span], page_size: int) -> Self:
+        token_ids: list[int] = []
+        positions: list[int] = []
+        logit_rows: list[int] = []
+        span_starts = [0]
+        pages = np.zeros((len(spans), max(len(span.sequence.pages) for span in spans)), np.int64)
+        for index, span in enumerate(spans):
+            token_ids += span.sequence.token_ids[span.start : span.end]
+            positions += range(span.start, span.end)
+            logit_rows += range(len(token_ids) - len(span.logit_positions), len(token_ids))
+            span_starts.append(len(token_ids))
+            pages[index, : len(span.sequence.pages)] = span.sequence.pages
+        return cls(
+            token_ids=np.array(token_ids, np.int64),
+            positions=np.array(positions, np.int64),
+            span_of_row=np.repeat(np.arange(len(spans)), np.diff(span_starts)),
+            span_starts=np.array(span_starts, np.int64),
+            slots=(pages[:, :, None] * page_size + np.arange(page_size)).reshape(len(spans), -1),
+            logit_rows=np.array(logit_rows, np.int64),
+        )

@@ -1,0 +1,98 @@
+"""The native engine: a core on a thread of its own, behind the `Engine` protocol."""
+
+import logging
+import threading
+from collections.abc import AsyncGenerator
+from queue import SimpleQueue
+
+from endstop.engines.limits import check_length, check_token_ids
+from endstop.engines.mailbox import Mailbox
+from endstop.engines.native.core import EngineCore, is_last
+from endstop.engines.native.generation import Generation
+from endstop.engines.protocol import EngineStats
+from endstop.errors import ReplicaLostError, RequestError
+from endstop.messages import GenerationRequest, TokenChunk
+
+logger = logging.getLogger(__name__)
+
+# A generation with a mailbox is an arrival, one without is an abort, and None stops the thread.
+_Command = tuple[Generation, Mailbox | None] | None
+
+
+class NativeEngine:
+    """Only the engine's thread touches the core. Others send it commands, and read the stats that it publishes."""
+
+    def __init__(self, core: EngineCore, vocabulary_size: int, max_length: int) -> None:
+        self.max_length = max_length
+        self._core = core
+        self._vocabulary_size = vocabulary_size
+        self._commands: SimpleQueue[_Command] = SimpleQueue()
+        self._mailboxes: dict[Generation, Mailbox] = {}
+        self._stats = core.stats()
+        self._failure: ReplicaLostError | None = None
+        self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
+        self._thread.start()
+
+    async def generate(self, request: GenerationRequest) -> AsyncGenerator[TokenChunk, None]:
+        self.check_health()
+        check_length(len(request.prompt_ids), request.sampling.max_tokens, self.max_length)
+        check_token_ids(request.prompt_ids + request.output_ids, self._vocabulary_size, "prompt")
+        if not request.prompt_ids:
+            raise RequestError("The prompt has no tokens.", "prompt")
+        generation, mailbox = Generation(request, self._vocabulary_size), Mailbox(request.chunk_interval_s)
+        self._commands.put((generation, mailbox))
+        try:
+            async for chunk in mailbox.read():
+                yield chunk
+        finally:
+            self._commands.put((generation, None))
+
+    def stats(self) -> EngineStats:
+        return self._stats
+
+    def check_health(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    def close(self) -> None:
+        self._commands.put(None)
+        self._thread.join()
+        self._core.close()
+
+    def _serve(self) -> None:
+        try:
+            self._step_until_closed()
+        except Exception as error:
+            logger.exception("The engine has failed.")
+            self._fail(f"The engine has failed: {error!r}")
+            while command := self._commands.get():  # those that were sent before the failure showed
+                if command[1] and self._failure:
+                    command[1].put(self._failure)
+        else:
+            self._fail("The engine was closed.")
+
+    def _fail(self, reason: str) -> None:
+        self._failure = ReplicaLostError(reason)
+        for mailbox in self._mailboxes.values():
+            mailbox.put(self._failure)
+
+    def _step_until_closed(self) -> None:
+        while True:
+            while not self._mailboxes or not self._commands.empty():
+                if (command := self._commands.get()) is None:
+                    return
+                self._obey(*command)
+                self._stats = self._core.stats()
+            results = self._core.step()
+            self._stats = self._core.stats()
+            for generation, result in results:
+                self._mailboxes[generation].put(result)
+                if is_last(result):
+                    del self._mailboxes[generation]
+
+    def _obey(self, generation: Generation, mailbox: Mailbox | None) -> None:
+        if mailbox:
+            self._mailboxes[generation] = mailbox
+            self._core.add(generation)
+        elif self._mailboxes.pop(generation, None):
+            self._core.abort(generation)

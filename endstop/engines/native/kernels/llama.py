@@ -1,0 +1,99 @@
+"""A whole Llama-family forward pass as one call, which holds no interpreter lock."""
+
+import hashlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+
+from endstop.engines.native.batch import Batch, Floats, Indices
+from endstop.engines.native.kernels.attention import AttentionPlan, Heads, attend, rotate_and_store
+from endstop.engines.native.kernels.linear import Packed, linear
+from endstop.engines.native.kernels.rowwise import rms_norm, swiglu
+from endstop.engines.native.kernels.simd import kernel
+from endstop.engines.native.kernels.team import Member
+
+PHASES_PER_LAYER = 9
+PHASES_AFTER_LAYERS = 2
+
+
+class Projection(NamedTuple):
+    weight: Packed  # [layers, panels, in, WIDTH]
+    bias: Floats  # [layers, out]; zeros where the model has none
+
+
+class LlamaWeights(NamedTuple):
+    hidden_size: int
+    epsilon: float
+    heads: Heads
+    windows: Indices  # [layers]
+    attention_norm: Floats  # [layers, hidden]
+    qkv: Projection
+    head_norms: Floats  # [layers, 2, dim or 0]
+    output: Projection
+    mlp_norm: Floats
+    gate_up: Projection
+    down: Projection
+    final_norm: Floats
+    head: Projection  # of one layer
+
+
+class Activations(NamedTuple):
+    """Working memory, with a row for each token and a tile's worth to spare."""
+
+    rows: Indices  # 0, 1, 2, ...
+    residual: Floats  # holds the embeddings when the step starts
+    normed: Floats
+    qkv: Floats
+    queries: Floats
+    attended: Floats
+    gate_up: Floats
+    gated: Floats
+
+
+@kernel
+def _forward(
+    member: Member, model: LlamaWeights, kv: Floats, batch: Batch, plan: AttentionPlan, x: Activations, logits: Floats
+) -> None:
+    count = len(batch.positions)
+    rows, size, epsilon = x.rows[:count], model.hidden_size, model.epsilon
+    # As variables, these spare numba from compiling `linear` once for each literal.
+    replace, add = np.bool_(False), np.bool_(True)
+    for layer in range(len(model.windows)):
+        rms_norm(member, x.residual, rows, model.attention_norm[layer], size, epsilon, x.normed)
+        linear(member, x.normed, count, model.qkv.weight[layer], model.qkv.bias[layer], x.qkv, replace)
+        rotate_and_store(member, x.qkv, model.head_norms[layer], model.heads, batch, plan, x.queries, kv[layer])
+        attend(member, x.queries, kv[layer], model.heads, model.windows[layer], batch, plan, x.attended)
+        linear(member, x.attended, count, model.output.weight[layer], model.output.bias[layer], x.residual, add)
+        rms_norm(member, x.residual, rows, model.mlp_norm[layer], size, epsilon, x.normed)
+        linear(member, x.normed, count, model.gate_up.weight[layer], model.gate_up.bias[layer], x.gate_up, replace)
+        swiglu(member, x.gate_up, count, x.gated)
+        linear(member, x.gated, count, model.down.weight[layer], model.down.bias[layer], x.residual, add)
+    rms_norm(member, x.residual, batch.logit_rows, model.final_norm, size, epsilon, x.normed)
+    linear(member, x.normed, len(logits), model.head.weight[0], model.head.bias[0], logits, replace)
+
+
+def _entry_point(sources_digest: str) -> Any:
+    # Numba's disk cache watches this file alone, but it also keys on what a function closes over.
+    @numba.njit(nogil=True, cache=True, no_cfunc_wrapper=True)
+    def forward(
+        board: Indices,
+        rank: int,
+        model: LlamaWeights,
+        kv: Floats,
+        batch: Batch,
+        plan: AttentionPlan,
+        x: Activations,
+        logits: Floats,
+    ) -> int:
+        """One thread's part in a step. `kv` is the pool as [layers, 2, kv heads, slots, dim]."""
+        _forward(Member(board, rank), model, kv, batch, plan, x, logits)
+        return len(sources_digest)
+
+    return forward
+
+
+forward = _entry_point(
+    hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))).hexdigest()
+)

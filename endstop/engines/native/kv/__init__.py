@@ -1,0 +1,1 @@
+"""The paged KV pool, and the caches that lend its pages to sequences."""

@@ -1,0 +1,91 @@
+"""The prefix cache."""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from endstop.engines.native.kv.allocator import PageAllocator
+from endstop.engines.native.kv.cache import KVCache
+from endstop.engines.native.sequence import Sequence
+
+_Edge = tuple[int, ...]
+
+
+@dataclass(eq=False, slots=True)
+class _Node:
+    page: int
+    edge: _Edge
+    siblings: dict[_Edge, "_Node"]  # the parent's children, this node among them
+    children: dict[_Edge, "_Node"] = field(default_factory=dict)
+    num_holders: int = 0
+
+
+class RadixCache(KVCache):
+    """Shares full pages between sequences through a tree in which each edge is one page's tokens.
+
+    A sequence holds a whole path from the root, and lets go of it from the far end. So a node is always idle before
+    its parent is, and the node that has been idle longest is always a leaf: eviction needs no search.
+    """
+
+    def __init__(self, allocator: PageAllocator) -> None:
+        super().__init__(allocator)
+        self._roots: dict[_Edge, _Node] = {}
+        self._paths: dict[Sequence, list[_Node]] = {}
+        self._idle: OrderedDict[_Node, None] = OrderedDict()  # least recently used first
+
+    @property
+    def num_cached_pages(self) -> int:
+        return len(self._idle)
+
+    def attach(self, sequence: Sequence) -> None:
+        path = self._paths[sequence] = []
+        for index in range(sequence.num_skippable_tokens // self.page_size):
+            node = self._children(path).get(self._edge(sequence, index))
+            if node is None:
+                break
+            self._hold(node, path)
+        sequence.pages = [node.page for node in path]
+        sequence.num_computed_tokens = len(path) * self.page_size
+
+    def commit(self, sequence: Sequence) -> None:
+        path = self._paths[sequence]
+        for index in range(len(path), sequence.num_computed_tokens // self.page_size):
+            edge, siblings = self._edge(sequence, index), self._children(path)
+            if node := siblings.get(edge):  # another sequence got here first: one copy serves both
+                self._allocator.free([sequence.pages[index]])
+                sequence.pages[index] = node.page
+            else:
+                node = siblings[edge] = _Node(sequence.pages[index], edge, siblings)
+            self._hold(node, path)
+
+    def will_provide(self, leader: Sequence, follower: Sequence) -> bool:
+        end = follower.num_computed_tokens + self.page_size
+        return (
+            leader.num_computed_tokens < end <= follower.num_skippable_tokens
+            and leader.token_ids[:end] == follower.token_ids[:end]
+        )
+
+    def _unshare(self, sequence: Sequence) -> int:
+        path = self._paths.pop(sequence, [])
+        for node in reversed(path):
+            node.num_holders -= 1
+            if node.num_holders == 0:
+                self._idle[node] = None
+        return len(path)
+
+    def _evict(self, count: int) -> None:
+        for _ in range(count):
+            node, _ = self._idle.popitem(last=False)
+            del node.siblings[node.edge]
+            self._allocator.free([node.page])
+
+    def _hold(self, node: _Node, path: list[_Node]) -> None:
+        self._idle.pop(node, None)
+        node.num_holders += 1
+        path.append(node)
+
+    def _children(self, path: list[_Node]) -> dict[_Edge, _Node]:
+        return path[-1].children if path else self._roots
+
+    def _edge(self, sequence: Sequence, page_index: int) -> _Edge:
+        start = page_index * self.page_size
+        return tuple(sequence.token_ids[start : start + self.page_size])

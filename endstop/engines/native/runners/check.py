@@ -1,0 +1,63 @@
+"""Proves at load that a model gives the same logits over the pool as it does by itself.
+
+An architecture that mixes tokens outside attention (convolutions, recurrences) or takes positions from a mask runs on
+a packed batch without complaint, and is wrong.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from endstop.engines.native.batch import Batch, Floats, Span
+from endstop.engines.native.kv.allocator import PageAllocator
+from endstop.engines.native.runners.general import GeneralRunner
+from endstop.engines.native.runners.protocol import Runner
+from endstop.engines.native.sequence import Sequence
+from endstop.errors import ConfigError
+from endstop.messages import GenerationRequest, SamplingParams
+
+_PAGE_SIZE = 4
+_STEPS = [[(0, 7), (0, 3)], [(7, 8), (3, 11)], [(8, 12), (11, 12)]]  # two sequences' spans: prefill beside decode
+_LENGTH = 12
+_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.1}
+_KNOWN_LAYER_TYPES = {"full_attention", "sliding_attention"}
+
+
+def checked_general_runner(model: Any) -> GeneralRunner:
+    refusal = f"The native engine cannot serve {type(model).__name__}"
+    config = model.config.get_text_config()
+    # A short probe cannot tell, say, chunked attention from full attention.
+    if unknown := set(getattr(config, "layer_types", None) or ()) - _KNOWN_LAYER_TYPES:
+        raise ConfigError(f"{refusal}: it has {' and '.join(sorted(unknown))} layers.")
+
+    prompts = np.random.default_rng(0).integers(config.vocab_size, size=(2, _LENGTH))
+    model.set_attn_implementation("eager")  # the only one that applies softcaps and sinks
+    with torch.inference_mode():
+        expected = model(torch.from_numpy(prompts).to(model.device), use_cache=False).logits.float().cpu().numpy()
+    try:
+        runner = GeneralRunner(model)
+        actual = paged_logits(runner, prompts.tolist(), model.device)
+    except Exception as error:
+        raise ConfigError(f"{refusal} over a paged KV cache: {error}.") from error
+
+    difference = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+    if not difference <= _TOLERANCE[model.dtype]:
+        raise ConfigError(f"{refusal}: over a paged KV cache its logits are {difference:.1%} off transformers' own.")
+    return runner
+
+
+def paged_logits(runner: Runner, prompts: list[list[int]], device: torch.device) -> Floats:
+    """[2, positions, vocabulary], computed in uneven chunks over interleaved pages."""
+    pool = PageAllocator(runner.kv_layout, 2 * _LENGTH // _PAGE_SIZE, _PAGE_SIZE, device)
+    pages = pool.allocate(pool.num_pages)
+    sampling = SamplingParams(max_tokens=1, prompt_logprobs=0)  # asks for the logits of every position
+    sequences = [Sequence(GenerationRequest("check", tuple(prompt), sampling)) for prompt in prompts]
+    sequences[0].pages, sequences[1].pages = pages[::-2], pages[::2]
+    first, second = [], []
+    for step in _STEPS:
+        spans = [Span(sequence, *bounds) for sequence, bounds in zip(sequences, step, strict=True)]
+        logits = runner.run(Batch.pack(spans, _PAGE_SIZE), pool)
+        first.append(logits[: spans[0].end - spans[0].start])
+        second.append(logits[spans[0].end - spans[0].start :])
+    return np.stack([np.concatenate(first), np.concatenate(second)])

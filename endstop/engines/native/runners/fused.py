@@ -1,0 +1,65 @@
+"""Runs the Llama family on the CPU kernels."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from endstop.engines.native.batch import Batch, Floats
+from endstop.engines.native.kernels import llama
+from endstop.engines.native.kernels.attention import plan_attention
+from endstop.engines.native.kernels.linear import aligned_zeros, pack, unpack_rows
+from endstop.engines.native.kernels.simd import TALL_ROWS, padded
+from endstop.engines.native.kernels.team import Team
+from endstop.engines.native.kv.allocator import KVLayout, LayerShape, PageAllocator
+from endstop.engines.native.runners.fused_weights import pack_model
+
+
+class FusedRunner:
+    """Copies what it needs from the model, which the caller may then drop."""
+
+    path = "fused"
+
+    def __init__(self, model: Any, num_threads: int) -> None:
+        self._weights = weights = pack_model(model)
+        embeddings = model.get_input_embeddings().weight
+        is_tied = embeddings.data_ptr() == model.lm_head.weight.data_ptr()
+        self._embeddings = weights.head.weight[0] if is_tied else pack(embeddings.detach())
+        self._num_logits = len(model.lm_head.weight)
+        self._frequencies = model.model.rotary_emb.inv_freq.float().numpy().copy()
+        self._amplitude = float(model.model.rotary_emb.attention_scaling)
+        self._num_phases = len(weights.windows) * llama.PHASES_PER_LAYER + llama.PHASES_AFTER_LAYERS
+        self._activations = self._new_activations(0)
+        self._team = Team(num_threads)
+
+        dim = padded(weights.heads.size)
+        self.kv_layout = KVLayout(
+            len(weights.windows) * (LayerShape(weights.heads.num_kv_heads, dim, dim),), torch.float32
+        )
+
+    def run(self, batch: Batch, pool: PageAllocator) -> Floats:
+        weights, num_rows = self._weights, len(batch.token_ids)
+        if num_rows > len(self._activations.rows):
+            self._activations = self._new_activations(1 << (num_rows - 1).bit_length())
+        self._activations.residual[:num_rows] = unpack_rows(self._embeddings, batch.token_ids)
+        kv = pool.storage.numpy().reshape(len(weights.windows), 2, *pool.keys[0].shape)
+        plan = plan_attention(batch, weights.heads, self._frequencies, self._amplitude, self._team.num_threads)
+        logits = np.empty((len(batch.logit_rows), padded(self._num_logits)), np.float32)
+        self._team.run(llama.forward, self._num_phases, weights, kv, batch, plan, self._activations, logits)
+        return logits[:, : self._num_logits]
+
+    def close(self) -> None:
+        self._team.close()
+
+    def _new_activations(self, max_rows: int) -> llama.Activations:
+        weights, heads, rows = self._weights, self._weights.heads, max_rows + TALL_ROWS
+        return llama.Activations(
+            rows=np.arange(max_rows),
+            residual=aligned_zeros((rows, len(weights.final_norm))),
+            normed=aligned_zeros((rows, len(weights.final_norm))),
+            qkv=aligned_zeros((rows, weights.qkv.bias.shape[1])),
+            queries=aligned_zeros((heads.num_kv_heads, rows * heads.group, padded(heads.size))),
+            attended=aligned_zeros((rows, weights.output.weight.shape[2])),
+            gate_up=aligned_zeros((rows, weights.gate_up.bias.shape[1])),
+            gated=aligned_zeros((rows, weights.down.weight.shape[2])),
+        )

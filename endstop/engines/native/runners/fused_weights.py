@@ -1,0 +1,101 @@
+"""Lays a transformers Llama-family model out for the fused kernels."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from endstop.engines.native.batch import Floats
+from endstop.engines.native.kernels.attention import Heads
+from endstop.engines.native.kernels.linear import aligned_zeros, pack
+from endstop.engines.native.kernels.llama import LlamaWeights, Projection
+from endstop.engines.native.kernels.simd import padded
+from endstop.models.attention import sliding_window
+
+_NO_WINDOW = 1 << 40
+
+_Affine = tuple[Tensor, Tensor]  # weight and bias
+
+
+@torch.no_grad()
+def pack_model(model: Any) -> LlamaWeights:
+    config, layers = model.config, model.model.layers
+    attentions = [layer.self_attn for layer in layers]
+    head_size, mlp_size = attentions[0].head_dim, config.intermediate_size
+
+    def qkv(layer: Any) -> _Affine:
+        return _side_by_side([layer.self_attn.q_proj, layer.self_attn.k_proj, layer.self_attn.v_proj], head_size)
+
+    def output(layer: Any) -> _Affine:
+        weight, bias = _affine(layer.self_attn.o_proj)
+        return _pad_blocks(weight.T, head_size).T, bias
+
+    def head_norms(attention: Any) -> Floats:
+        return _rows([attention.q_norm, attention.k_norm]) if hasattr(attention, "q_norm") else np.zeros((2, 0), "f")
+
+    return LlamaWeights(
+        hidden_size=config.hidden_size,
+        epsilon=float(config.rms_norm_eps),
+        heads=Heads(
+            num_kv_heads=config.num_key_value_heads,
+            group=config.num_attention_heads // config.num_key_value_heads,
+            size=head_size,
+            scale=float(attentions[0].scaling),
+            norm_epsilon=float(config.rms_norm_eps),
+        ),
+        windows=np.array([_window(attention) for attention in attentions], np.int64),
+        attention_norm=_rows(layer.input_layernorm for layer in layers),
+        qkv=_projection(layers, qkv),
+        head_norms=np.stack([head_norms(attention) for attention in attentions]),
+        output=_projection(layers, output),
+        mlp_norm=_rows(layer.post_attention_layernorm for layer in layers),
+        gate_up=_projection(layers, lambda layer: _side_by_side([layer.mlp.gate_proj, layer.mlp.up_proj], mlp_size)),
+        down=_projection(layers, lambda layer: _affine(layer.mlp.down_proj)),
+        final_norm=_rows([model.model.norm])[0],
+        head=_projection([model.lm_head], _affine),
+    )
+
+
+def _window(attention: Any) -> int:
+    # Llama's own code ignores a `sliding_window` that a converted checkpoint's config happens to carry.
+    return (attention.config.model_type != "llama" and sliding_window(attention)) or _NO_WINDOW
+
+
+def _affine(linear: Any) -> _Affine:
+    return linear.weight, torch.zeros(len(linear.weight)) if linear.bias is None else linear.bias
+
+
+def _pad_blocks(tensor: Tensor, block_size: int) -> Tensor:
+    """Pads each run of `block_size` rows with zeros, so that each starts on a vector."""
+    blocks = tensor.unflatten(0, (-1, block_size))
+    padding = blocks.new_zeros(len(blocks), padded(block_size) - block_size, *tensor.shape[1:])
+    return torch.cat([blocks, padding], dim=1).flatten(0, 1)
+
+
+def _side_by_side(linears: list[Any], block_size: int) -> _Affine:
+    weights, biases = zip(*map(_affine, linears), strict=True)
+    return _pad_blocks(torch.cat(weights), block_size), _pad_blocks(torch.cat(biases), block_size)
+
+
+def _vector(tensor: Tensor) -> Floats:
+    return _pad_blocks(tensor.float(), len(tensor)).numpy()
+
+
+def _rows(norms: Iterable[Any]) -> Floats:
+    return np.stack([_vector(norm.weight) for norm in norms])
+
+
+def _projection(layers: Any, read: Callable[[Any], _Affine]) -> Projection:
+    """Packs one layer at a time, so that the model is never in memory three times."""
+    weights, biases = None, []
+    for index, layer in enumerate(layers):
+        weight, bias = read(layer)
+        packed = pack(weight)
+        if weights is None:
+            weights = aligned_zeros((len(layers), *packed.shape), packed.dtype)
+        weights[index] = packed
+        biases.append(_vector(bias))
+    assert weights is not None
+    return Projection(weights, np.stack(biases))

@@ -1,0 +1,51 @@
+"""Runs an unmodified transformers decoder on a packed batch, on any device."""
+
+from typing import Any
+
+import torch
+
+from endstop.engines.native.batch import Batch, Floats
+from endstop.engines.native.kv.allocator import KVLayout, PageAllocator
+from endstop.engines.native.runners.paged_attention import IMPLEMENTATION, PagedAttention, ShapeRecorder
+
+
+class GeneralRunner:
+    """Takes the model over: from here on its attention reads and writes the pool."""
+
+    path = "general"
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        model.set_attn_implementation(IMPLEMENTATION)
+        recorder, zero = ShapeRecorder(), torch.zeros(1, dtype=torch.int64, device=model.device)
+        self._forward(zero, zero, zero, recorder)
+        if not recorder.layers:
+            raise NotImplementedError("it does not use transformers' attention interface")
+        self.kv_layout = KVLayout(tuple(recorder.layers), model.dtype)
+
+    def run(self, batch: Batch, pool: PageAllocator) -> Floats:
+        token_ids, positions, logit_rows = (
+            torch.from_numpy(array).to(pool.device) for array in (batch.token_ids, batch.positions, batch.logit_rows)
+        )
+        return self._forward(token_ids, positions, logit_rows, PagedAttention(batch, pool)).float().cpu().numpy()
+
+    def close(self) -> None:
+        pass
+
+    @torch.inference_mode()
+    def _forward(
+        self,
+        token_ids: torch.Tensor,
+        positions: torch.Tensor,
+        logit_rows: torch.Tensor,
+        attention: PagedAttention | ShapeRecorder,
+    ) -> torch.Tensor:
+        output = self._model(
+            input_ids=token_ids[None],
+            position_ids=positions[None],
+            logits_to_keep=logit_rows,
+            use_cache=False,
+            pool_attention=attention,
+        )
+        logits: torch.Tensor = output.logits[0]
+        return logits

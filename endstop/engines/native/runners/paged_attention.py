@@ -1,0 +1,124 @@
+"""Attention over the KV pool in plain torch, plugged into transformers through `AttentionInterface`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from endstop.engines.native.batch import Batch, Indices
+from endstop.engines.native.kv.allocator import LayerShape, PageAllocator
+from endstop.models.attention import sliding_window
+
+IMPLEMENTATION = "endstop_pool"
+
+
+@dataclass(frozen=True, slots=True)
+class _Group:
+    """Spans with equally many tokens, which attend in one call."""
+
+    rows: Tensor  # [spans, tokens]
+    slots: Tensor  # [spans, positions]
+    distances: Tensor  # [spans, 1, tokens, positions]: how far back each position lies from each token
+
+
+class PagedAttention:
+    """One step's attention. The model's layers call it in turn, and each call has its own layer of the pool."""
+
+    def __init__(self, batch: Batch, pool: PageAllocator) -> None:
+        self._layers = zip(pool.keys, pool.values, strict=True)
+        self._new_slots = torch.from_numpy(batch.slots[batch.span_of_row, batch.positions]).to(pool.device)
+        self._groups = [_group(batch, spans, pool.device) for spans in _similar_spans(batch)]
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, window: int | None, **options: Any) -> Tensor:
+        """[heads, rows, dim] in, [rows, heads, dim] out."""
+        keys, values = next(self._layers)
+        keys.index_copy_(1, self._new_slots, key.to(keys.dtype))
+        values.index_copy_(1, self._new_slots, value.to(values.dtype))
+        out = query.new_empty(query.shape[1], query.shape[0], value.shape[2])
+        for group in self._groups:
+            visible = group.distances >= 0
+            if window is not None:
+                visible &= group.distances < window
+            inputs = (_gather(query, group.rows), _gather(keys, group.slots), _gather(values, group.slots))
+            out[group.rows] = _attend(*inputs, visible, **options).transpose(1, 2)
+        return out
+
+
+class ShapeRecorder:
+    """Stands in for `PagedAttention` before there is a pool, to learn what the model would store in one."""
+
+    def __init__(self) -> None:
+        self.layers: list[LayerShape] = []
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, window: int | None, **options: Any) -> Tensor:
+        self.layers.append(LayerShape(num_kv_heads=key.shape[0], key_dim=key.shape[2], value_dim=value.shape[2]))
+        return query.new_zeros(query.shape[1], query.shape[0], value.shape[2])
+
+
+def _similar_spans(batch: Batch) -> list[Indices]:
+    """Groups spans by their token count and their length's order of magnitude, so padding at most doubles the work."""
+    groups: dict[tuple[int, int], list[int]] = {}
+    for span, (start, end) in enumerate(zip(batch.span_starts, batch.span_starts[1:], strict=False)):
+        groups.setdefault((end - start, int(batch.positions[end - 1]).bit_length()), []).append(span)
+    return [np.array(spans) for spans in groups.values()]
+
+
+def _group(batch: Batch, spans: Indices, device: torch.device) -> _Group:
+    starts = batch.span_starts[spans]
+    rows = starts[:, None] + np.arange(batch.span_starts[spans[0] + 1] - starts[0])
+    positions = batch.positions[rows]
+    context = np.arange(positions.max() + 1)
+    # Padding repeats a written slot. An unwritten one may hold a NaN, which no mask would keep out of the sum.
+    slots = batch.slots[spans[:, None], np.minimum(context, positions[:, -1:])]
+    distances = (positions[:, None, :, None] - context).astype(np.int32)
+    return _Group(*(torch.from_numpy(array).to(device) for array in (rows, slots, distances)))
+
+
+def _gather(source: Tensor, indices: Tensor) -> Tensor:
+    """[heads, n, dim] by [spans, count] gives [spans, heads, count, dim]."""
+    return source.index_select(1, indices.flatten()).unflatten(1, indices.shape).transpose(0, 1)
+
+
+def _attend(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    visible: Tensor,
+    scale: float | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    keys, values = keys.to(query.dtype), values.to(query.dtype)
+    if softcap is None and sinks is None:
+        return torch.nn.functional.scaled_dot_product_attention(
+            query, keys, values, attn_mask=visible, scale=scale, enable_gqa=True
+        )
+    keys, values = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (keys, values))
+    scores = (query @ keys.mT).float() * (scale or query.shape[-1] ** -0.5)
+    if softcap is not None:
+        scores = torch.tanh(scores / softcap) * softcap
+    scores = scores.masked_fill(~visible, -torch.inf)
+    if sinks is not None:  # a sink takes a share of the softmax and adds no value
+        scores = torch.cat([scores, sinks.float().view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], dim=-1)
+    return scores.softmax(-1)[..., : keys.shape[2]].to(values.dtype) @ values
+
+
+def _attention_forward(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    pool_attention: PagedAttention | ShapeRecorder,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    window = kwargs["sliding_window"] if "sliding_window" in kwargs else sliding_window(module)
+    options = {"scale": kwargs.get("scaling"), "softcap": kwargs.get("softcap"), "sinks": kwargs.get("s_aux")}
+    return pool_attention(query[0], key[0], value[0], window, **options)[None], None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention_forward)

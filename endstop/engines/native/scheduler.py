@@ -1,0 +1,72 @@
+"""Decides which tokens each step computes."""
+
+from collections import deque
+
+from endstop.engines.native.batch import Span
+from endstop.engines.native.kv.cache import KVCache
+from endstop.engines.native.sequence import Sequence
+
+
+class Scheduler:
+    """Lets each sequence's computed count catch up with its length, oldest first, under a token budget a step.
+
+    There are no phases: a prompt is a sequence far behind, and a decoding one is a token behind. When pages run
+    out the youngest sequence gives its own up and waits, so the oldest always advances.
+    """
+
+    def __init__(self, cache: KVCache, max_step_tokens: int, max_running: int) -> None:
+        self._cache = cache
+        self._max_step_tokens = max_step_tokens
+        self._max_running = max_running
+        self.running: list[Sequence] = []
+        self.waiting: deque[Sequence] = deque()
+        self.num_preemptions = 0
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        (self.running if sequence in self.running else self.waiting).remove(sequence)
+        self._cache.release(sequence)
+
+    def schedule(self) -> list[Span]:
+        """The next step's work, with pages in place for all of it."""
+        spans: list[Span] = []
+        budget = self._max_step_tokens
+        while budget and (len(spans) < len(self.running) or self._admit_next()):
+            sequence = self.running[len(spans)]
+            start = sequence.num_computed_tokens
+            end = start + min(sequence.num_pending_tokens, budget)
+            if self._cache.grow(sequence, end):
+                spans.append(Span(sequence, start, end))
+                budget -= end - start
+            else:
+                self._preempt_youngest()
+        return spans
+
+    def complete(self, span: Span) -> None:
+        span.sequence.num_computed_tokens = span.end
+        self._cache.commit(span.sequence)
+
+    def _admit_next(self) -> bool:
+        if not self.waiting or len(self.running) >= self._max_running:
+            return False
+        sequence = self.waiting[0]
+        self._cache.attach(sequence)
+        # A page to spare for each running sequence keeps the newcomer from being preempted as soon as it starts.
+        num_wanted = self._cache.num_missing_pages(sequence, len(sequence.token_ids)) + len(self.running)
+        if num_wanted > self._cache.num_available_pages or any(
+            self._cache.will_provide(leader, sequence) for leader in self.running
+        ):
+            self._cache.release(sequence)
+            return False
+        if sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = min(sequence.num_computed_tokens, len(sequence.request.prompt_ids))
+        self.running.append(self.waiting.popleft())
+        return True
+
+    def _preempt_youngest(self) -> None:
+        sequence = self.running.pop()
+        self._cache.release(sequence)
+        self.waiting.appendleft(sequence)
+        self.num_preemptions += 1

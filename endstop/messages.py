@@ -1,0 +1,125 @@
+"""Everything that the stages send to one another.
+
+A request holds its prompt, its original budget and the tokens generated so far, and every stage derives its state
+from those alone. So any replica can take up a request that another one began.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingParams:
+    """How tokens are chosen and when they end, with every default filled in."""
+
+    max_tokens: int
+    seed: int = 0
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0  # 0 or -1 keeps every token
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    min_tokens: int = 0
+    stop_token_ids: frozenset[int] = frozenset()  # the model's end tokens too, unless they are to be ignored
+    logprobs: int | None = None  # how many alternatives to report beside each token
+    prompt_logprobs: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class GenerationRequest:
+    """One sequence for an engine to continue."""
+
+    request_id: str
+    prompt_ids: tuple[int, ...]
+    sampling: SamplingParams
+    output_ids: tuple[int, ...] = ()  # already delivered; they count against max_tokens
+    chunk_interval_s: float = 0.0  # the least time between chunks, the first and the last aside
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprob:
+    """A token's log-probability under the unmodified model, and the likeliest tokens at its position."""
+
+    token_id: int
+    logprob: float
+    top: tuple[tuple[int, float], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class TokenChunk:
+    """What an engine has produced for a request since its previous chunk."""
+
+    token_ids: tuple[int, ...]
+    logprobs: tuple[TokenLogprob, ...] = ()
+    prompt_logprobs: tuple[TokenLogprob, ...] = ()  # in the first chunk, from the prompt's second token on
+    num_cached_tokens: int = 0
+    finish_reason: FinishReason | None = None
+
+    @classmethod
+    def join(cls, chunks: Sequence[Self]) -> Self:
+        return replace(
+            chunks[-1],
+            token_ids=tuple(token_id for chunk in chunks for token_id in chunk.token_ids),
+            logprobs=tuple(entry for chunk in chunks for entry in chunk.logprobs),
+            prompt_logprobs=chunks[0].prompt_logprobs,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class TextOptions:
+    """How a choice's tokens become text."""
+
+    stop: tuple[str, ...] = ()
+    include_stop: bool = False
+    skip_special_tokens: bool = True
+    echo: str | None = None  # the prompt, if the reply is to begin with it
+    starts_text: bool = False  # the reply is a text of its own (chat), and does not run on from the prompt
+
+
+@dataclass(frozen=True, slots=True)
+class ChoiceRequest:
+    """One choice of a reply: what preprocess hands to ingress, and ingress to postprocess."""
+
+    model: str
+    generation: GenerationRequest
+    text: TextOptions
+
+    def resumed(self, output_ids: Sequence[int]) -> Self:
+        return replace(self, generation=replace(self.generation, output_ids=tuple(output_ids)))
+
+
+@dataclass(frozen=True, slots=True)
+class TextLogprob:
+    """A `TokenLogprob` spelled out. Nothing predicts a prompt's first token, so its logprob is None."""
+
+    token: bytes
+    logprob: float | None
+    top: tuple[tuple[bytes, float], ...]
+    text_offset: int
+
+
+@dataclass(frozen=True, slots=True)
+class TextChunk:
+    """Text that is safe to deliver, beside the tokens consumed to get it."""
+
+    text: str
+    token_ids: tuple[int, ...]
+    logprobs: tuple[TextLogprob, ...] = ()
+    num_cached_tokens: int = 0
+    finish_reason: FinishReason | None = None
+
+    @classmethod
+    def join(cls, chunks: Sequence[Self]) -> Self:
+        return replace(
+            chunks[-1],
+            text="".join(chunk.text for chunk in chunks),
+            token_ids=tuple(token_id for chunk in chunks for token_id in chunk.token_ids),
+            logprobs=tuple(entry for chunk in chunks for entry in chunk.logprobs),
+            num_cached_tokens=chunks[0].num_cached_tokens,
+        )

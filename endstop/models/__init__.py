@@ -1,0 +1,1 @@
+"""Finding a checkpoint and resolving what it is."""

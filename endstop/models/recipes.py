@@ -1,0 +1,66 @@
+"""The registry's entries about a model."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
+
+import msgpack
+
+from endstop.models.architecture import Architecture, resolve_architecture
+from endstop.models.checkpoint import Checkpoint
+from endstop.registry.isolation import run_isolated
+from endstop.registry.recipe import Recipe, Resolver, T
+from endstop.text.vocabulary import Vocabulary, read_vocabulary
+
+_READ_TIMEOUT_S = 300
+
+
+async def _read(reader: Callable[[Path], T], checkpoint: Checkpoint) -> T:
+    return await run_isolated(reader, await asyncio.to_thread(checkpoint.metadata_folder), timeout_s=_READ_TIMEOUT_S)
+
+
+def _sources(checkpoint: Checkpoint) -> dict[str, object]:
+    # The files give every value that a config sets, nested ones too, and the versions fix the defaults of the rest.
+    return {"files": checkpoint.metadata_digests(), "versions": [version("transformers"), version("tokenizers")]}
+
+
+@dataclass(frozen=True)
+class ArchitectureRecipe(Recipe[Architecture]):
+    kind = "architecture"
+    checkpoint: Checkpoint
+
+    def inputs(self) -> object:
+        return _sources(self.checkpoint) | {"commit": self.checkpoint.commit()}
+
+    async def build(self, registry: Resolver) -> bytes:
+        architecture = await _read(resolve_architecture, self.checkpoint)
+        return bytes(msgpack.packb(asdict(replace(architecture, commit=self.checkpoint.commit()))))
+
+    def load(self, data: bytes) -> Architecture:
+        return Architecture(**msgpack.unpackb(data))
+
+
+@dataclass(frozen=True)
+class VocabularyRecipe(Recipe[Vocabulary]):
+    kind = "vocabulary"
+    checkpoint: Checkpoint
+
+    def inputs(self) -> object:
+        return _sources(self.checkpoint)
+
+    async def build(self, registry: Resolver) -> bytes:
+        vocabulary = await _read(read_vocabulary, self.checkpoint)
+        return bytes(msgpack.packb(vars(vocabulary), default=sorted))
+
+    def load(self, data: bytes) -> Vocabulary:
+        fields = msgpack.unpackb(data, use_list=False)
+        return Vocabulary(**fields | {name: frozenset(fields[name]) for name in ("special_ids", "end_ids")})
+
+
+async def model_facts(registry: Resolver, checkpoint: Checkpoint) -> tuple[Checkpoint, Architecture, Vocabulary]:
+    """The checkpoint comes back pinned to the commit that the registry saw, so that every node loads the same one."""
+    architecture = await registry.get(ArchitectureRecipe(checkpoint))
+    vocabulary = await registry.get(VocabularyRecipe(checkpoint))
+    return replace(checkpoint, revision=architecture.commit), architecture, vocabulary

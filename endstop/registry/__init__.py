@@ -1,0 +1,1 @@
+"""The get-or-build cache for everything that depends only on a model or a grammar."""

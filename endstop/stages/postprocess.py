@@ -1,0 +1,88 @@
+"""Turns one choice's tokens into the text that the client gets."""
+
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing
+
+from endstop.messages import ChoiceRequest, TextChunk, TextLogprob, TokenChunk, TokenLogprob
+from endstop.text.detokenizer import Detokenizer
+from endstop.text.stops import StopMatcher
+from endstop.text.vocabulary import Vocabulary
+
+
+async def postprocess(
+    choice: ChoiceRequest, vocabulary: Vocabulary, chunks: AsyncGenerator[TokenChunk, None]
+) -> AsyncGenerator[TextChunk, None]:
+    """Closes `chunks` at a stop string, which stops the engine."""
+    decoder = ChoiceDecoder(choice, vocabulary)
+    async with aclosing(chunks):
+        async for chunk in chunks:
+            text = decoder.decode(chunk)
+            if text.finish_reason:
+                break
+            yield text
+        else:
+            return
+    yield text
+
+
+class ChoiceDecoder:
+    """What it has released depends only on the tokens so far. So a resumed choice replays them, and goes on."""
+
+    def __init__(self, choice: ChoiceRequest, vocabulary: Vocabulary) -> None:
+        self._request, self._options = choice.generation, choice.text
+        self._vocabulary = vocabulary
+        self._detokenizer = Detokenizer(vocabulary, choice.text.skip_special_tokens, choice.text.starts_text)
+        self._stops = StopMatcher(choice.text.stop, choice.text.include_stop)
+        self._num_tokens = 0
+        self._offset = len(choice.text.echo or "")
+        for token_id in choice.generation.output_ids:
+            self._add(token_id)
+
+    def decode(self, chunk: TokenChunk) -> TextChunk:
+        pieces: list[str] = []
+        logprobs: list[TextLogprob] = []
+        if self._num_tokens == 0 and self._options.echo is not None:
+            pieces.append(self._options.echo)
+            if self._request.sampling.prompt_logprobs is not None:
+                logprobs += self._spell_prompt(self._options.echo, chunk.prompt_logprobs)
+
+        count = 0
+        while count < len(chunk.token_ids) and not self._stops.has_stopped:
+            if chunk.logprobs:
+                logprobs.append(self._spell(chunk.logprobs[count], self._offset))
+            pieces.append(self._add(chunk.token_ids[count]))
+            count += 1
+
+        finish_reason = "stop" if self._stops.has_stopped else chunk.finish_reason
+        if finish_reason:
+            pieces.append(self._stops.flush())  # but not the bytes of a character that max_tokens cut in two
+        return TextChunk(
+            "".join(pieces), chunk.token_ids[:count], tuple(logprobs), chunk.num_cached_tokens, finish_reason
+        )
+
+    def _add(self, token_id: int) -> str:
+        sampling = self._request.sampling
+        self._num_tokens += 1
+        if token_id in sampling.stop_token_ids and not self._options.include_stop:
+            return ""
+        piece = self._detokenizer.add(token_id)
+        self._offset += len(piece)
+        return self._stops.add(piece, may_stop=self._num_tokens > sampling.min_tokens)
+
+    def _spell(self, entry: TokenLogprob, offset: int) -> TextLogprob:
+        spelling = self._vocabulary.token_bytes
+        top = tuple((spelling[token_id], logprob) for token_id, logprob in entry.top)
+        return TextLogprob(spelling[entry.token_id], entry.logprob, top, offset)
+
+    def _spell_prompt(self, text: str, entries: tuple[TokenLogprob, ...]) -> Iterator[TextLogprob]:
+        detokenizer = Detokenizer(self._vocabulary, skip_special_tokens=False, starts_text=False)
+        offset = 0
+        for token_id, entry in zip(self._request.prompt_ids, (None, *entries), strict=True):
+            yield (
+                self._spell(entry, offset)
+                if entry
+                else TextLogprob(self._vocabulary.token_bytes[token_id], None, (), 0)
+            )
+            # The tokenizer may have added a BOS or a leading space that the client's text does not have.
+            piece = detokenizer.add(token_id)
+            offset += next(len(part) for part in (piece, piece.removeprefix(" "), "") if text.startswith(part, offset))

@@ -1,0 +1,107 @@
+"""One model's way from a request body to the choices that an engine can run."""
+
+import secrets
+from dataclasses import replace
+
+from endstop.api.requests import ChatRequest, CompletionRequest, Conversation, TokenizeRequest
+from endstop.engines.limits import check_length, check_token_ids
+from endstop.errors import RequestError
+from endstop.messages import ChoiceRequest, GenerationRequest, SamplingParams, TextOptions
+from endstop.models.architecture import SAMPLING_FIELDS, Architecture
+from endstop.text.detokenizer import detokenize
+from endstop.text.encoder import PromptEncoder
+from endstop.text.vocabulary import Vocabulary
+
+_STREAM_INTERVAL_S = 0.05
+_QUIET_INTERVAL_S = 1.0  # nobody is watching, so chunks only limit what a lost replica costs
+
+
+class PromptBuilder:
+    """Its methods tokenise, so they belong off the event loop."""
+
+    def __init__(self, name: str, architecture: Architecture, vocabulary: Vocabulary, encoder: PromptEncoder) -> None:
+        self._name = name
+        self._sampling_defaults = architecture.sampling_defaults
+        self._vocabulary = vocabulary
+        self._encoder = encoder
+        self._longest_token = max(map(len, vocabulary.token_bytes))
+
+    def tokenize(self, body: TokenizeRequest | Conversation) -> list[int]:
+        text = self._render(body) if isinstance(body, Conversation) else body.prompt
+        return self._encoder.encode(text, body.add_special_tokens)
+
+    def detokenize(self, token_ids: list[int], skip_special_tokens: bool) -> str:
+        check_token_ids(token_ids, self._vocabulary.size, "tokens")
+        return detokenize(self._vocabulary, token_ids, skip_special_tokens)
+
+    def choices(self, body: ChatRequest | CompletionRequest, request_id: str, max_length: int) -> list[ChoiceRequest]:
+        """In the reply's order: each prompt's `n` choices together."""
+        is_chat = isinstance(body, ChatRequest)
+        echo = isinstance(body, CompletionRequest) and body.echo
+        prompts = [self._render(body)] if isinstance(body, ChatRequest) else body.prompts
+        sampling = self._sampling(body, echo)
+        text = TextOptions(
+            tuple(body.stop), body.include_stop_str_in_output, body.skip_special_tokens, starts_text=is_chat
+        )
+        interval_s = _STREAM_INTERVAL_S if body.stream or body.stop else _QUIET_INTERVAL_S
+
+        choices: list[ChoiceRequest] = []
+        for position, prompt in enumerate(prompts):
+            param = "messages" if is_chat else f"prompt[{position}]" if len(prompts) > 1 else "prompt"
+            prompt_ids = self._prompt_ids(prompt, body.add_special_tokens, max_length, param)
+            check_length(len(prompt_ids), body.token_budget, max_length, param)
+            max_tokens = max_length - len(prompt_ids) if body.token_budget is None else body.token_budget
+            if body.min_tokens > max_tokens:
+                message = f"min_tokens is {body.min_tokens}, but the reply can have at most {max_tokens} tokens."
+                raise RequestError(message, "min_tokens")
+            if echo:
+                text = replace(text, echo=prompt if isinstance(prompt, str) else detokenize(self._vocabulary, prompt))
+            for draw in range(body.n):
+                # Every request has a seed, so that it goes on the same way on another replica.
+                seed = secrets.randbits(63) if body.seed is None else body.seed + draw
+                params = replace(sampling, max_tokens=max_tokens, seed=seed)
+                generation = GenerationRequest(
+                    f"{request_id}-{len(choices)}", prompt_ids, params, chunk_interval_s=interval_s
+                )
+                choices.append(ChoiceRequest(self._name, generation, text))
+        return choices
+
+    def _render(self, body: Conversation) -> str:
+        return self._encoder.render(
+            [message.for_template() for message in body.messages],
+            not body.continue_final_message if body.add_generation_prompt is None else body.add_generation_prompt,
+            body.continue_final_message,
+            body.chat_template_kwargs,
+        )
+
+    def _prompt_ids(
+        self, prompt: str | list[int], add_special_tokens: bool, max_length: int, param: str
+    ) -> tuple[int, ...]:
+        if isinstance(prompt, str):
+            if len(prompt) > max_length * self._longest_token:  # not worth seconds of tokenising to learn by how much
+                message = (
+                    f"{param} has {len(prompt)} characters, far past the {max_length} tokens that this model takes."
+                )
+                raise RequestError(message, param, "context_length_exceeded")
+            prompt = self._encoder.encode(prompt, add_special_tokens)
+        if not prompt:
+            raise RequestError(f"{param} is empty, but the model needs a token to continue from.", param)
+        check_token_ids(prompt, self._vocabulary.size, param)
+        return tuple(prompt)
+
+    def _sampling(self, body: ChatRequest | CompletionRequest, echo: bool) -> SamplingParams:
+        """All but `max_tokens` and `seed`, which differ between choices."""
+        check_token_ids(body.logit_bias, self._vocabulary.size, "logit_bias")
+        check_token_ids(body.stop_token_ids, self._vocabulary.size, "stop_token_ids")
+        given = {name: value for name in SAMPLING_FIELDS if (value := getattr(body, name)) is not None}
+        return SamplingParams(
+            max_tokens=0,
+            **self._sampling_defaults | given,
+            presence_penalty=body.presence_penalty,
+            frequency_penalty=body.frequency_penalty,
+            logit_bias=body.logit_bias,
+            min_tokens=body.min_tokens,
+            stop_token_ids=frozenset(body.stop_token_ids).union(() if body.ignore_eos else self._vocabulary.end_ids),
+            logprobs=body.num_logprobs,
+            prompt_logprobs=body.num_logprobs if echo else None,
+        )

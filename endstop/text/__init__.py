@@ -1,0 +1,1 @@
+"""Between text and token ids: templates, tokenising, detokenising and stop strings."""

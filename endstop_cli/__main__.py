@@ -1,0 +1,3 @@
+from endstop_cli.main import main
+
+main()

@@ -1,0 +1,53 @@
+"""The environment for a Ray cluster that lives on one machine and contacts no other."""
+
+import contextlib
+import os
+import site
+import socket
+from pathlib import Path
+
+_PORTS = [
+    "RAY_SERVE_HAPROXY_METRICS_PORT",
+    "RAY_SERVE_HAPROXY_STATS_PORT",
+    "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT",
+    "RAY_SERVE_FALLBACK_PROXY_GRPC_PORT",
+]
+_HAPROXY_FILES = {
+    "RAY_SERVE_HAPROXY_CONFIG_FILE_LOC": "haproxy.cfg",
+    "RAY_SERVE_HAPROXY_SOCKET_PATH": "admin.sock",
+    "RAY_SERVE_HAPROXY_EXPORTER_SOCKET_PATH": "exporter.sock",
+    "RAY_SERVE_HAPROXY_METRICS_SOCKET_PATH": "metrics.sock",
+    "RAY_SERVE_HAPROXY_SERVER_STATE_BASE": "",
+    "RAY_SERVE_HAPROXY_SERVER_STATE_FILE": "server-state",
+}
+
+
+def quiet_environment(home: Path) -> dict[str, str]:
+    """Variables to set before Ray is imported. `home` is an empty folder that outlives the cluster."""
+    # At each start Ray asks the cloud metadata addresses where it runs, usage stats or no, unless this file exists.
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    user_cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
+    defaults = {
+        # What was found through the real home must still be.
+        "XDG_CACHE_HOME": user_cache,
+        "PYTHONUSERBASE": site.getuserbase(),
+        # HAProxy's ports and files are fixed by default, so a second server on the machine would take over the first's.
+        **dict(zip(_PORTS, map(str, free_ports(len(_PORTS))), strict=True)),
+        **{name: str(home / file) for name, file in _HAPROXY_FILES.items()},
+        # Ray would keep ingress up for 30 s after Ctrl-C, for the sake of a load balancer that is not there.
+        "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
+    }
+    return {name: os.environ.get(name, value) for name, value in defaults.items()} | {
+        "HOME": str(home),
+        "HF_HOME": str(Path(os.environ.get("HF_HOME") or f"{user_cache}/huggingface").expanduser()),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes 127.0.0.1 the node's address, on any system
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "VLLM_NO_USAGE_STATS": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "DO_NOT_TRACK": "1",
+    }
+
+
+def free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]

@@ -1,0 +1,107 @@
+"""`serve run`, with what it lacks: checks before Ray starts, a quiet start, and an exit status that tells of failure."""
+
+import logging
+import os
+import re
+import signal
+import socket
+import tempfile
+import time
+from pathlib import Path
+
+import click
+import yaml
+from pydantic import ValidationError
+
+from endstop.config import ServerConfig
+from endstop.errors import ConfigError
+from endstop.validation import describe
+from endstop_cli.environment import quiet_environment
+from endstop_cli.serve_config import ServeConfig
+
+_POLL_S = 0.25
+
+
+def launch(config: ServeConfig) -> None:
+    """Returns after SIGINT or SIGTERM. Raises `ConfigError` if the application cannot start."""
+    server = config.localise()
+    with tempfile.TemporaryDirectory(prefix="endstop-") as folder:
+        home = Path(folder)
+        os.environ.update(quiet_environment(home))
+        _check_ray_keys(config)
+        _check_address(*config.address)
+        for model in server.models:
+            model.checkpoint.weights_folder()
+        path = home / "serve_config.yaml"
+        path.write_text(yaml.safe_dump(config.document))
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, signal.default_int_handler)
+        _run(path, config, server)
+
+
+def _check_ray_keys(config: ServeConfig) -> None:
+    from ray.serve.schema import ServeDeploySchema
+
+    try:
+        ServeDeploySchema.model_validate(config.document, extra="forbid")
+    except ValidationError as error:
+        raise ConfigError(f"Bad config: {describe(error.errors()[0], 'the file', 'is not a known key')[1]}") from None
+
+
+def _check_address(host: str, port: int) -> None:
+    try:
+        socket.create_server((host, int(port)), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except (OSError, OverflowError) as error:
+        raise ConfigError(f"Cannot listen on {host}:{port}: {error}. Choose another --host or --port.") from None
+
+
+def _run(path: Path, config: ServeConfig, server: ServerConfig) -> None:
+    import ray
+    from ray import serve
+    from ray.serve.scripts import cli
+
+    try:
+        # The dashboard would cost a gigabyte and a tenth of a core.
+        ray.init(address="local", namespace="serve", include_dashboard=False, logging_level=logging.WARNING)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has put in a handler of its own
+        _check_gpus(server, ray.cluster_resources().get("GPU", 0))
+        cli.main(["run", "--non-blocking", str(path)], standalone_mode=False)
+        _wait_until_running(config.application_name)
+        host, port = config.address
+        click.echo(f"Endstop is serving {', '.join(model.name for model in server.models)} at http://{host}:{port}/v1")
+        while True:
+            signal.pause()
+    except (KeyboardInterrupt, click.Abort):
+        click.echo("Shutting down.")
+    finally:
+        try:
+            if ray.is_initialized():
+                serve.shutdown()
+        finally:
+            ray.shutdown()
+
+
+def _check_gpus(server: ServerConfig, num_gpus: float) -> None:
+    """This cluster will never grow, so Ray would wait for a missing GPU for ever."""
+    from graphs.placement import place_models
+
+    wanted = sum(each.gpus * max(1, each.min_replicas) for each in place_models(server.models, num_gpus).values())
+    if round(wanted, 4) > num_gpus:
+        raise ConfigError(
+            f"The models need {wanted:g} GPU(s) for device: cuda or gpus, but this machine has {num_gpus:g}. "
+            "Set device to cpu or auto, or lower gpus."
+        )
+
+
+def _wait_until_running(name: str) -> None:
+    from ray import serve
+
+    while True:
+        application = serve.status().applications.get(name)
+        if application and application.status == "RUNNING":
+            return
+        if application and application.status == "DEPLOY_FAILED":
+            report = "\n".join([application.message, *(each.message for each in application.deployments.values())])
+            ours = re.search(r"^endstop\.errors\.ConfigError: (.*)", report, re.MULTILINE)
+            raise ConfigError(ours[1] if ours else f"The application failed to start.\n{report.strip()}")
+        time.sleep(_POLL_S)

@@ -1,0 +1,1 @@
+"""Validated config in, bound Ray Serve deployments out."""

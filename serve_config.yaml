@@ -1,0 +1,26 @@
+# The default application. docs/configuration.md describes every key.
+http_options:
+  host: 127.0.0.1
+  port: 8000
+
+# Ray Serve's tuned data path. The controller and the replicas must agree on these.
+# HAProxy exists for Linux only; elsewhere `make serve` and `endstop serve` leave it out.
+controller_options:
+  runtime_env:
+    env_vars: &data_path
+      RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
+      RAY_SERVE_ENABLE_HA_PROXY: "1"
+      RAY_SERVE_HAPROXY_NBTHREAD: "1"
+
+logging_config:
+  enable_access_log: false
+
+applications:
+  - name: endstop
+    import_path: graphs.server:build
+    runtime_env:
+      env_vars: *data_path
+    args:
+      cache_dir: ~/.cache/endstop
+      models:
+        - id: HuggingFaceTB/SmolLM2-360M-Instruct
