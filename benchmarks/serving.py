@@ -92,9 +92,8 @@ async def _main(model: str, repeats: int) -> None:
         with endstop_serve(folder, model, "--set", f"kv_cache_tokens={_POOL_TOKENS}") as server:
             print(f"start-up with nothing cached but the model: {server.startup_s:.1f} s")
             await _http(server, model, _POOL_TOKENS // _TOKENS + 16, 16, new_tokens=2)  # fills the pool
-            print(
-                f"memory with a full pool: {server.memory_gib('pss'):.2f} GiB PSS, {server.memory_gib('rss'):.2f} GiB RSS"
-            )
+            pss, rss = server.memory_gib("pss"), server.memory_gib("rss")
+            print(f"memory with a full pool: {pss:.2f} GiB PSS, {rss:.2f} GiB RSS")
             await _throughput(server, model, repeats)
             await _first_token(server, model, folder)
 

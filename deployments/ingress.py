@@ -66,7 +66,7 @@ class RayGraph:
         context = serve.get_replica_context()
         own = serve.get_deployment_handle(context.deployment, context.app_name, _check_exists=False)
         replicas = [report for answers in await _reports([own, *self._handles.values()]) for report in answers]
-        counts = next((report.pop("counts") for report in replicas if report["role"] == "registry"), {})
+        counts: Any = next((report.pop("counts") for report in replicas if report["role"] == "registry"), {})
         return replies.Stats(replicas=replicas, registry=counts)
 
 

@@ -1,4 +1,4 @@
-"""`serve run`, with what it lacks: checks before Ray starts, a quiet start, and an exit status that tells of failure."""
+"""`serve run`, with what it lacks: checks before Ray starts, a quiet start, and a telling exit status."""
 
 import logging
 import os

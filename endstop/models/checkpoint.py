@@ -73,12 +73,12 @@ class Checkpoint:
         try:
             return Path(snapshot_download(self.id, revision=self.revision, allow_patterns=patterns))
         except Exception as error:
-            # Offline, a snapshot that transformers downloaded counts as incomplete: it skips files that it can do without.
+            # Offline, a snapshot that transformers downloaded counts as incomplete, since it skips needless files.
             if (partial := getattr(error, "snapshot_path", None)) and is_enough(Path(partial)):
                 return Path(partial)
             cause = str(error).strip().partition("\n")[0]
             raise ConfigError(
-                f"Cannot find the model {self.id}: it is not a folder here, and the Hugging Face hub did not supply it. "
+                f"Cannot find the model {self.id}: it is not a folder here, and Hugging Face did not supply it. "
                 f"Check the id, the revision and the network, and set HF_TOKEN if the model is private. ({cause})"
             ) from error
 

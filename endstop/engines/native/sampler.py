@@ -92,5 +92,5 @@ def _nucleus_floor(weights: Floats, top_p: float) -> float:
     total = float(weights.sum())
     # Tokens under this bar hold less than 1 - top_p between them, so they need no sorting.
     candidates = np.sort(weights[weights >= min(1.0, total * (1 - top_p) / len(weights))])[::-1]
-    count = np.searchsorted(candidates.cumsum(dtype=np.float64), top_p * total)
+    count = int(np.searchsorted(candidates.cumsum(dtype=np.float64), top_p * total))
     return float(candidates[min(count, len(candidates) - 1)])

@@ -79,7 +79,7 @@ def _group(batch: Batch, spans: Indices, device: torch.device) -> _Group:
 
 def _gather(source: Tensor, indices: Tensor) -> Tensor:
     """[heads, n, dim] by [spans, count] gives [spans, heads, count, dim]."""
-    return source.index_select(1, indices.flatten()).unflatten(1, indices.shape).transpose(0, 1)
+    return torch.unflatten(source.index_select(1, indices.flatten()), 1, indices.shape).transpose(0, 1)
 
 
 def _attend(

@@ -11,6 +11,6 @@ class Runner(Protocol):
     kv_layout: KVLayout
 
     def run(self, batch: Batch, pool: PageAllocator) -> Floats:
-        """Writes the batch's keys and values to the pool, and gives [logit rows, vocabulary], the caller's to change."""
+        """Writes the batch's keys and values to the pool, and gives logits as [logit rows, vocabulary]."""
 
     def close(self) -> None: ...

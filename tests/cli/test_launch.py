@@ -1,0 +1,144 @@
+"""The launchers, each in a process of its own."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import openai
+import psutil
+import pytest
+import yaml
+from ray._common.usage import usage_lib
+
+from benchmarks.server import running
+from endstop_cli.environment import free_ports, quiet_environment
+from endstop_cli.serve_config import ServeConfig
+from tests.tiny import save_checkpoint, tiny_model
+
+ROOT = Path(__file__).parents[2]
+SERVE = [sys.executable, "-m", "endstop_cli", "serve"]
+
+
+def failure(*command):
+    result = subprocess.run(command, capture_output=True, text=True, timeout=240, cwd=ROOT, check=False)
+    assert result.returncode != 0
+    return result.stderr
+
+
+def write_config(folder, model):
+    config, (port,) = ServeConfig.read(None), free_ports(1)
+    config.override([], None, port, str(folder / "cache"), [])
+    config.document["applications"][0]["args"]["models"] = [model]
+    (folder / "config.yaml").write_text(yaml.safe_dump(config.document))
+    return folder / "config.yaml", port
+
+
+def assert_answers(server):
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
+    model = client.models.list().data[0].id
+    chunks = list(
+        client.completions.create(model=model, prompt="one", max_tokens=5, stream=True, extra_body={"ignore_eos": True})
+    )
+    assert chunks[-1].choices[0].finish_reason == "length"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["./no-such-model"], "Cannot find the model ./no-such-model"),
+        (["--set", "pagesize=1"], "models[0].pagesize is not a known key"),
+        (["--set", "page_size"], "KEY=VALUE"),
+        (["--config", "absent.yaml"], "Cannot read absent.yaml"),
+        (["--config", "pyproject.toml"], "pyproject.toml"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_no_traceback(arguments, cause):
+    message = failure(*SERVE, "--port", str(free_ports(1)[0]), *arguments)
+    assert message.startswith("Error: ")
+    assert cause in message
+    assert "Traceback" not in message
+
+
+def test_a_model_that_the_hub_lacks_is_named(monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert failure(*SERVE, "--port", str(free_ports(1)[0]), "no/model").startswith(
+        "Error: Cannot find the model no/model"
+    )
+
+
+def test_a_port_in_use_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "Cannot listen on 127.0.0.1" in failure(*SERVE, "--port", str(taken.getsockname()[1]))
+
+
+def test_make_serve_fails_with_the_reason_when_a_replica_cannot_start(tmp_path):
+    config, _ = write_config(tmp_path, {"id": str(save_checkpoint(tmp_path / "bloom", tiny_model("bloom")))})
+    output = failure("make", "--old-file", "install", "serve", f"CONFIG={config}", f"VENV={sys.prefix}")
+    assert "Error: The native engine cannot serve BloomForCausalLM" in output
+    assert "Traceback" not in output
+
+
+def test_the_private_home_keeps_ray_from_the_cloud_metadata_addresses(tmp_path, monkeypatch):
+    lookups = []
+    monkeypatch.setattr(usage_lib, "get_cloud_from_metadata_requests", lambda: lookups.append("lookup"))
+    monkeypatch.delenv("HF_HOME", raising=False)
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    environment = quiet_environment(tmp_path)
+    usage_lib.get_cluster_config_to_report(f"{environment['HOME']}/ray_bootstrap_config.yaml")
+    assert lookups == []
+    usage_lib.get_cluster_config_to_report(f"{tmp_path}/absent.yaml")
+    assert lookups == ["lookup"]
+    assert environment["HF_HOME"] == str(Path.home() / ".cache/huggingface")
+
+
+def test_serve_run_works_by_itself_and_without_haproxy(tiny_folder, tmp_path, monkeypatch):
+    path, port = write_config(tmp_path, {"id": str(tiny_folder), "autoscaling": {"min_replicas": 0}})
+    config = ServeConfig.read(path)
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "darwin")
+        config.localise()
+    path.write_text(yaml.safe_dump(config.document))
+    command = [Path(sys.executable).with_name("serve"), "run", "--address", "local", path]
+    with running(command, port, tmp_path / "log", env=os.environ | quiet_environment(tmp_path)) as server:
+        assert "model" not in {replica["role"] for replica in server.stats()["replicas"]}
+        assert_answers(server)
+        assert "haproxy" not in {child.name() for child in server.process.children(recursive=True)}
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_serves_without_a_checkout_and_stops_cleanly(source, tiny_folder, tmp_path):
+    checkout, home = tmp_path / "checkout", tmp_path / "venv"
+    shutil.copytree(ROOT, checkout, ignore=shutil.ignore_patterns(".*", "__pycache__"))
+    pip, offline = [sys.executable, "-m", "pip", "--quiet"], ["--no-deps", "--no-index", "--no-build-isolation"]
+    if source == "wheel":
+        subprocess.run([*pip, "wheel", *offline, "--wheel-dir", tmp_path, checkout], check=True)
+        (target,) = tmp_path.glob("*.whl")
+    else:
+        git = ["git", "-C", checkout, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for step in (["init", "-q"], ["add", "."], ["commit", "-qm", "test"]):
+            subprocess.run([*git, *step], check=True)
+        target = f"git+file://{checkout}"
+    venv.create(home, symlinks=True)
+    # The dependencies are borrowed. The link to the checkout is a .pth file among them, which this does not follow.
+    (next(home.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    subprocess.run([home / "bin/python", *pip[1:], "install", "--ignore-installed", *offline, target], check=True)
+    shutil.rmtree(checkout)
+    where = subprocess.check_output([home / "bin/python", "-c", "import graphs; print(graphs.__file__)"], cwd=tmp_path)
+    assert where.decode().startswith(str(home))
+
+    (port,) = free_ports(1)
+    command = [home / "bin/endstop", "serve", tiny_folder, "--port", str(port), "--cache-dir", "cache"]
+    with running(command, port, tmp_path / "log", cwd=tmp_path) as server:
+        assert_answers(server)
+        family = server.process.children(recursive=True)
+        (dashboard,) = (child for child in family if any("dashboard.py" in word for word in child.cmdline()))
+        assert Path(dashboard.environ()["HOME"]).name.startswith("endstop-")
+        server.process.terminate()
+        assert server.process.wait(120) == 0
+        survivors = psutil.wait_procs(family, timeout=30)[1]
+        assert [child for child in survivors if child.status() != psutil.STATUS_ZOMBIE] == []

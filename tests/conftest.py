@@ -1,0 +1,49 @@
+import pytest
+import torch
+import transformers
+from hypothesis import settings
+
+from benchmarks.server import SMALL_MODEL
+from endstop.models.checkpoint import Checkpoint
+from endstop.text.vocabulary import read_vocabulary
+from tests.tiny import save_checkpoint, tiny_model
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+transformers.logging.disable_progress_bar()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def small_folder():
+    return Checkpoint(SMALL_MODEL).weights_folder()
+
+
+@pytest.fixture(scope="session")
+def small_tokenizer(small_folder):
+    return transformers.AutoTokenizer.from_pretrained(small_folder)
+
+
+@pytest.fixture(scope="session")
+def small_vocabulary(small_folder):
+    return read_vocabulary(small_folder)
+
+
+@pytest.fixture(scope="session")
+def small_reference(small_folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(small_folder, dtype=torch.float32).eval()
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """A Llama with no chat template, a SentencePiece-style tokenizer, and more logits than tokens."""
+    return save_checkpoint(tmp_path_factory.mktemp("tiny"), tiny_model("llama", vocab_size=600))
+
+
+@pytest.fixture(scope="session")
+def tiny_vocabulary(tiny_folder):
+    return read_vocabulary(tiny_folder)

@@ -1,0 +1,80 @@
+"""One real graph, started as a user would start it, for every test in this folder."""
+
+import time
+
+import httpx
+import openai
+import pytest
+import yaml
+
+from benchmarks.server import SMALL_MODEL, endstop_serve
+from endstop_cli.serve_config import ServeConfig
+from tests.tiny import save_checkpoint, tiny_model
+
+
+@pytest.fixture(scope="session")
+def server(small_folder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("server")
+    tiny = tiny_model("gpt_neox", vocab_size=600)
+    tiny.generation_config.update(do_sample=True, top_k=1)
+    cramped = {
+        "id": SMALL_MODEL,
+        "dtype": "float32",
+        "kv_cache_tokens": 128,
+        "engine_args": {"max_num_batched_tokens": 24},
+    }
+    document = ServeConfig.read(None).document
+    document["applications"][0]["args"]["models"] = [
+        {"id": SMALL_MODEL, "name": "small"},
+        {"id": str(save_checkpoint(folder / "tiny", tiny)), "name": "org/tiny"},
+        *(
+            cramped | {"name": f"{cache}-{page_size}", "prefix_cache": cache == "radix", "page_size": page_size}
+            for cache in ("radix", "chunk")
+            for page_size in (1, 16)
+        ),
+    ]
+    (folder / "config.yaml").write_text(yaml.safe_dump(document))
+    with endstop_serve(folder, "--config", str(folder / "config.yaml")) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def client(server):
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0, timeout=120)
+
+
+@pytest.fixture(scope="session")
+def http(server):
+    with httpx.Client(base_url=server.url, timeout=120, trust_env=False) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def eventually():
+    def poll(read, timeout_s=90):
+        deadline = time.monotonic() + timeout_s
+        while time.monotonic() < deadline:
+            try:
+                if value := read():
+                    return value
+            except (httpx.HTTPError, KeyError, StopIteration, ValueError):  # the graph is mending itself
+                pass
+            time.sleep(0.05)
+        raise AssertionError("The condition never came true.")
+
+    return poll
+
+
+@pytest.fixture(scope="session")
+def replica(server):
+    """The entry in /stats of a model, or of another role."""
+    return lambda name: next(each for each in server.stats()["replicas"] if each.get("model", each["role"]) == name)
+
+
+@pytest.fixture(scope="session")
+def when_idle(replica, eventually):
+    def idle(name):
+        stats = replica(name)
+        return stats["running"] + stats["waiting"] == 0 and stats
+
+    return lambda name: eventually(lambda: idle(name))

@@ -1,0 +1,57 @@
+import contextlib
+import json
+import socket
+
+import psutil
+import pytest
+
+ENDLESS = {"model": "small", "prompt": "Once upon a time", "max_tokens": 8000, "ignore_eos": True, "n": 2}
+
+
+@contextlib.contextmanager
+def open_request(http, body):
+    data = json.dumps(body).encode()
+    with socket.create_connection((http.base_url.host, http.base_url.port), timeout=30) as connection:
+        connection.sendall(
+            b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(data), data)
+        )
+        yield
+
+
+@pytest.mark.parametrize("n", [1, 2])
+@pytest.mark.parametrize("stream", [False, True])
+def test_closing_the_socket_stops_generation(http, replica, eventually, when_idle, stream, n):
+    with open_request(http, ENDLESS | {"stream": stream, "n": n}):
+        at_close = eventually(lambda: (stats := replica("small"))["running"] == n and stats)
+    after = when_idle("small")
+    assert after["kv"]["used"] == 0
+    assert after["steps"] - at_close["steps"] < 100
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_killing_the_ingress_frees_its_pages(http, replica, eventually, when_idle, stream):
+    with open_request(http, ENDLESS | {"stream": stream}):
+        eventually(lambda: replica("small")["running"] == 2)
+        before = replica("small")
+        psutil.Process(replica("ingress")["pid"]).kill()
+        after = when_idle("small")
+    assert after["kv"]["used"] == 0
+    assert after["steps"] - before["steps"] < 100
+
+
+@pytest.mark.parametrize("victim", ["postprocess", "small"])
+def test_a_stream_outlives_a_replica(client, http, replica, eventually, victim):
+    options = {
+        "model": "small",
+        "prompt": "Dear diary,",
+        "max_tokens": 200,
+        "seed": 5,
+        "extra_body": {"ignore_eos": True},
+    }
+    expected, pid = client.completions.create(**options).choices[0].text, replica(victim)["pid"]
+    stream = iter(client.completions.create(**options, stream=True))
+    text = next(stream).choices[0].text
+    psutil.Process(pid).kill()
+    assert eventually(lambda: http.get("/health").status_code == 503)
+    assert text + "".join(chunk.choices[0].text for chunk in stream) == expected
+    assert eventually(lambda: http.get("/health").status_code == 200)

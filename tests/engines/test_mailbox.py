@@ -1,0 +1,42 @@
+import asyncio
+
+import pytest
+
+from endstop.engines.mailbox import Mailbox
+from endstop.messages import TokenChunk
+
+NEVER = 3600
+
+
+async def test_the_first_and_last_chunks_wait_for_no_timer_and_those_between_are_joined():
+    mailbox = Mailbox(NEVER)
+    chunks = mailbox.read()
+    mailbox.put(TokenChunk((1,)))
+    assert (await asyncio.wait_for(anext(chunks), 30)).token_ids == (1,)
+
+    second = asyncio.ensure_future(anext(chunks))
+    mailbox.put(TokenChunk((2,)))
+    await asyncio.sleep(0.05)
+    assert not second.done()
+    await asyncio.to_thread(mailbox.put, TokenChunk((3,), finish_reason="stop"))
+    assert await asyncio.wait_for(second, 30) == TokenChunk((2, 3), finish_reason="stop")
+    assert await anext(chunks, None) is None
+
+
+async def test_a_held_chunk_goes_out_though_no_other_follows():
+    mailbox = Mailbox(0.01)
+    chunks = mailbox.read()
+    for token_id in range(4):
+        mailbox.put(TokenChunk((token_id,)))
+        assert (await asyncio.wait_for(anext(chunks), 30)).token_ids == (token_id,)
+        await asyncio.sleep(0.03 * (token_id % 2))
+
+
+async def test_an_error_comes_after_the_chunks_before_it():
+    mailbox = Mailbox(NEVER)
+    mailbox.put(TokenChunk((1,)))
+    mailbox.put(ValueError("lost"))
+    chunks = mailbox.read()
+    assert (await anext(chunks)).token_ids == (1,)
+    with pytest.raises(ValueError, match="lost"):
+        await anext(chunks)

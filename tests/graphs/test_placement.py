@@ -1,0 +1,36 @@
+import subprocess
+import sys
+
+import pytest
+
+from endstop.config import parse_config
+from graphs.placement import place_models
+
+
+@pytest.mark.parametrize(
+    ("models", "cluster_gpus", "expected"),
+    [
+        ([{}], 0, [(0, 1)]),
+        ([{}], 4, [(1, 4)]),
+        ([{"device": "cuda"}], 0, [(1, 1)]),
+        ([{"device": "cpu"}, {}], 2, [(0, 1), (1, 2)]),
+        ([{}, {}, {}], 1, [(0.33, 1)] * 3),
+        ([{"gpus": 0.5}], 2, [(0.5, 4)]),
+        ([{"autoscaling": {"min_replicas": 3}}], 0, [(0, 3)]),
+    ],
+)
+def test_gpus_and_most_replicas(models, cluster_gpus, expected):
+    config = parse_config({"models": [{"id": f"m{index}"} | model for index, model in enumerate(models)]})
+    assert [(each.gpus, each.max_replicas) for each in place_models(config.models, cluster_gpus).values()] == expected
+
+
+@pytest.mark.parametrize(
+    ("module", "forbidden"),
+    [
+        ("graphs.server", ["torch", "transformers"]),
+        ("endstop.api.app, endstop.stages.preprocess", ["ray", "deployments"]),
+    ],
+)
+def test_imports_point_one_way(module, forbidden):
+    code = f"import sys, {module}; print(sorted(sys.modules.keys() & {forbidden}))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

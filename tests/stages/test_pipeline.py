@@ -1,0 +1,118 @@
+"""The stages joined in one process, where a test can watch the tokenizer and cut a stream wherever it likes."""
+
+import asyncio
+import json
+from contextlib import aclosing
+
+import httpx
+import pytest
+import pytest_asyncio
+import transformers
+
+from endstop.api.app import create_app
+from endstop.config import ModelConfig
+from endstop.errors import ReplicaLostError
+from endstop.models.recipes import VocabularyRecipe
+from endstop.registry.store import RegistryStore
+from endstop.stages.model import Allotment, start_engine
+from endstop.stages.postprocess import postprocess
+from endstop.stages.preprocess import Preprocessor
+from tests.tiny import sentencepiece_tokenizer
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+
+
+class LocalGraph:
+    def __init__(self, store, preprocessor, engine, vocabulary):
+        self.store, self.prepare, self.engine, self.vocabulary = store, preprocessor.prepare, engine, vocabulary
+        self.losses = []  # the counts of delivered tokens at which the model's replica is lost
+
+    def stream(self, choice):
+        return postprocess(choice, self.vocabulary, self._token_by_token(choice.generation))
+
+    async def _token_by_token(self, request):
+        count = len(request.output_ids)
+        async with aclosing(self.engine.generate(request)) as chunks:
+            async for chunk in chunks:
+                for index in range(len(chunk.token_ids)):
+                    if self.losses and self.losses[0] == count:
+                        raise ReplicaLostError(self.losses.pop(0))
+                    count += 1
+                    yield one_token(chunk, index)
+
+
+def one_token(chunk, index):
+    return type(chunk)(
+        token_ids=chunk.token_ids[index : index + 1],
+        logprobs=chunk.logprobs[index : index + 1],
+        prompt_logprobs=chunk.prompt_logprobs,
+        finish_reason=chunk.finish_reason if index == len(chunk.token_ids) - 1 else None,
+    )
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def graph(tiny_folder, tmp_path_factory):
+    config = ModelConfig(id=str(tiny_folder), kv_cache_tokens=4096, chat_template="{{ messages[0].content }}")
+    store = RegistryStore(tmp_path_factory.mktemp("cache"))
+    engine = await start_engine(config, store.client, Allotment(1, 1 << 30, 0))
+    preprocessor = await Preprocessor.load([config], store.client, None)
+    yield LocalGraph(store, preprocessor, engine, await store.client.get(VocabularyRecipe(config.checkpoint)))
+    engine.close()
+
+
+async def events(graph, route="completions", **body):
+    transport = httpx.ASGITransport(create_app(graph, 1 << 20))
+    async with httpx.AsyncClient(transport=transport, base_url="http://endstop") as client:
+        response = await client.post(f"/v1/{route}", json=body | {"stream": True})
+    assert response.text.endswith("data: [DONE]\n\n"), response.text
+    return [json.loads(line[6:]) for line in response.text.split("\n\n")[:-2]]
+
+
+async def test_200_warm_streams_never_read_the_tokenizers_vocabulary(graph, monkeypatch):
+    reads = []
+    tokenizer = sentencepiece_tokenizer()
+    names = ["get_vocab", "get_added_vocab", "__len__", "convert_ids_to_tokens", "decode", "vocab", "vocab_size"]
+    for owner, attributes in [
+        (transformers.PreTrainedTokenizerFast, [*names, "added_tokens_decoder", "all_special_ids"]),
+        (type(tokenizer.backend_tokenizer), ["get_vocab", "get_vocab_size", "get_added_tokens_decoder", "decode"]),
+    ]:
+        for name in attributes:
+            original = getattr(owner, name)
+            spy = property(lambda self, name=name, original=original: reads.append(name) or original.__get__(self))
+            monkeypatch.setattr(owner, name, spy)
+    tokenizer.get_vocab()
+    assert reads.count("get_vocab") == 2, "the spies must see a read at both levels"
+
+    reads.clear()
+    before = graph.store.counts()
+    shared = {"max_tokens": 6, "ignore_eos": True, "stop": "never"}
+    streams = await asyncio.gather(
+        *(events(graph, prompt=f"one {index}", logprobs=2, echo=True, **shared) for index in range(100)),
+        *(
+            events(graph, "chat/completions", messages=[{"role": "user", "content": "hi"}], **shared)
+            for _ in range(100)
+        ),
+    )
+    assert [stream[-1]["choices"][0]["finish_reason"] for stream in streams] == ["length"] * 200
+    assert (reads, graph.store.counts()) == ([], before)
+
+
+@pytest.mark.parametrize("losses", [[0], [1, 2], [7, 18], [29]])
+async def test_a_stream_that_loses_its_replica_reads_as_if_it_had_not(graph, losses):
+    body = {"prompt": "one two", "max_tokens": 30, "seed": 1, "echo": True, "logprobs": 0, "ignore_eos": True}
+    body |= {"stop": [f"{letter}never" for letter in "abcdefghijklmnopqrstuvwxyz\ufffd"]}  # so that text is held back
+
+    async def read():
+        choices = [event["choices"][0] for event in await events(graph, **body)]
+        return [(choice["text"], choice["logprobs"]["tokens"], choice["logprobs"]["text_offset"]) for choice in choices]
+
+    unbroken = await read()
+    graph.losses = list(losses)
+    assert await read() == unbroken
+    assert graph.losses == []
+
+
+async def test_a_stream_that_keeps_losing_replicas_ends_with_an_error_event(graph):
+    graph.losses = [3] * 4
+    *_, last = await events(graph, prompt="one", max_tokens=9, ignore_eos=True)
+    assert last["error"]["code"] == "replica_lost"

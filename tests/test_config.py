@@ -1,0 +1,40 @@
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+from ray.serve.schema import ServeDeploySchema
+
+from endstop.config import parse_config
+from endstop.errors import ConfigError
+
+
+def test_the_default_config_suits_ray_and_us():
+    document = yaml.safe_load((Path(__file__).parents[1] / "serve_config.yaml").read_text())
+    schema = ServeDeploySchema.model_validate(document)
+    assert schema.http_options.host == "127.0.0.1"
+    assert parse_config(schema.applications[0].args).models[0].name == "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+@pytest.mark.parametrize(
+    ("models", "message"),
+    [
+        ([{"id": "a", "pagesize": 1}], "models[0].pagesize is not a known key."),
+        ([{"id": "a", "autoscaling": {"max": 1}}], "models[0].autoscaling.max is not a known key."),
+        ([{"name": "a"}], "models[0].id is required."),
+        ([{"id": "a", "page_size": 0}], "models[0].page_size is 0, but must be greater than or equal to 1."),
+        (
+            [{"id": "a", "kv_cache_tokens": "16k"}],
+            'kv_cache_tokens is "16k", but must be a positive integer or "auto".',
+        ),
+        ([{"id": "a", "device": "gpu"}], "device is \"gpu\", but must be 'auto', 'cpu' or 'cuda'."),
+        ([{"id": "a", "device": "cpu", "gpus": 1}], "gpus is 1.0, but device is cpu."),
+        ([{"id": "a", "autoscaling": {"min_replicas": 2, "max_replicas": 1}}], "max_replicas is 1, below"),
+        ([{"id": "a/b"}, {"id": "c", "name": "a-b"}], "'a/b' and 'a-b' would share the deployment model-a-b"),
+        (["a"], 'models[0] is "a", but must be an object.'),
+        ([], "models is [], but must have at least 1 item"),
+    ],
+)
+def test_a_bad_config_names_the_key(models, message):
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        parse_config({"models": models})
