@@ -1,5 +1,6 @@
 """A model's deployment: one engine in each replica."""
 
+import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import asdict
@@ -12,8 +13,12 @@ from deployments.calls import Failure, Handle, answers
 from deployments.registry import connect
 from deployments.replica import Replica
 from endstop.config import ModelConfig
+from endstop.engines.protocol import Engine
+from endstop.errors import ConfigError, RequestError
 from endstop.messages import GenerationRequest, TokenChunk
 from endstop.stages.model import Allotment, start_engine
+
+logger = logging.getLogger("endstop")
 
 
 class Model(Replica):
@@ -23,21 +28,36 @@ class Model(Replica):
         """`num_neighbours` is how many model replicas, this one included, may come to share the machine's memory."""
         super().__init__()
         self._name = config.name
-        self._engine = await start_engine(config, connect(registry), _allotment(gpus, num_neighbours))
+        self._engine: Engine | RequestError
+        try:
+            self._engine = await start_engine(config, connect(registry), _allotment(gpus, num_neighbours))
+        except ConfigError as error:
+            if config.autoscaling.min_replicas > 0:
+                raise
+            # A request woke this replica. If it died, Ray would leave that request waiting for another, for ever.
+            message = f"The model {config.name} cannot be loaded: {error}"
+            logger.error(message)
+            self._engine = RequestError(message, code="unavailable", status=503)
 
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[TokenChunk | Failure, None]:
+        if isinstance(self._engine, RequestError):
+            yield self._engine
+            return
         async with aclosing(answers(self._engine.generate(request))) as chunks:
             async for chunk in chunks:
                 yield chunk
 
-    async def max_length(self) -> int:
-        return self._engine.max_length
+    async def max_length(self) -> int | Failure:
+        return self._engine if isinstance(self._engine, RequestError) else self._engine.max_length
 
     async def stats(self) -> dict[str, Any]:
-        return await super().stats() | {"model": self._name} | asdict(self._engine.stats())
+        engine = self._engine
+        state = {"error": engine.message} if isinstance(engine, RequestError) else asdict(engine.stats())
+        return await super().stats() | {"model": self._name} | state
 
     async def check_health(self) -> None:
-        self._engine.check_health()
+        if not isinstance(self._engine, RequestError):
+            self._engine.check_health()
 
 
 def _allotment(gpus: float, num_neighbours: int) -> Allotment:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from endstop.errors import ConfigError
-from endstop.models.checkpoint import Checkpoint
+from endstop.models.checkpoint import Checkpoint, local_path
 from endstop.validation import describe, one_message
 
 Count = Annotated[int, Field(ge=1)]
@@ -74,7 +74,8 @@ class ModelConfig(_Section):
 
     @property
     def deployment_name(self) -> str:
-        return "model-" + re.sub(r"[^A-Za-z0-9._-]", "-", self.name)
+        ascii_name = self.name.encode("ascii", "backslashreplace").decode()
+        return "model-" + re.sub(r"[^A-Za-z0-9._-]", "-", ascii_name)
 
 
 class ServerConfig(_Section):
@@ -94,7 +95,11 @@ class ServerConfig(_Section):
 
     @property
     def cache_path(self) -> Path:
-        return Path(self.cache_dir).expanduser()
+        return local_path(self.cache_dir)
+
+    @property
+    def deployment_names(self) -> list[str]:
+        return ["ingress", "preprocess", "postprocess", "registry", *(model.deployment_name for model in self.models)]
 
 
 def parse_config(args: object) -> ServerConfig:

@@ -39,7 +39,7 @@ def quiet_environment(home: Path) -> dict[str, str]:
     }
     return {name: os.environ.get(name, value) for name, value in defaults.items()} | {
         "HOME": str(home),
-        "HF_HOME": str(Path(os.environ.get("HF_HOME") or f"{user_cache}/huggingface").expanduser()),
+        "HF_HOME": str(Path(os.environ.get("HF_HOME") or f"{user_cache}/huggingface").expanduser().absolute()),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes 127.0.0.1 the node's address, on any system
         "RAY_USAGE_STATS_ENABLED": "0",
         "VLLM_NO_USAGE_STATS": "1",

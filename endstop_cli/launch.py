@@ -1,5 +1,6 @@
 """`serve run`, with what it lacks: checks before Ray starts, a quiet start, and a telling exit status."""
 
+import contextlib
 import logging
 import os
 import re
@@ -10,6 +11,7 @@ import time
 from pathlib import Path
 
 import click
+import psutil
 import yaml
 from pydantic import ValidationError
 
@@ -29,6 +31,7 @@ def launch(config: ServeConfig) -> None:
         home = Path(folder)
         os.environ.update(quiet_environment(home))
         _check_ray_keys(config)
+        config.check_overrides(server)
         _check_address(*config.address)
         for model in server.models:
             model.checkpoint.weights_folder()
@@ -36,7 +39,9 @@ def launch(config: ServeConfig) -> None:
         path.write_text(yaml.safe_dump(config.document))
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, signal.default_int_handler)
-        _run(path, config, server)
+        # Ray puts the working folder first on every import path, where a stray graphs.py would replace ours.
+        with contextlib.chdir(home):
+            _run(path, config, server)
 
 
 def _check_ray_keys(config: ServeConfig) -> None:
@@ -60,25 +65,35 @@ def _run(path: Path, config: ServeConfig, server: ServerConfig) -> None:
     from ray import serve
     from ray.serve.scripts import cli
 
+    core: list[psutil.Process] = []
     try:
         # The dashboard would cost a gigabyte and a tenth of a core.
         ray.init(address="local", namespace="serve", include_dashboard=False, logging_level=logging.WARNING)
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has put in a handler of its own
+        core += (child for child in psutil.Process().children() if child.name() in ("gcs_server", "raylet"))
         _check_gpus(server, ray.cluster_resources().get("GPU", 0))
         cli.main(["run", "--non-blocking", str(path)], standalone_mode=False)
         _wait_until_running(config.application_name)
         host, port = config.address
         click.echo(f"Endstop is serving {', '.join(model.name for model in server.models)} at http://{host}:{port}/v1")
-        while True:
-            signal.pause()
+        while _are_alive(core):
+            time.sleep(1)
+        raise click.ClickException("Ray has died, so the server has stopped. The system may have run out of memory.")
     except (KeyboardInterrupt, click.Abort):
         click.echo("Shutting down.")
     finally:
         try:
-            if ray.is_initialized():
+            if ray.is_initialized() and _are_alive(core):
                 serve.shutdown()
         finally:
             ray.shutdown()
+
+
+def _are_alive(processes: list[psutil.Process]) -> bool:
+    try:
+        return all(process.status() != psutil.STATUS_ZOMBIE for process in processes)
+    except psutil.NoSuchProcess:
+        return False
 
 
 def _check_gpus(server: ServerConfig, num_gpus: float) -> None:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from functools import reduce
 from importlib import resources
 from pathlib import Path
 from typing import Any, Self
@@ -10,8 +11,21 @@ import yaml
 
 from endstop.config import ServerConfig, parse_config
 from endstop.errors import ConfigError
+from endstop.models.checkpoint import Checkpoint, local_path
 
 _IMPORT_PATH = "graphs.server:build"
+
+
+class _StrictLoader(yaml.SafeLoader):
+    """PyYAML lets the second of two equal keys silently replace the first."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
+                raise yaml.YAMLError(f"the key {key.value} is given a second time on line {key.start_mark.line + 1}.")
+            seen.add(key.value)
+        return node
 
 
 class ServeConfig:
@@ -20,19 +34,20 @@ class ServeConfig:
             (self._application,) = (app for app in document["applications"] if app["import_path"] == _IMPORT_PATH)
             self._args: dict[str, Any] = self._application.setdefault("args", {})
             self._args.setdefault("models", [])
-            self._http = document["http_options"] = {"host": "127.0.0.1", "port": 8000} | document.get(
-                "http_options", {}
-            )
         except (AttributeError, KeyError, TypeError, ValueError):
             message = f"{source} must list one application with import_path: {_IMPORT_PATH}, and a mapping as its args."
             raise ConfigError(message) from None
+        if not isinstance(http := document.get("http_options") or {}, dict):
+            raise ConfigError(f"http_options in {source} must be a mapping.")
+        self._http: dict[str, Any] = {"host": "127.0.0.1", "port": 8000} | http
+        document["http_options"] = self._http
         self.document: dict[str, Any] = document
 
     @classmethod
     def read(cls, path: Path | None) -> Self:
         path = path or _built_in()
         try:
-            return cls(yaml.safe_load(path.read_bytes()), path)
+            return cls(yaml.load(path.read_bytes(), _StrictLoader), path)
         except OSError as error:
             raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
         except yaml.YAMLError as error:
@@ -54,8 +69,17 @@ class ServeConfig:
             self._args["cache_dir"] = cache_dir
         if models:
             self._args["models"] = [{"id": model} for model in models]
-        for key, value in map(_parse_setting, settings):
-            self._args["models"] = [model | {key: value} for model in self.validated_models()]
+        changes: Any = reduce(_merged, map(_parse_setting, settings), {})
+        if changes:
+            self._args["models"] = [_merged(model, changes) for model in self.validated_models()]
+
+    def check_overrides(self, server: ServerConfig) -> None:
+        for deployment in self._application.get("deployments") or ():
+            if deployment["name"] not in server.deployment_names:
+                raise ConfigError(
+                    f"deployments has an override for {deployment['name']}, "
+                    f"but the deployments are {', '.join(server.deployment_names)}."
+                )
 
     def validated_models(self) -> list[dict[str, Any]]:
         return [model.model_dump(exclude_unset=True) for model in parse_config(self._args).models]
@@ -63,15 +87,16 @@ class ServeConfig:
     def localise(self) -> ServerConfig:
         """Validates the application's args, and fits the config to this machine.
 
-        Ray will run with another home folder, so no path may keep its `~`.
+        Ray will run with another home and working folder, so every path becomes absolute.
         """
         config = parse_config(self._args)
-        self._args["cache_dir"] = str(config.cache_path.absolute())
+        self._args["cache_dir"] = str(config.cache_path)
         self._args["models"] = self.validated_models()
         for model in self._args["models"]:
-            for key in ("id", "chat_template"):
-                if (model.get(key) or "").startswith("~"):
-                    model[key] = str(Path(model[key]).expanduser())
+            if Checkpoint(model["id"]).is_local:
+                model["id"] = str(Checkpoint(model["id"]).metadata_folder())
+            if (template := model.get("chat_template")) and "{" not in template:
+                model["chat_template"] = str(local_path(template))
         if sys.platform != "linux":
             for section in (self.document.get("controller_options", {}), self._application):
                 section.get("runtime_env", {}).get("env_vars", {}).pop("RAY_SERVE_ENABLE_HA_PROXY", None)
@@ -84,11 +109,18 @@ def _built_in() -> Path:
     return packaged if packaged.exists() else packaged.parents[1] / "serve_config.yaml"
 
 
-def _parse_setting(setting: str) -> tuple[str, Any]:
-    key, equals, value = setting.partition("=")
+def _merged(base: Any, changes: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    return base | {key: _merged(base.get(key), value) for key, value in changes.items()}
+
+
+def _parse_setting(setting: str) -> Any:
+    """`a.b=1` is `{"a": {"b": 1}}`."""
+    path, equals, value = setting.partition("=")
     try:
         if equals:
-            return key, yaml.safe_load(value)
+            return reduce(lambda inner, key: {key: inner}, reversed(path.split(".")), yaml.safe_load(value))
     except yaml.YAMLError:
         pass
     raise ConfigError(f"--set takes KEY=VALUE with a YAML value, not {setting!r}.")

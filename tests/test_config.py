@@ -16,6 +16,11 @@ def test_the_default_config_suits_ray_and_us():
     assert parse_config(schema.applications[0].args).models[0].name == "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
+def test_names_in_other_scripts_get_deployments_of_their_own():
+    config = parse_config({"models": [{"id": "a", "name": "模型"}, {"id": "a", "name": "小型"}]})
+    assert [model.deployment_name for model in config.models] == ["model--u6a21-u578b", "model--u5c0f-u578b"]
+
+
 @pytest.mark.parametrize(
     ("models", "message"),
     [

@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -10,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from endstop.api import replies
-from endstop.api.bodies import parse_body, read_json
+from endstop.api.bodies import parse_body, read_body
 from endstop.api.errors import error_reply
 from endstop.api.openapi import documented, new_app
 from endstop.api.requests import ChatRequest, CompletionRequest, Conversation, DetokenizeRequest, TokenizeRequest
@@ -29,7 +30,7 @@ def create_app(graph: Graph, max_body_bytes: int) -> FastAPI:
     app.add_exception_handler(ClientDisconnect, lambda request, error: Response(status_code=_CLIENT_CLOSED))
 
     async def answer(request: Request, shape: type[ChatRequest | CompletionRequest], writer_type: Any) -> Response:
-        body = parse_body(shape, await read_json(request, max_body_bytes))
+        body = await read_body(request, max_body_bytes, partial(parse_body, shape))
         reply_id = f"{writer_type.id_prefix}-{uuid.uuid4().hex}"
         choices = await while_connected(request.receive, with_retries(lambda: graph.prepare(body, reply_id)))
         writer, chunks = writer_type(body, reply_id, choices), generate(graph, choices)
@@ -55,16 +56,15 @@ def create_app(graph: Graph, max_body_bytes: int) -> FastAPI:
 
     @app.post("/tokenize", **documented(replies.TokenizeReply, TokenizeRequest, Conversation))
     async def tokenize(request: Request) -> Response:
-        data = await read_json(request, max_body_bytes)
-        is_chat = isinstance(data, dict) and data.get("messages") is not None
-        body = parse_body(Conversation, data) if is_chat else parse_body(TokenizeRequest, data)
+        body = await read_body(request, max_body_bytes, _parse_tokenize)
         return json_response(await with_retries(lambda: graph.tokenize(body)))
 
     @app.post("/detokenize", **documented(replies.DetokenizeReply, DetokenizeRequest))
     async def detokenize(request: Request) -> Response:
-        body = parse_body(DetokenizeRequest, await read_json(request, max_body_bytes))
+        body = await read_body(request, max_body_bytes, partial(parse_body, DetokenizeRequest))
         return json_response(await with_retries(lambda: graph.detokenize(body)))
 
+    @app.head("/health", include_in_schema=False)
     @app.get("/health", response_model=replies.Health, responses={503: {"model": replies.Health}})
     async def health() -> Response:
         """200 once every model can answer or is scaled to zero, else 503."""
@@ -78,6 +78,14 @@ def create_app(graph: Graph, max_body_bytes: int) -> FastAPI:
         return json_response(await graph.stats())
 
     return app
+
+
+def _parse_tokenize(data: Any) -> TokenizeRequest | Conversation:
+    if not isinstance(data, dict) or data.get("messages") is None:
+        return parse_body(TokenizeRequest, data)
+    if data.get("prompt") is not None:
+        raise RequestError("The request has both prompt and messages. Give one of them.", "prompt")
+    return parse_body(Conversation, data)
 
 
 async def _on_error(request: Request, error: Exception) -> Response:

@@ -1,15 +1,20 @@
 """The bodies that the routes accept. docs/api.md describes each field."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic_core import PydanticCustomError
 
 from endstop.errors import RequestError
 from endstop.validation import one_message
 
 MAX_CHOICES = 256  # prompts times n
 MAX_LOGPROBS = 20
+MAX_MESSAGES = 16384
+MAX_BIASES = 1 << 18  # over all of a request's choices, each of which carries its own copy
 
+T = TypeVar("T")
+Items = Annotated[list[T], Field(fail_fast=True)]  # an error for each of a million items would take seconds
 Stop = Annotated[str, Field(min_length=1, max_length=1024)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TokenBudget = Annotated[int, Field(ge=1)]
@@ -28,11 +33,17 @@ class _Body(BaseModel):
     def _drop_absent(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
+        present: dict[str | None, Any] = {}
+        declared = cls.model_fields
+        for name, value in data.items():
+            if value is None or name in cls.ignored or value in cls.unsupported.get(name, ()):
+                continue
+            # JSON has one kind of number, and some clients write 2 as 2.0.
+            present[name] = int(value) if isinstance(value, float) and value.is_integer() else value
+        surplus = (name for name in present if name not in declared)
         return {
-            name: value
-            for name, value in data.items()
-            if value is not None and name not in cls.ignored and value not in cls.unsupported.get(name, ())
-        }
+            name: present[name] for name in (*declared, next(surplus, None)) if name in present
+        }  # one error will do
 
 
 class TextPart(_Body):
@@ -43,7 +54,13 @@ class TextPart(_Body):
 
 
 def _as_parts(content: Any) -> Any:
+    if not isinstance(content, str | list):
+        raise PydanticCustomError("union", "must be a string or a list of parts")
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _as_stops(stop: Any) -> Any:
+    return ([stop] if stop else []) if isinstance(stop, str) else stop
 
 
 class Message(_Body):
@@ -51,7 +68,7 @@ class Message(_Body):
     unsupported: ClassVar = {"tool_calls": [[]]}
 
     role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[list[TextPart], BeforeValidator(_as_parts, json_schema_input_type=str | list[TextPart])]
+    content: Annotated[Items[TextPart], BeforeValidator(_as_parts, json_schema_input_type=str | list[TextPart])]
     name: str | None = None
 
     def for_template(self) -> dict[str, Any]:
@@ -66,7 +83,9 @@ class _Addressed(_Body):
 class Conversation(_Addressed):
     """The fields that turn messages into a prompt."""
 
-    messages: Annotated[list[Message], Field(min_length=1)]
+    unsupported: ClassVar = {"tools": [[]]}
+
+    messages: Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     add_generation_prompt: bool | None = Field(None, description="On, unless continue_final_message is.")
     continue_final_message: bool = False
     add_special_tokens: bool = False
@@ -88,7 +107,6 @@ class GenerationBody(_Addressed):
         | {"prediction", "parallel_tool_calls"}
     )
     unsupported: ClassVar = {
-        "best_of": [1],
         "function_call": ["none", "auto"],
         "functions": [[]],
         "modalities": [["text"]],
@@ -110,17 +128,16 @@ class GenerationBody(_Addressed):
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
     repetition_penalty: Annotated[float, Field(gt=0)] | None = None
-    logit_bias: dict[Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: Annotated[
+        dict[Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]], Field(fail_fast=True)
+    ] = {}
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    best_of: int | None = Field(None, description="Only 1 or n, which ask for nothing.")
     stop: Annotated[
-        list[Stop],
-        Field(max_length=256),
-        BeforeValidator(
-            lambda stop: [stop] if isinstance(stop, str) else stop, json_schema_input_type=Stop | list[Stop]
-        ),
+        Items[Stop], Field(max_length=256), BeforeValidator(_as_stops, json_schema_input_type=Stop | list[Stop])
     ] = []
-    stop_token_ids: Annotated[list[int], Field(max_length=256)] = []
+    stop_token_ids: Annotated[Items[int], Field(max_length=256)] = []
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
@@ -128,9 +145,34 @@ class GenerationBody(_Addressed):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
+    @model_validator(mode="after")
+    def _check_choices(self) -> Self:
+        if self.best_of not in (None, 1, self.n):
+            message = f"best_of is {self.best_of}, but any value other than n is not supported. Remove it."
+            raise RequestError(message, "best_of", "unsupported_parameter")
+        if self.num_choices > MAX_CHOICES:
+            message = f"The prompts times n make {self.num_choices} choices, but the limit is {MAX_CHOICES}."
+            raise RequestError(message, "prompt")
+        if len(self.logit_bias) * self.num_choices > MAX_BIASES:
+            message = (
+                f"logit_bias has {len(self.logit_bias)} entries for each of {self.num_choices} choices, "
+                f"but the limit is {MAX_BIASES} in all."
+            )
+            raise RequestError(message, "logit_bias")
+        return self
+
+    @property
+    def num_choices(self) -> int:
+        return self.n
+
     @property
     def token_budget(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
+
+    @property
+    def budget_param(self) -> str:
+        """The name by which this request knows its budget."""
+        return "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
 
 
 class ChatRequest(GenerationBody, Conversation):
@@ -150,7 +192,7 @@ class ChatRequest(GenerationBody, Conversation):
 
 class CompletionRequest(GenerationBody):
     prompt: Annotated[
-        str | list[int] | list[str] | list[list[int]],
+        str | Items[int] | Items[str] | Items[Items[int]],
         one_message("must be a string, a list of token ids, or a list of either"),
     ]
     max_tokens: Annotated[int, Field(ge=0)] | None = Field(None, description="0 is for scoring a prompt, with echo.")
@@ -159,12 +201,14 @@ class CompletionRequest(GenerationBody):
     add_special_tokens: bool = True
 
     @model_validator(mode="after")
-    def _check_size(self) -> Self:
-        if (count := len(self.prompts) * self.n) > MAX_CHOICES:
-            raise RequestError(f"The prompts times n make {count} choices, but the limit is {MAX_CHOICES}.", "prompt")
+    def _check_budget(self) -> Self:
         if self.token_budget == 0 and not self.echo:
             raise RequestError("max_tokens is 0, which needs echo to be true.", "max_tokens")
         return self
+
+    @property
+    def num_choices(self) -> int:
+        return len(self.prompts) * self.n
 
     @property
     def prompts(self) -> list[str | list[int]]:
@@ -182,5 +226,5 @@ class TokenizeRequest(_Addressed):
 
 
 class DetokenizeRequest(_Addressed):
-    tokens: list[int]
+    tokens: Items[int]
     skip_special_tokens: bool = False

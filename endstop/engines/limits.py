@@ -5,7 +5,13 @@ from collections.abc import Collection
 from endstop.errors import RequestError
 
 
-def check_length(num_prompt_tokens: int, max_tokens: int | None, max_length: int, param: str = "prompt") -> None:
+def check_length(
+    num_prompt_tokens: int,
+    max_tokens: int | None,
+    max_length: int,
+    param: str = "prompt",
+    budget_param: str = "max_tokens",
+) -> None:
     """With no `max_tokens`, there must be room for one token."""
     room = max_length - num_prompt_tokens
     limit = f"The longest request that this model takes is {max_length} tokens"
@@ -14,10 +20,10 @@ def check_length(num_prompt_tokens: int, max_tokens: int | None, max_length: int
         raise RequestError(message, param, "context_length_exceeded")
     if max_tokens is not None and max_tokens > room:
         message = (
-            f"{limit}, but {param} has {num_prompt_tokens} and max_tokens is {max_tokens}. "
-            f"Lower max_tokens to {room}, or shorten {param}."
+            f"{limit}, but {param} has {num_prompt_tokens} and {budget_param} is {max_tokens}. "
+            f"Lower {budget_param} to {room}, or shorten {param}."
         )
-        raise RequestError(message, "max_tokens", "context_length_exceeded")
+        raise RequestError(message, budget_param, "context_length_exceeded")
 
 
 def check_token_ids(token_ids: Collection[int], vocabulary_size: int, param: str) -> None:

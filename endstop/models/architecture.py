@@ -1,6 +1,7 @@
 """What a checkpoint is, as plain data."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,13 @@ from typing import Any
 from endstop.errors import ConfigError
 
 _LLAMA_FAMILY = {"LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM"}
-SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+SAMPLING_FIELDS: dict[str, tuple[Callable[[float], bool], str]] = {
+    "temperature": (lambda value: value >= 0, "a number from 0 up"),
+    "top_p": (lambda value: 0 <= value <= 1, "a number from 0 to 1"),
+    "top_k": (lambda value: isinstance(value, int) and value >= -1, "an integer from -1 up"),
+    "min_p": (lambda value: 0 <= value <= 1, "a number from 0 to 1"),
+    "repetition_penalty": (lambda value: value > 0, "a number above 0"),
+}
 _CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "seq_length")
 _DEFAULT_CONTEXT_LENGTH = 2048
 
@@ -67,7 +74,11 @@ def generation_settings(folder: Path) -> dict[str, Any]:
 
 def _sampling_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     defaults = {name: settings[name] for name in SAMPLING_FIELDS if settings.get(name) is not None}
-    return {"temperature": 0.0} | defaults if settings.get("do_sample") is False else defaults
+    for name, value in defaults.items():
+        is_in_range, rule = SAMPLING_FIELDS[name]
+        if not (isinstance(value, int | float) and is_in_range(value)):
+            raise ConfigError(f"The model's generation_config.json has a {name} of {value!r}, but it must be {rule}.")
+    return defaults | {"temperature": 0.0} if settings.get("do_sample") is False else defaults
 
 
 def _context_length(config: Any) -> int:

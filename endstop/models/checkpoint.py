@@ -55,7 +55,7 @@ class Checkpoint:
 
     def _fetch(self, patterns: list[str], is_enough: Callable[[Path], bool]) -> Path:
         if self.is_local:
-            folder = Path(self.id).expanduser()
+            folder = local_path(self.id)
             if not folder.is_dir():
                 raise ConfigError(f"Cannot find the model {self.id}: there is no such folder.")
             return folder
@@ -81,6 +81,13 @@ class Checkpoint:
                 f"Cannot find the model {self.id}: it is not a folder here, and Hugging Face did not supply it. "
                 f"Check the id, the revision and the network, and set HF_TOKEN if the model is private. ({cause})"
             ) from error
+
+
+def local_path(setting: str) -> Path:
+    try:
+        return Path(setting).expanduser().absolute()
+    except RuntimeError:
+        raise ConfigError(f"Cannot find the home folder that {setting} starts with.") from None
 
 
 def _has_metadata(folder: Path) -> bool:

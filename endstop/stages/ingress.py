@@ -13,7 +13,9 @@ from endstop.messages import ChoiceRequest, TextChunk
 T = TypeVar("T")
 Chunks = AsyncGenerator[tuple[int, TextChunk], None]  # each with the index of its choice
 
-_RETRY_DELAYS_S = (0.1, 1.0, 2.0)  # few, so that a request that kills replicas cannot go through them all
+# Few, so that a request that kills replicas cannot go through them all. Together they outlast the three failed health
+# checks after which Ray stops sending requests to a replica whose engine has died.
+_RETRY_DELAYS_S = (0.1, 1.5, 5.0)
 
 
 class Graph(Protocol):

@@ -40,6 +40,8 @@ class Preprocessor:
 
     async def prepare(self, body: ChatRequest | CompletionRequest, request_id: str) -> list[ChoiceRequest]:
         model = self._find(body.model)
+        if not model.is_length_final:  # a request that would be refused anyway must not wake the model
+            await asyncio.to_thread(model.builder.choices, body, request_id, model.max_length)
         max_length = await self._max_length(model, may_wake=True)
         return await asyncio.to_thread(model.builder.choices, body, request_id, max_length)
 

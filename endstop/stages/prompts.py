@@ -22,12 +22,14 @@ class PromptBuilder:
     def __init__(self, name: str, architecture: Architecture, vocabulary: Vocabulary, encoder: PromptEncoder) -> None:
         self._name = name
         self._sampling_defaults = architecture.sampling_defaults
+        self._context_length = architecture.context_length
         self._vocabulary = vocabulary
         self._encoder = encoder
         self._longest_token = max(map(len, vocabulary.token_bytes))
 
     def tokenize(self, body: TokenizeRequest | Conversation) -> list[int]:
-        text = self._render(body) if isinstance(body, Conversation) else body.prompt
+        param, text = ("messages", self._render(body)) if isinstance(body, Conversation) else ("prompt", body.prompt)
+        self._check_characters(text, self._context_length, param)
         return self._encoder.encode(text, body.add_special_tokens)
 
     def detokenize(self, token_ids: list[int], skip_special_tokens: bool) -> str:
@@ -40,8 +42,9 @@ class PromptBuilder:
         echo = isinstance(body, CompletionRequest) and body.echo
         prompts = [self._render(body)] if isinstance(body, ChatRequest) else body.prompts
         sampling = self._sampling(body, echo)
+        starts_text = isinstance(body, ChatRequest) and not body.continue_final_message
         text = TextOptions(
-            tuple(body.stop), body.include_stop_str_in_output, body.skip_special_tokens, starts_text=is_chat
+            tuple(body.stop), body.include_stop_str_in_output, body.skip_special_tokens, starts_text=starts_text
         )
         interval_s = _STREAM_INTERVAL_S if body.stream or body.stop else _QUIET_INTERVAL_S
 
@@ -49,7 +52,7 @@ class PromptBuilder:
         for position, prompt in enumerate(prompts):
             param = "messages" if is_chat else f"prompt[{position}]" if len(prompts) > 1 else "prompt"
             prompt_ids = self._prompt_ids(prompt, body.add_special_tokens, max_length, param)
-            check_length(len(prompt_ids), body.token_budget, max_length, param)
+            check_length(len(prompt_ids), body.token_budget, max_length, param, body.budget_param)
             max_tokens = max_length - len(prompt_ids) if body.token_budget is None else body.token_budget
             if body.min_tokens > max_tokens:
                 message = f"min_tokens is {body.min_tokens}, but the reply can have at most {max_tokens} tokens."
@@ -78,16 +81,18 @@ class PromptBuilder:
         self, prompt: str | list[int], add_special_tokens: bool, max_length: int, param: str
     ) -> tuple[int, ...]:
         if isinstance(prompt, str):
-            if len(prompt) > max_length * self._longest_token:  # not worth seconds of tokenising to learn by how much
-                message = (
-                    f"{param} has {len(prompt)} characters, far past the {max_length} tokens that this model takes."
-                )
-                raise RequestError(message, param, "context_length_exceeded")
+            self._check_characters(prompt, max_length, param)
             prompt = self._encoder.encode(prompt, add_special_tokens)
         if not prompt:
             raise RequestError(f"{param} is empty, but the model needs a token to continue from.", param)
         check_token_ids(prompt, self._vocabulary.size, param)
         return tuple(prompt)
+
+    def _check_characters(self, text: str, max_length: int, param: str) -> None:
+        """Learning by how much such a text is too long would take seconds and a gigabyte."""
+        if len(text) > max_length * self._longest_token:
+            message = f"{param} has {len(text)} characters, far past the {max_length} tokens that this model takes."
+            raise RequestError(message, param, "context_length_exceeded")
 
     def _sampling(self, body: ChatRequest | CompletionRequest, echo: bool) -> SamplingParams:
         """All but `max_tokens` and `seed`, which differ between choices."""

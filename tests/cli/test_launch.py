@@ -30,10 +30,10 @@ def failure(*command):
     return result.stderr
 
 
-def write_config(folder, model):
+def write_config(folder, *models):
     config, (port,) = ServeConfig.read(None), free_ports(1)
     config.override([], None, port, str(folder / "cache"), [])
-    config.document["applications"][0]["args"]["models"] = [model]
+    config.document["applications"][0]["args"]["models"] = list(models)
     (folder / "config.yaml").write_text(yaml.safe_dump(config.document))
     return folder / "config.yaml", port
 
@@ -53,6 +53,7 @@ def assert_answers(server):
         (["./no-such-model"], "Cannot find the model ./no-such-model"),
         (["--set", "pagesize=1"], "models[0].pagesize is not a known key"),
         (["--set", "page_size"], "KEY=VALUE"),
+        (["--cache-dir", "~no-such-user/x"], "home folder that ~no-such-user/x"),
         (["--config", "absent.yaml"], "Cannot read absent.yaml"),
         (["--config", "pyproject.toml"], "pyproject.toml"),
     ],
@@ -97,7 +98,9 @@ def test_the_private_home_keeps_ray_from_the_cloud_metadata_addresses(tmp_path, 
 
 
 def test_serve_run_works_by_itself_and_without_haproxy(tiny_folder, tmp_path, monkeypatch):
-    path, port = write_config(tmp_path, {"id": str(tiny_folder), "autoscaling": {"min_replicas": 0}})
+    broken = {"id": str(save_checkpoint(tmp_path / "bloom", tiny_model("bloom"))), "name": "broken"}
+    models = [model | {"autoscaling": {"min_replicas": 0}} for model in ({"id": str(tiny_folder)}, broken)]
+    path, port = write_config(tmp_path, *models)
     config = ServeConfig.read(path)
     with monkeypatch.context() as patch:
         patch.setattr(sys, "platform", "darwin")
@@ -105,13 +108,18 @@ def test_serve_run_works_by_itself_and_without_haproxy(tiny_folder, tmp_path, mo
     path.write_text(yaml.safe_dump(config.document))
     command = [Path(sys.executable).with_name("serve"), "run", "--address", "local", path]
     with running(command, port, tmp_path / "log", env=os.environ | quiet_environment(tmp_path)) as server:
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0, timeout=120)
+        with pytest.raises(openai.BadRequestError, match="no chat template"):
+            client.chat.completions.create(model="broken", messages=[{"role": "user", "content": "hi"}])
         assert "model" not in {replica["role"] for replica in server.stats()["replicas"]}
         assert_answers(server)
+        with pytest.raises(openai.InternalServerError, match=r"503.*cannot serve BloomForCausalLM"):
+            client.completions.create(model="broken", prompt="one")
         assert "haproxy" not in {child.name() for child in server.process.children(recursive=True)}
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_serves_without_a_checkout_and_stops_cleanly(source, tiny_folder, tmp_path):
+def test_an_installed_copy_serves_without_a_checkout_and_leaves_no_process_behind(source, tiny_folder, tmp_path):
     checkout, home = tmp_path / "checkout", tmp_path / "venv"
     shutil.copytree(ROOT, checkout, ignore=shutil.ignore_patterns(".*", "__pycache__"))
     pip, offline = [sys.executable, "-m", "pip", "--quiet"], ["--no-deps", "--no-index", "--no-build-isolation"]
@@ -132,13 +140,28 @@ def test_an_installed_copy_serves_without_a_checkout_and_stops_cleanly(source, t
     assert where.decode().startswith(str(home))
 
     (port,) = free_ports(1)
-    command = [home / "bin/endstop", "serve", tiny_folder, "--port", str(port), "--cache-dir", "cache"]
+    for stray in ("graphs.py", "deployments.py"):
+        (tmp_path / stray).write_text("raise SystemExit('not ours')")
+    command = [
+        home / "bin/endstop",
+        "serve",
+        os.path.relpath(tiny_folder, tmp_path),
+        "--port",
+        str(port),
+        "--cache-dir",
+        "cache",
+    ]
     with running(command, port, tmp_path / "log", cwd=tmp_path) as server:
         assert_answers(server)
         family = server.process.children(recursive=True)
         (dashboard,) = (child for child in family if any("dashboard.py" in word for word in child.cmdline()))
         assert Path(dashboard.environ()["HOME"]).name.startswith("endstop-")
-        server.process.terminate()
-        assert server.process.wait(120) == 0
+        if source == "wheel":
+            server.process.terminate()
+            assert server.process.wait(120) == 0
+        else:
+            next(child for child in family if child.name() == "raylet").kill()
+            assert server.process.wait(120) == 1
+            assert "Ray has died" in server.log.read_text()
         survivors = psutil.wait_procs(family, timeout=30)[1]
         assert [child for child in survivors if child.status() != psutil.STATUS_ZOMBIE] == []

@@ -27,6 +27,10 @@ def error_of(response, status=400):
         (CHAT, {"max_tokens": 0}, "max_tokens", "greater than or equal to 1"),
         (CHAT, {"max_tokens": True}, "max_tokens", "integer"),
         (CHAT, {"max_tokens": 10**30}, "max_tokens", "Lower max_tokens to 8161"),
+        (CHAT, {"max_completion_tokens": 9000}, "max_completion_tokens", "Lower max_completion_tokens to 8161"),
+        (CHAT, {"store": True}, "store", "is true, but any value other than false is not supported"),
+        (CHAT, {"messages": [{"role": "user", "content": 5}]}, "messages[0].content", "a string or a list of parts"),
+        (CHAT, {"logit_bias": dict.fromkeys(map(str, range(2000)), 1), "n": 200}, "logit_bias", "262144 in all"),
         (CHAT, {"min_tokens": 3}, "min_tokens", "at most 2"),
         (CHAT, {"n": 0}, "n", "greater than or equal to 1"),
         (CHAT, {"seed": 2**64}, "seed", "less than"),
@@ -74,8 +78,17 @@ def test_other_mistakes_are_openai_errors_too(http):
     assert error_of(http.post(TEXT[0], json=TEXT[1] | {"model": "gpt"}), 404)["code"] == "model_not_found"
     assert "must be an object" in error_of(http.post(TEXT[0], json=[]))["message"]
     assert error_of(http.post("/detokenize", json={"model": "small", "tokens": [2**70]}))["param"] == "tokens"
+    assert "both prompt and messages" in error_of(http.post("/tokenize", json=CHAT[1] | {"prompt": "a"}))["message"]
+    assert "far past" in error_of(http.post("/tokenize", json={"model": "small", "prompt": "x " * 10**6}))["message"]
+    assert "surrogate" in error_of(http.post(TEXT[0], content=b'{"prompt":"\\ud800"}'))["message"]
     error_of(http.get("/v1/nothing"), 404)
     error_of(http.get(TEXT[0]), 405)
+
+
+def test_input_that_asks_for_nothing_is_accepted(http):
+    assert len(http.post(TEXT[0], json=TEXT[1] | {"n": 2.0, "best_of": 2, "stop": ""}).json()["choices"]) == 2
+    assert http.post("/tokenize", json={"model": "small", "messages": CHAT[1]["messages"], "tools": []}).is_success
+    assert http.head("/health").status_code == 200
 
 
 def test_a_prompt_larger_than_the_pool_is_refused_and_the_next_is_served(http):

@@ -42,12 +42,19 @@ def test_the_key_follows_the_content_and_not_the_place(tiny_folder, folder):
     [
         ({}, {}),
         ({"temperature": 0.6, "top_k": 20}, {"temperature": 0.6, "top_k": 20}),
-        ({"do_sample": False}, {"temperature": 0}),
+        ({"do_sample": False, "temperature": 0.6}, {"temperature": 0}),
     ],
 )
 def test_sampling_defaults_are_the_files_own(folder, settings, defaults):
     (folder / "generation_config.json").write_text(json.dumps(settings))
     assert resolve_architecture(folder).sampling_defaults == defaults
+
+
+@pytest.mark.parametrize("settings", [{"temperature": "hot"}, {"top_p": 2}, {"top_k": 1.5}, {"repetition_penalty": 0}])
+def test_a_bad_sampling_default_is_named(folder, settings):
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    with pytest.raises(ConfigError, match=f"has a {next(iter(settings))} of"):
+        resolve_architecture(folder)
 
 
 @pytest.mark.parametrize(

@@ -112,6 +112,15 @@ async def test_a_stream_that_loses_its_replica_reads_as_if_it_had_not(graph, los
     assert graph.losses == []
 
 
+@pytest.mark.parametrize(("continued", "text"), [(False, "two two"), (True, " two two")])
+async def test_only_a_new_message_loses_its_leading_space(graph, continued, text):
+    body = {"messages": [{"role": "assistant", "content": "one"}], "continue_final_message": continued, "max_tokens": 2}
+    stream = await events(
+        graph, "chat/completions", **body, logit_bias={graph.vocabulary.token_bytes.index(b" two"): 100}
+    )
+    assert "".join(event["choices"][0]["delta"].get("content", "") for event in stream) == text
+
+
 async def test_a_stream_that_keeps_losing_replicas_ends_with_an_error_event(graph):
     graph.losses = [3] * 4
     *_, last = await events(graph, prompt="one", max_tokens=9, ignore_eos=True)

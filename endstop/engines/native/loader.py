@@ -1,6 +1,7 @@
 """Builds a native engine from a checkpoint: picks the device, the path and the size of the pool."""
 
 import logging
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,10 @@ def load_engine(folder: Path, architecture: Architecture, vocabulary_size: int, 
     try:
         if num_pages < 1:
             raise MemoryError("the weights leave no room for it")
+        # The host lends memory as it is first used, so an impossible pool would fail only under load.
+        num_bytes, host_bytes = num_tokens * runner.kv_layout.bytes_per_token, _host_bytes()
+        if device.type == "cpu" and num_bytes > host_bytes:
+            raise MemoryError(f"it needs {num_bytes / 2**30:.1f} GiB, and the machine has {host_bytes / 2**30:.1f}")
         pool = PageAllocator(runner.kv_layout, num_pages, options.page_size, device)
     except (MemoryError, RuntimeError) as error:
         raise ConfigError(f"kv_cache_tokens: cannot make a pool of {num_tokens} tokens on {device}: {error}") from error
@@ -102,6 +107,10 @@ def _choose_device(requested: str) -> torch.device:
             "Install a CUDA build of torch on a machine with a GPU, or set device to cpu."
         )
     return torch.device("cuda" if requested != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def _host_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def _pool_bytes(device: torch.device, options: NativeOptions) -> int:

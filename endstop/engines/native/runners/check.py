@@ -32,9 +32,12 @@ def checked_general_runner(model: Any) -> GeneralRunner:
         raise ConfigError(f"{refusal}: it has {' and '.join(sorted(unknown))} layers.")
 
     prompts = np.random.default_rng(0).integers(config.vocab_size, size=(2, _LENGTH))
-    model.set_attn_implementation("eager")  # the only one that applies softcaps and sinks
-    with torch.inference_mode():
-        expected = model(torch.from_numpy(prompts).to(model.device), use_cache=False).logits.float().cpu().numpy()
+    try:
+        model.set_attn_implementation("eager")  # the only one that applies softcaps and sinks
+        with torch.inference_mode():
+            expected = model(torch.from_numpy(prompts).to(model.device), use_cache=False).logits.float().cpu().numpy()
+    except Exception as error:
+        raise ConfigError(f"{refusal}: it fails in transformers itself: {error}.") from error
     try:
         runner = GeneralRunner(model)
         actual = paged_logits(runner, prompts.tolist(), model.device)
