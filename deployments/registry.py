@@ -7,9 +7,11 @@ from deployments.calls import Failure, Handle, answer, call
 from deployments.replica import Replica
 from endstop.config import ServerConfig
 from endstop.errors import ReplicaLostError
+from endstop.guidance import compiler
 from endstop.registry.client import RegistryClient
 from endstop.registry.recipe import Recipe
 from endstop.registry.store import RegistryStore
+from endstop.registry.workers import Limits, WorkerPool
 
 _RESTART_POLL_S = 0.5
 _RESTART_POLLS = 60
@@ -20,7 +22,9 @@ class Registry(Replica):
 
     def __init__(self, config: ServerConfig) -> None:
         super().__init__()
-        self._store = RegistryStore(config.cache_path)
+        compilers = WorkerPool(Limits(config.compile_timeout_s, config.compile_memory_bytes), (compiler.__name__,))
+        compilers.warm_up()
+        self._store = RegistryStore(config.cache_path, compilers)
 
     async def fetch(self, recipe: Recipe[Any]) -> bytes | Failure:
         return await answer(self._store.fetch(recipe))

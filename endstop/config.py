@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from endstop.errors import ConfigError
 from endstop.models.checkpoint import Checkpoint, local_path
+from endstop.registry.workers import COMPILE_LIMITS
 from endstop.validation import describe, one_message
 
 Count = Annotated[int, Field(ge=1)]
@@ -82,6 +83,8 @@ class ServerConfig(_Section):
     version: Literal[1] = 1
     cache_dir: str = "~/.cache/endstop"
     max_body_bytes: Count = 8 << 20
+    compile_timeout_s: Annotated[float, Field(gt=0, le=3600)] = COMPILE_LIMITS.cpu_s
+    compile_memory_bytes: Annotated[int, Field(ge=1 << 29)] | None = COMPILE_LIMITS.memory_bytes
     models: Annotated[list[ModelConfig], Field(min_length=1)]
 
     @field_validator("models")

@@ -19,5 +19,19 @@ class RequestError(Exception):
         return self.message
 
 
+class BudgetError(RequestError):
+    """The budget cannot hold a document."""
+
+    def __init__(self, message: str, param: str, required_tokens: int) -> None:
+        super().__init__(message, param, "budget_too_small")
+        self.args = message, param, required_tokens
+        self.required_tokens = required_tokens
+
+
+def bad_constraint(message: str) -> RequestError:
+    """For code that does not know which field held the constraint. Preprocess adds that."""
+    return RequestError(message, code="invalid_constraint")
+
+
 class ReplicaLostError(Exception):
     """The replica that held a request is gone. Another one can resume it."""

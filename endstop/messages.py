@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
 FinishReason = Literal["stop", "length"]
+ConstraintKind = Literal["schema", "regex", "choice", "grammar"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +33,15 @@ class SamplingParams:
 
 
 @dataclass(frozen=True, slots=True)
+class Constraint:
+    """What a reply must be."""
+
+    kind: ConstraintKind
+    source: str  # for a schema or a list of choices, its JSON
+    is_spaced: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class GenerationRequest:
     """One sequence for an engine to continue."""
 
@@ -40,6 +50,8 @@ class GenerationRequest:
     sampling: SamplingParams
     output_ids: tuple[int, ...] = ()  # already delivered; they count against max_tokens
     chunk_interval_s: float = 0.0  # the least time between chunks, the first and the last aside
+    constraint: Constraint | None = None
+    closes_within_budget: bool = True  # or else a constrained reply is cut off
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,11 +72,13 @@ class TokenChunk:
     prompt_logprobs: tuple[TokenLogprob, ...] = ()  # in the first chunk, from the prompt's second token on
     num_cached_tokens: int = 0
     finish_reason: FinishReason | None = None
+    closed_at: tuple[str, ...] = ()  # JSON pointers of the values that these tokens cut short or filled in
 
     @classmethod
     def join(cls, chunks: Sequence[Self]) -> Self:
         return replace(
             chunks[-1],
+            closed_at=tuple(pointer for chunk in chunks for pointer in chunk.closed_at),
             token_ids=tuple(token_id for chunk in chunks for token_id in chunk.token_ids),
             logprobs=tuple(entry for chunk in chunks for entry in chunk.logprobs),
             prompt_logprobs=chunks[0].prompt_logprobs,
@@ -113,11 +127,13 @@ class TextChunk:
     logprobs: tuple[TextLogprob, ...] = ()
     num_cached_tokens: int = 0
     finish_reason: FinishReason | None = None
+    closed_at: tuple[str, ...] = ()
 
     @classmethod
     def join(cls, chunks: Sequence[Self]) -> Self:
         return replace(
             chunks[-1],
+            closed_at=tuple(pointer for chunk in chunks for pointer in chunk.closed_at),
             text="".join(chunk.text for chunk in chunks),
             token_ids=tuple(token_id for chunk in chunks for token_id in chunk.token_ids),
             logprobs=tuple(entry for chunk in chunks for entry in chunk.logprobs),

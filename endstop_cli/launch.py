@@ -1,6 +1,7 @@
 """`serve run`, with what it lacks: checks before Ray starts, a quiet start, and a telling exit status."""
 
 import contextlib
+import io
 import logging
 import os
 import re
@@ -82,11 +83,11 @@ def _run(path: Path, config: ServeConfig, server: ServerConfig) -> None:
     except (KeyboardInterrupt, click.Abort):
         click.echo("Shutting down.")
     finally:
-        try:
+        # Serve's controller ends by killing itself, which Ray reports as a failed task.
+        with contextlib.redirect_stderr(io.StringIO()), contextlib.ExitStack() as ending:
+            ending.callback(ray.shutdown)
             if ray.is_initialized() and _are_alive(core):
                 serve.shutdown()
-        finally:
-            ray.shutdown()
 
 
 def _are_alive(processes: list[psutil.Process]) -> bool:

@@ -51,6 +51,8 @@ class Choice(BaseModel):
     index: int
     finish_reason: FinishReason | None = None
     token_ids: Omitted[list[int]] = None
+    closed_early: Omitted[bool] = None
+    closed_at: Omitted[list[str]] = None
 
 
 class ChatChoice(Choice):
@@ -124,6 +126,7 @@ class ErrorDetail(BaseModel):
     type: str
     param: str | None
     code: str | None
+    required_tokens: Omitted[int] = None
 
 
 class ErrorReply(BaseModel):

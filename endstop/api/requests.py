@@ -1,10 +1,12 @@
 """The bodies that the routes accept. docs/api.md describes each field."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core import PydanticCustomError
 
+from endstop.api.constraints import ConstraintFields
+from endstop.api.fields import Body, Items
 from endstop.errors import RequestError
 from endstop.validation import one_message
 
@@ -13,40 +15,12 @@ MAX_LOGPROBS = 20
 MAX_MESSAGES = 16384
 MAX_BIASES = 1 << 18  # over all of a request's choices, each of which carries its own copy
 
-T = TypeVar("T")
-Items = Annotated[list[T], Field(fail_fast=True)]  # an error for each of a million items would take seconds
 Stop = Annotated[str, Field(min_length=1, max_length=1024)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TokenBudget = Annotated[int, Field(ge=1)]
 
 
-class _Body(BaseModel):
-    """Null means absent. Any field that is neither declared nor listed here is refused: it may matter."""
-
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
-
-    ignored: ClassVar[frozenset[str]] = frozenset()  # cannot change the result
-    unsupported: ClassVar[dict[str, list[Any]]] = {}  # with the values that ask for nothing
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_absent(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        present: dict[str | None, Any] = {}
-        declared = cls.model_fields
-        for name, value in data.items():
-            if value is None or name in cls.ignored or value in cls.unsupported.get(name, ()):
-                continue
-            # JSON has one kind of number, and some clients write 2 as 2.0.
-            present[name] = int(value) if isinstance(value, float) and value.is_integer() else value
-        surplus = (name for name in present if name not in declared)
-        return {
-            name: present[name] for name in (*declared, next(surplus, None)) if name in present
-        }  # one error will do
-
-
-class TextPart(_Body):
+class TextPart(Body):
     ignored = frozenset({"cache_control"})
 
     type: Literal["text"]
@@ -63,7 +37,7 @@ def _as_stops(stop: Any) -> Any:
     return ([stop] if stop else []) if isinstance(stop, str) else stop
 
 
-class Message(_Body):
+class Message(Body):
     ignored = frozenset({"annotations", "parsed"})  # a reply's message may be sent back as it came
     unsupported: ClassVar = {"tool_calls": [[]]}
 
@@ -76,7 +50,7 @@ class Message(_Body):
         return message | {"name": self.name} if self.name else message
 
 
-class _Addressed(_Body):
+class _Addressed(Body):
     model: str | None = Field(None, description="May be left out when the server has one model.")
 
 
@@ -92,25 +66,25 @@ class Conversation(_Addressed):
     chat_template_kwargs: dict[str, Any] = {}
 
 
-class StreamOptions(_Body):
+class StreamOptions(Body):
     ignored = frozenset({"include_obfuscation"})
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class GenerationBody(_Addressed):
+class GenerationBody(_Addressed, ConstraintFields):
     """What chat and completions share. A sampling field that is left out takes the model's own default."""
 
     ignored = frozenset(
         {"user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"}
-        | {"prediction", "parallel_tool_calls"}
+        | {"prediction", "parallel_tool_calls", "guided_decoding_backend"}
     )
     unsupported: ClassVar = {
         "function_call": ["none", "auto"],
         "functions": [[]],
+        "guided_whitespace_pattern": [""],
         "modalities": [["text"]],
-        "response_format": [{"type": "text"}],
         "store": [False],
         "suffix": [""],
         "tool_choice": ["none", "auto"],

@@ -23,6 +23,7 @@ class ReplyWriter(ABC):
         self._body = body
         self._envelope: dict[str, Any] = {"id": reply_id, "created": int(time.time()), "model": choices[0].model}
         self._chunks: list[list[TextChunk]] = [[] for _ in choices]
+        self._closed_at: list[dict[str, None]] = [{} for _ in choices]
         self._started: set[int] = set()
         # A prompt counts once, however many choices continue it.
         self._num_prompt_tokens = sum(len(choice.generation.prompt_ids) for choice in choices[:: body.n])
@@ -60,8 +61,12 @@ class ReplyWriter(ABC):
             "logprobs": None if self._body.num_logprobs is None else self._logprobs(chunk.logprobs),
         }
 
-    def _ending_fields(self, chunk: TextChunk) -> dict[str, Any]:
-        return {"finish_reason": chunk.finish_reason}
+    def _ending_fields(self, index: int, chunk: TextChunk) -> dict[str, Any]:
+        fields = {"finish_reason": chunk.finish_reason}
+        if self._body.constraint is None or chunk.finish_reason is None:
+            return fields
+        closed_at = list(self._closed_at[index]) if chunk.finish_reason == "stop" else []
+        return fields | {"closed_early": bool(closed_at), "closed_at": closed_at}
 
     @abstractmethod
     def _logprobs(self, entries: tuple[TextLogprob, ...]) -> object: ...
@@ -71,6 +76,7 @@ class ReplyWriter(ABC):
 
     def _count(self, index: int, chunk: TextChunk) -> None:
         self._num_completion_tokens += len(chunk.token_ids)
+        self._closed_at[index].update(dict.fromkeys(chunk.closed_at))
         if index not in self._started:
             self._started.add(index)
             # Whichever of a prompt's choices ran first found the least, and computed the rest for the others.
@@ -94,7 +100,7 @@ class ChatWriter(ReplyWriter):
     def _choice(self, index: int, chunk: TextChunk) -> replies.Choice:
         message = replies.ReplyMessage(role="assistant", content=chunk.text)
         return replies.ChatChoice(
-            index=index, message=message, **self._content_fields(chunk), **self._ending_fields(chunk)
+            index=index, message=message, **self._content_fields(chunk), **self._ending_fields(index, chunk)
         )
 
     def _deltas(self, index: int, chunk: TextChunk, is_first: bool) -> Iterator[replies.Choice]:
@@ -104,7 +110,9 @@ class ChatWriter(ReplyWriter):
             delta = replies.ReplyMessage(content=chunk.text)
             yield replies.ChatDeltaChoice(index=index, delta=delta, **self._content_fields(chunk))
         if chunk.finish_reason:
-            yield replies.ChatDeltaChoice(index=index, delta=replies.ReplyMessage(), **self._ending_fields(chunk))
+            yield replies.ChatDeltaChoice(
+                index=index, delta=replies.ReplyMessage(), **self._ending_fields(index, chunk)
+            )
 
     def _logprobs(self, entries: tuple[TextLogprob, ...]) -> replies.ChatLogprobs:
         def fields(token: bytes, logprob: float) -> dict[str, Any]:
@@ -127,7 +135,7 @@ class CompletionWriter(ReplyWriter):
     reply_object = event_object = "text_completion"
 
     def _choice(self, index: int, chunk: TextChunk) -> replies.Choice:
-        fields = self._content_fields(chunk) | self._ending_fields(chunk)
+        fields = self._content_fields(chunk) | self._ending_fields(index, chunk)
         return replies.CompletionChoice(index=index, text=chunk.text, **fields)
 
     def _deltas(self, index: int, chunk: TextChunk, is_first: bool) -> Iterator[replies.Choice]:

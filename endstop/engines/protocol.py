@@ -1,10 +1,13 @@
 """What the model deployment asks of an engine."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from endstop.guidance.guide import Guide
 from endstop.messages import GenerationRequest, TokenChunk
+
+FindGuide = Callable[[GenerationRequest], Awaitable[Guide | None]]  # caught up with the tokens so far
 
 
 @dataclass(frozen=True, slots=True)

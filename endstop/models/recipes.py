@@ -10,15 +10,15 @@ import msgpack
 
 from endstop.models.architecture import Architecture, resolve_architecture
 from endstop.models.checkpoint import Checkpoint
-from endstop.registry.isolation import run_isolated
 from endstop.registry.recipe import Recipe, Resolver, T
+from endstop.registry.workers import Limits, run_isolated
 from endstop.text.vocabulary import Vocabulary, read_vocabulary
 
-_READ_TIMEOUT_S = 300
+_READ_LIMITS = Limits(cpu_s=300)
 
 
 async def _read(reader: Callable[[Path], T], checkpoint: Checkpoint) -> T:
-    return await run_isolated(reader, await asyncio.to_thread(checkpoint.metadata_folder), timeout_s=_READ_TIMEOUT_S)
+    return await run_isolated(reader, await asyncio.to_thread(checkpoint.metadata_folder), limits=_READ_LIMITS)
 
 
 def _sources(checkpoint: Checkpoint) -> dict[str, object]:
@@ -52,7 +52,7 @@ class VocabularyRecipe(Recipe[Vocabulary]):
 
     async def build(self, registry: Resolver) -> bytes:
         vocabulary = await _read(read_vocabulary, self.checkpoint)
-        return bytes(msgpack.packb(vars(vocabulary), default=sorted))
+        return bytes(msgpack.packb(asdict(vocabulary), default=sorted))
 
     def load(self, data: bytes) -> Vocabulary:
         fields = msgpack.unpackb(data, use_list=False)

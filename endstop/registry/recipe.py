@@ -1,7 +1,8 @@
 """How something that is worth building only once describes itself to the registry."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, Generic, Protocol, TypeVar
+from collections.abc import Callable
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 T = TypeVar("T")
 
@@ -19,7 +20,7 @@ class Recipe(ABC, Generic[T]):
         """Everything that the value depends on, as JSON data. Runs in the registry, off the event loop."""
 
     @abstractmethod
-    async def build(self, registry: "Resolver") -> bytes:
+    async def build(self, registry: "Builder") -> bytes:
         """The value as data, never as a pickle. Runs once in the cluster, on the registry's event loop."""
 
     @abstractmethod
@@ -29,3 +30,8 @@ class Recipe(ABC, Generic[T]):
 
 class Resolver(Protocol):
     async def get(self, recipe: Recipe[T]) -> T: ...
+
+
+class Builder(Resolver, Protocol):
+    async def compile(self, function: Callable[..., T], *args: Any) -> T:
+        """Runs the function in a worker process, under the limits for what clients send. May raise `LimitError`."""

@@ -3,13 +3,15 @@
 import asyncio
 import hashlib
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from endstop.registry.client import RegistryClient
 from endstop.registry.disk import DiskCache
 from endstop.registry.once import OnceCache
-from endstop.registry.recipe import KINDS, Recipe
+from endstop.registry.recipe import KINDS, Recipe, T
+from endstop.registry.workers import COMPILE_LIMITS, WorkerPool
 
 _MEMORY_BYTES = 256 << 20
 _DISK_BYTES = 2 << 30
@@ -21,11 +23,18 @@ def entry_key(recipe: Recipe[Any]) -> str:
 
 
 class RegistryStore:
-    def __init__(self, cache_dir: Path) -> None:
+    def __init__(self, cache_dir: Path, compilers: WorkerPool | None = None) -> None:
         self._memory: OnceCache[bytes] = OnceCache(_MEMORY_BYTES, len)
         self._disk = DiskCache(cache_dir / "registry", _DISK_BYTES)
         self._counts = {kind: {"builds": 0, "hits": 0, "disk_hits": 0} for kind in KINDS}
-        self.client = RegistryClient(self.fetch)  # for builds that need other entries
+        self._compilers = compilers or WorkerPool(COMPILE_LIMITS)
+        self.client = RegistryClient(self.fetch)
+
+    async def get(self, recipe: Recipe[T]) -> T:
+        return await self.client.get(recipe)
+
+    async def compile(self, function: Callable[..., T], *args: Any) -> T:
+        return await self._compilers.run(function, *args)
 
     async def fetch(self, recipe: Recipe[Any]) -> bytes:
         key = await asyncio.to_thread(entry_key, recipe)
@@ -41,7 +50,7 @@ class RegistryStore:
         if (data := await asyncio.to_thread(self._disk.read, key)) is not None:
             self._counts[recipe.kind]["disk_hits"] += 1
             return data
-        data = await recipe.build(self.client)
+        data = await recipe.build(self)
         self._counts[recipe.kind]["builds"] += 1
         await asyncio.to_thread(self._disk.write, key, data)
         return data

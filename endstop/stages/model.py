@@ -7,6 +7,7 @@ from endstop.config import ModelConfig
 from endstop.engines.protocol import Engine
 from endstop.models.recipes import model_facts
 from endstop.registry.recipe import Resolver
+from endstop.stages.constraints import GuideSource
 
 _HOST_POOL_SHARE = 0.25
 
@@ -36,6 +37,7 @@ async def start_engine(config: ModelConfig, registry: Resolver, allotment: Allot
         max_model_len=config.max_model_len,
         **config.engine_args.model_dump(),
     )
+    guides = await asyncio.to_thread(GuideSource, registry, checkpoint, vocabulary)
     return await asyncio.to_thread(
-        lambda: load_engine(checkpoint.weights_folder(), architecture, vocabulary.size, options)
+        lambda: load_engine(checkpoint.weights_folder(), architecture, vocabulary.size, options, guides.guide)
     )

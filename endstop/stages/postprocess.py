@@ -56,9 +56,8 @@ class ChoiceDecoder:
         finish_reason = "stop" if self._stops.has_stopped else chunk.finish_reason
         if finish_reason:
             pieces.append(self._stops.flush())  # but not the bytes of a character that max_tokens cut in two
-        return TextChunk(
-            "".join(pieces), chunk.token_ids[:count], tuple(logprobs), chunk.num_cached_tokens, finish_reason
-        )
+        text, token_ids = "".join(pieces), chunk.token_ids[:count]
+        return TextChunk(text, token_ids, tuple(logprobs), chunk.num_cached_tokens, finish_reason, chunk.closed_at)
 
     def _add(self, token_id: int) -> str:
         sampling = self._request.sampling

@@ -13,6 +13,7 @@ from endstop.errors import RequestError
 from endstop.messages import ChoiceRequest
 from endstop.models.recipes import model_facts
 from endstop.registry.recipe import Resolver
+from endstop.stages.constraints import Admission
 from endstop.stages.prompts import PromptBuilder
 from endstop.text.encoder import PromptEncoder
 from endstop.validation import quote
@@ -24,8 +25,17 @@ AskMaxLength = Callable[[str], Awaitable[int]]  # asks a replica of the model wi
 class _Model:
     config: ModelConfig
     builder: PromptBuilder
+    admission: Admission
     max_length: int
     is_length_final: bool  # with `kv_cache_tokens: auto`, only a replica knows whether its pool lowers it
+
+    async def choices(self, body: ChatRequest | CompletionRequest, request_id: str) -> list[ChoiceRequest]:
+        choices = await asyncio.to_thread(self.builder.choices, body, request_id, self.max_length)
+        tightest = min((choice.generation for choice in choices), key=lambda request: request.sampling.max_tokens)
+        await self.admission.check(
+            tightest, body.constraint_param, None if body.token_budget is None else body.budget_param
+        )
+        return choices
 
 
 class Preprocessor:
@@ -41,9 +51,9 @@ class Preprocessor:
     async def prepare(self, body: ChatRequest | CompletionRequest, request_id: str) -> list[ChoiceRequest]:
         model = self._find(body.model)
         if not model.is_length_final:  # a request that would be refused anyway must not wake the model
-            await asyncio.to_thread(model.builder.choices, body, request_id, model.max_length)
-        max_length = await self._max_length(model, may_wake=True)
-        return await asyncio.to_thread(model.builder.choices, body, request_id, max_length)
+            await model.choices(body, request_id)
+            await self._max_length(model, may_wake=True)
+        return await model.choices(body, request_id)
 
     async def tokenize(self, body: TokenizeRequest | Conversation) -> replies.TokenizeReply:
         model = self._find(body.model)
@@ -89,7 +99,8 @@ async def _load_model(config: ModelConfig, registry: Resolver) -> _Model:
     checkpoint, architecture, vocabulary = await model_facts(registry, config.checkpoint)
     encoder = await asyncio.to_thread(lambda: PromptEncoder(checkpoint.metadata_folder(), config.chat_template))
     builder = PromptBuilder(config.name, architecture, vocabulary, encoder)
+    admission = await asyncio.to_thread(Admission, registry, checkpoint, vocabulary)
     context_length = architecture.limit_context(config.max_model_len)
     if config.kv_cache_tokens == "auto":
-        return _Model(config, builder, context_length, is_length_final=False)
-    return _Model(config, builder, min(context_length, config.kv_cache_tokens), is_length_final=True)
+        return _Model(config, builder, admission, context_length, is_length_final=False)
+    return _Model(config, builder, admission, min(context_length, config.kv_cache_tokens), is_length_final=True)

@@ -46,7 +46,9 @@ class PromptBuilder:
         text = TextOptions(
             tuple(body.stop), body.include_stop_str_in_output, body.skip_special_tokens, starts_text=starts_text
         )
-        interval_s = _STREAM_INTERVAL_S if body.stream or body.stop else _QUIET_INTERVAL_S
+        if constraint := body.constraint:  # the text must be the very bytes that the guide saw, and all of them
+            text = TextOptions()
+        interval_s = _STREAM_INTERVAL_S if body.stream or text.stop else _QUIET_INTERVAL_S
 
         choices: list[ChoiceRequest] = []
         for position, prompt in enumerate(prompts):
@@ -63,8 +65,16 @@ class PromptBuilder:
                 # Every request has a seed, so that it goes on the same way on another replica.
                 seed = secrets.randbits(63) if body.seed is None else body.seed + draw
                 params = replace(sampling, max_tokens=max_tokens, seed=seed)
+                if constraint:  # only the end of the document ends the reply, and ignore_eos puts that off
+                    min_tokens = max_tokens if body.ignore_eos else body.min_tokens
+                    params = replace(params, stop_token_ids=self._vocabulary.end_ids, min_tokens=min_tokens)
                 generation = GenerationRequest(
-                    f"{request_id}-{len(choices)}", prompt_ids, params, chunk_interval_s=interval_s
+                    f"{request_id}-{len(choices)}",
+                    prompt_ids,
+                    params,
+                    chunk_interval_s=interval_s,
+                    constraint=constraint,
+                    closes_within_budget=body.on_budget == "close",
                 )
                 choices.append(ChoiceRequest(self._name, generation, text))
         return choices

@@ -1,6 +1,7 @@
 """Text and conversations to token ids."""
 
 import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,15 @@ class PromptEncoder:
         except Exception as error:  # a template is a program, and may fail in any way on what it is given
             cause = str(error).partition("\n")[0]
             raise RequestError(f"The model's chat template refused the messages: {cause}", "messages") from error
+
+
+def content_encoder(folder: Path) -> Callable[[str], list[int]]:
+    """Encodes text that is only text: nothing is added to it, and nothing in it is taken for a special token."""
+    backend = load_tokenizer(folder).backend_tokenizer
+    backend.encode_special_tokens = True
+    backend.no_truncation()
+    backend.no_padding()
+    return lambda text: list(backend.encode(text, add_special_tokens=False).ids)
 
 
 def _checked_template(setting: str) -> str:

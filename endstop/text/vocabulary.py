@@ -1,9 +1,11 @@
 """Everything that the stages need to know of a tokenizer's vocabulary, read from it once."""
 
+import hashlib
 import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,18 @@ class Vocabulary:
     def size(self) -> int:
         """The ids below this are those that both the tokenizer and the model know."""
         return len(self.token_bytes)
+
+    @cached_property
+    def content_bytes(self) -> list[bytes]:
+        """Each token's bytes, but empty for those that a guided reply may never hold."""
+        return [
+            b"" if token_id in self.special_ids or token_id in self.end_ids or b"\xff" in data else data
+            for token_id, data in enumerate(self.token_bytes)
+        ]
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(repr(self.content_bytes).encode()).hexdigest()
 
 
 def load_tokenizer(folder: Path) -> Any:

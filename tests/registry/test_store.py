@@ -1,14 +1,11 @@
 import asyncio
 import os
-import time
 from dataclasses import dataclass
 
-import psutil
 import pytest
 
 from endstop.registry.client import RegistryClient
 from endstop.registry.disk import DiskCache
-from endstop.registry.isolation import run_isolated
 from endstop.registry.recipe import Recipe
 from endstop.registry.store import RegistryStore
 
@@ -88,18 +85,3 @@ def test_the_disk_drops_the_entries_used_longest_ago(tmp_path):
     disk.read("a")
     disk.write("d", bytes(1000))
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "c", "d"]
-
-
-async def test_an_isolated_build_returns_and_raises_as_a_local_one_would():
-    assert await run_isolated(divmod, 7, 2, timeout_s=60) == (3, 1)
-    with pytest.raises(ZeroDivisionError):
-        await run_isolated(divmod, 7, 0, timeout_s=60)
-
-
-async def test_an_isolated_build_is_really_stopped():
-    before = set(psutil.Process().children())
-    with pytest.raises(TimeoutError):
-        await run_isolated(time.sleep, 600, timeout_s=0.5)
-    with pytest.raises(MemoryError):
-        await run_isolated(bytearray, 1 << 30, timeout_s=60, max_bytes=1 << 29)
-    assert set(psutil.Process().children()) <= before

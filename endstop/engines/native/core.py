@@ -47,6 +47,8 @@ class EngineCore:
             result: TokenChunk | RequestError | None
             try:
                 result = generation.advance(positions, rows)
+            except RequestError as refusal:
+                result = refusal
             except Exception as error:  # the fault is this sequence's own, and the others go on
                 logger.exception("Request %s failed.", generation.request.request_id)
                 result = RequestError(f"Generation failed: {error}", status=500)

@@ -9,7 +9,7 @@ from endstop.engines.limits import check_length, check_token_ids
 from endstop.engines.mailbox import Mailbox
 from endstop.engines.native.core import EngineCore, is_last
 from endstop.engines.native.generation import Generation
-from endstop.engines.protocol import EngineStats
+from endstop.engines.protocol import EngineStats, FindGuide
 from endstop.errors import ReplicaLostError, RequestError
 from endstop.messages import GenerationRequest, TokenChunk
 
@@ -22,9 +22,10 @@ _Command = tuple[Generation, Mailbox | None] | None
 class NativeEngine:
     """Only the engine's thread touches the core. Others send it commands, and read the stats that it publishes."""
 
-    def __init__(self, core: EngineCore, vocabulary_size: int, max_length: int) -> None:
+    def __init__(self, core: EngineCore, vocabulary_size: int, max_length: int, find_guide: FindGuide | None) -> None:
         self.max_length = max_length
         self._core = core
+        self._find_guide = find_guide
         self._vocabulary_size = vocabulary_size
         self._commands: SimpleQueue[_Command] = SimpleQueue()
         self._mailboxes: dict[Generation, Mailbox] = {}
@@ -39,7 +40,10 @@ class NativeEngine:
         check_token_ids(request.prompt_ids + request.output_ids, self._vocabulary_size, "prompt")
         if not request.prompt_ids:
             raise RequestError("The prompt has no tokens.", "prompt")
-        generation, mailbox = Generation(request, self._vocabulary_size), Mailbox(request.chunk_interval_s)
+        guide = await self._find_guide(request) if self._find_guide else None
+        if request.constraint and not guide:
+            raise RequestError("This engine was loaded without guidance, so it cannot enforce a constraint.")
+        generation, mailbox = Generation(request, self._vocabulary_size, guide), Mailbox(request.chunk_interval_s)
         self._commands.put((generation, mailbox))
         try:
             async for chunk in mailbox.read():

@@ -14,6 +14,7 @@ from endstop.engines.native.engine import NativeEngine
 from endstop.engines.native.kv.allocator import PageAllocator
 from endstop.engines.native.runners.check import checked_general_runner, paged_logits
 from endstop.engines.native.runners.protocol import Runner
+from endstop.engines.protocol import FindGuide
 from endstop.errors import ConfigError
 from endstop.models.architecture import Architecture
 
@@ -38,7 +39,13 @@ class NativeOptions:
     fused: bool = True
 
 
-def load_engine(folder: Path, architecture: Architecture, vocabulary_size: int, options: NativeOptions) -> NativeEngine:
+def load_engine(
+    folder: Path,
+    architecture: Architecture,
+    vocabulary_size: int,
+    options: NativeOptions,
+    find_guide: FindGuide | None = None,
+) -> NativeEngine:
     torch.set_num_threads(options.threads)
     device = _choose_device(options.device)
     runner = load_runner(folder, architecture, device, options)
@@ -69,7 +76,7 @@ def load_engine(folder: Path, architecture: Architecture, vocabulary_size: int, 
         ),
     )
     core = EngineCore(runner, pool, options.prefix_cache, options.max_num_batched_tokens, options.max_num_seqs)
-    return NativeEngine(core, vocabulary_size, min(context_length, num_tokens))
+    return NativeEngine(core, vocabulary_size, min(context_length, num_tokens), find_guide)
 
 
 def load_runner(folder: Path, architecture: Architecture, device: torch.device, options: NativeOptions) -> Runner:

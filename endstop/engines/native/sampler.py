@@ -54,14 +54,19 @@ class Sampler:
             counts = np.fromiter(self._counts.values(), np.float32, len(self._counts))
             scores[list(self._counts)] -= params.presence_penalty + params.frequency_penalty * counts
         if self._num_output_tokens < params.min_tokens:
-            scores[self._stop_ids] = -np.inf
+            scores[self._stop_ids] = -2 * _LARGEST  # not out of the question: a guide may leave nothing else
         return scores
 
-    def choose(self, scores: Floats) -> int:
+    @property
+    def is_greedy(self) -> bool:
+        return self._params.temperature < _LEAST_TEMPERATURE or self._params.top_k == 1
+
+    def choose(self, scores: Floats, attempt: int = 0) -> int:
+        """Each attempt at a position draws afresh."""
         params, best = self._params, int(scores.argmax())
         if not np.isfinite(scores[best]):
             raise FloatingPointError(f"no token can be chosen: the best score is {scores[best]}")
-        if params.temperature < _LEAST_TEMPERATURE or params.top_k == 1:
+        if self.is_greedy:
             return best
 
         weights = np.zeros(-(-len(scores) // _BLOCK) * _BLOCK, np.float32)
@@ -76,7 +81,7 @@ class Sampler:
 
         # A race among blocks and then within the winner takes a few hundred random numbers and not one a token.
         # Unlike a search of the cumulative sum, a race almost never turns on the rounding of the logits.
-        random = np.random.default_rng((params.seed % 2**64, self._num_output_tokens))
+        random = np.random.default_rng((params.seed % 2**64, self._num_output_tokens, attempt))
         blocks = weights.reshape(-1, _BLOCK)
         block = _race(blocks.sum(axis=1), random)
         return block * _BLOCK + _race(blocks[block], random)

@@ -1,0 +1,55 @@
+"""Drives guides with no model behind them, for benchmarks and tests."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from endstop.guidance.compiled import Compiled, Guides
+from endstop.guidance.compiler import compile_constraint
+from endstop.guidance.guide import Guide
+from endstop.guidance.lexicon import Lexicon
+from endstop.messages import Constraint
+from endstop.text.encoder import content_encoder
+from endstop.text.vocabulary import read_vocabulary
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    token_ids: list[int]
+    closed_at: list[str]
+    is_finished: bool
+
+
+def load_lexicon(folder: Path) -> Lexicon:
+    return Lexicon(read_vocabulary(folder), content_encoder(folder))
+
+
+def prepare(constraint: Constraint, lexicon: Lexicon) -> tuple[Guides, int | None]:
+    """Its guides, and the budget that it requires."""
+    compiled = Compiled.load(compile_constraint(constraint, lexicon.content))
+    return Guides(constraint, compiled, lexicon), compiled.required_tokens(lexicon.speller)
+
+
+def random_reply(guide: Guide, lexicon: Lexicon, budget: int, seed: int) -> Reply:
+    """Half of the draws are uniform over the mask. The others favour punctuation, or few strings would ever end."""
+    random = np.random.default_rng(seed)
+    is_plain = np.isin(lexicon.first_bytes, list(b'",:]}[{\\')) | (lexicon.lengths <= 1)
+    token_ids = guide.take_forced(budget)
+    while not guide.is_finished and len(token_ids) < budget:
+        mask = guide.mask()
+        options = np.flatnonzero(mask & is_plain if random.random() < 0.5 and (mask & is_plain).any() else mask)
+        if guide.accept(token_id := int(random.choice(options))):
+            token_ids.append(token_id)
+            token_ids += guide.take_forced(budget - len(token_ids))
+    data = b"".join(lexicon.content[token_id] for token_id in token_ids)
+    text = data.decode(errors="strict" if guide.is_finished else "ignore")
+    return Reply(text, token_ids, list(guide.pop_closed_at()), guide.is_finished)
+
+
+def passes_unchanged(guides: Guides, token_ids: list[int], budget: float = math.inf, keeps_room: bool = True) -> bool:
+    """Whether a model that wants these tokens gets them."""
+    guide = guides.new(budget, keeps_room)
+    return all(guide.mask()[token_id] and guide.accept(token_id) for token_id in token_ids) and guide.is_complete

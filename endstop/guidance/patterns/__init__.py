@@ -1,0 +1,1 @@
+"""Regular expressions: as terms that can be searched, and as token-level state machines."""

@@ -1,0 +1,68 @@
+"""Guides a reply through a token table. The distances make closing exact: no search, and no second refusal."""
+
+import numpy as np
+
+from endstop.guidance.guide import Guide, Mask
+from endstop.guidance.lexicon import Lexicon
+from endstop.guidance.patterns.table import TokenTable
+
+_MAX_FORCED_BYTES = 256
+
+
+class TableGuide(Guide):
+    def __init__(self, table: TokenTable, lexicon: Lexicon, budget: float) -> None:
+        super().__init__(lexicon, budget)
+        self._table = table
+        self._state = 0
+        self._is_closing = False  # a token has been refused at this position
+
+    @property
+    def is_complete(self) -> bool:
+        return bool(self._table.distances[self._state] == 0)
+
+    def mask(self) -> Mask:
+        token_ids, targets = self._table.moves(self._state)
+        mask = np.zeros(self._lexicon.size, np.bool_)
+        mask[token_ids[self._table.distances[targets] < self._num_left] if self._is_closing else token_ids] = True
+        mask[self._lexicon.end_ids] = self.is_complete
+        return mask
+
+    def allows(self, token_id: int) -> bool:
+        return not self._is_closing and self._target(self._state, token_id) is not None
+
+    @property
+    def _is_final(self) -> bool:
+        return len(self._table.moves(self._state)[0]) == 0
+
+    def _offer(self, token_id: int) -> bool:
+        if self._take(token_id):
+            return True
+        self._is_closing = True
+        self._mark([""])
+        return False
+
+    def _take(self, token_id: int) -> bool:
+        target = self._target(self._state, token_id)
+        if target is None or self._table.distances[target] >= self._num_left:
+            return False
+        self._state, self._is_closing = target, False
+        return True
+
+    def _forced_tokens(self) -> list[int]:
+        forced, state = b"", self._state
+        while self._table.distances[state] and len(forced) < _MAX_FORCED_BYTES:
+            token_ids, targets = self._table.moves(state)
+            first_bytes = self._lexicon.first_bytes[token_ids]
+            shortest = self._lexicon.lengths[token_ids].argmin()
+            if self._lexicon.lengths[token_ids[shortest]] > 1 or (first_bytes != first_bytes[0]).any():
+                break
+            forced, state = forced + bytes(first_bytes[:1]), targets[shortest]
+        if not forced:
+            return []
+        token_ids, _ = self._table.moves(state)
+        return self._lexicon.settled_tokens(forced) if len(token_ids) else self._lexicon.encode(forced)
+
+    def _target(self, state: int, token_id: int) -> int | None:
+        token_ids, targets = self._table.moves(state)
+        index = token_ids.searchsorted(np.int32(token_id))
+        return int(targets[index]) if index < len(token_ids) and token_ids[index] == token_id else None

@@ -1,0 +1,109 @@
+"""Finds short texts that a term matches. The results depend on the term alone, so every replica finds the same."""
+
+import heapq
+import string
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from functools import lru_cache
+
+from endstop.guidance.patterns import charsets, terms
+from endstop.guidance.patterns.charsets import CharSet
+from endstop.guidance.patterns.terms import NOTHING, Term
+
+# Filler should say nothing and cost little, and every vocabulary has long runs of spaces.
+_ASCII = "".join(
+    dict.fromkeys(" " + string.ascii_lowercase + string.digits + string.printable + bytes(range(128)).decode())
+)
+_RANK = {character: rank for rank, character in enumerate(_ASCII)}
+_MAX_DETOURS = 500  # states to visit, besides those on a straight path to each match
+
+
+@lru_cache(maxsize=1 << 12)
+def matches(term: Term, count: int) -> tuple[str, ...]:
+    """Up to `count` of the shortest. None may also mean that the search gave up."""
+    if count == 1 and (text := _shortest(term)) is not None:
+        return (text,)
+    found: list[str] = []
+    visits: Counter[Term] = Counter()
+    frontier = [(term.min_length, 0, 0, "", term)]  # deepest first among equals, and then in order of arrival
+    arrivals, fuel = 0, _MAX_DETOURS + 2 * term.min_length + 4 * count
+    while frontier and fuel and len(found) < count:
+        *_, text, state = heapq.heappop(frontier)
+        visits[state] += 1
+        if visits[state] > count:
+            continue
+        fuel -= 1
+        if state.matches_empty:
+            found.append(text)
+        for following, characters in moves(state):
+            for character in characters[:count]:
+                arrivals += 1
+                depth = len(text) + 1
+                heapq.heappush(frontier, (depth + following.min_length, -depth, arrivals, text + character, following))
+    return tuple(found)
+
+
+@lru_cache(maxsize=1 << 12)
+def moves(term: Term) -> tuple[tuple[Term, str], ...]:
+    """The states one character on, each with some characters that lead to it, the best filler first."""
+    groups: defaultdict[Term, str] = defaultdict(str)
+    for characters in _alike(_first_charsets(term)):
+        if (following := terms.derive(term, characters[0])) is not NOTHING:
+            groups[following] += characters
+    return tuple(groups.items())
+
+
+def samples(term: Term, start: int, end: int) -> list[str]:
+    """Characters from `start` up to `end` that the term is likely to tell apart."""
+    return _samples(_first_charsets(term), start, end)
+
+
+def _samples(sets: frozenset[CharSet], start: int, end: int) -> list[str]:
+    codes = {start}.union(*(charset[(index := bisect_right(charset, start)) : index + 3] for charset in sets))
+    return [chr(code) for code in sorted(codes) if code < end and charsets.contains(charsets.EVERYTHING, code)]
+
+
+@lru_cache(maxsize=1 << 10)
+def _alike(sets: frozenset[CharSet]) -> tuple[str, ...]:
+    """Groups of characters that are in just the same sets."""
+    groups: defaultdict[tuple[bool, ...], str] = defaultdict(str)
+    for character in (*_ASCII, *_samples(sets, 0xA1, charsets.END), *_samples(sets, 0x80, 0xA1)):
+        groups[tuple(charsets.contains(charset, ord(character)) for charset in sets)] += character
+    return tuple(groups.values())
+
+
+@lru_cache(maxsize=1 << 12)
+def _first_charsets(term: Term) -> frozenset[CharSet]:
+    match term:
+        case terms.Word(text=text):
+            return frozenset([charsets.of(text[:1])])
+        case terms.OneOf(charset=charset):
+            return frozenset([charset])
+        case terms.Sequence():
+            return frozenset().union(*map(_first_charsets, terms.leading(term)))
+        case terms.Either(parts=parts) | terms.Both(parts=parts):
+            return frozenset().union(*map(_first_charsets, parts))
+        case terms.Repeat(body=body) | terms.Except(body=body):
+            return _first_charsets(body)
+    raise TypeError(term)
+
+
+@lru_cache(maxsize=1 << 12)
+def _shortest(term: Term) -> str | None:
+    """Read off the term's structure, which an intersection or a complement does not allow."""
+    if term.matches_empty:
+        return ""
+    match term:
+        case terms.Word(text=text):
+            return text
+        case terms.OneOf() if term is not NOTHING:
+            return moves(term)[0][1][0]
+        case terms.Repeat(body=body, least=least) if (piece := _shortest(body)) is not None:
+            return piece * least
+        case terms.Sequence(parts=parts):
+            pieces = [piece for part in parts if (piece := _shortest(part)) is not None]
+            return "".join(pieces) if len(pieces) == len(parts) else None
+        case terms.Either(parts=options):
+            texts = (piece for part in options if (piece := _shortest(part)) is not None)
+            return min(texts, key=lambda text: (len(text), [_RANK.get(each, ord(each)) for each in text]), default=None)
+    return None

@@ -1,0 +1,104 @@
+"""A pattern as a state machine over tokens, with each state's distance from a match."""
+
+from collections import deque
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from outlines_core import Index, Vocabulary
+
+from endstop.guidance.patterns import search
+from endstop.guidance.patterns.rendering import render
+from endstop.guidance.patterns.terms import Term
+
+# Outlines tries the whole vocabulary at each state, and most of it leads somewhere from a state that takes any word.
+_MAX_STATES = 1000
+_MAX_WORD_STATES = 32
+_STATES_IN_A_WIDE_CLASS = 8  # inside a character of several bytes
+_LETTERS = frozenset("etaoinshr")
+
+
+@dataclass(frozen=True)
+class TokenTable:
+    """State 0 is the start. A state's moves are `starts[state]` up to `starts[state + 1]`, sorted by token."""
+
+    starts: NDArray[np.int32]
+    token_ids: NDArray[np.int32]
+    targets: NDArray[np.int32]
+    distances: NDArray[np.int32]  # the fewest tokens from each state to a match
+
+    def moves(self, state: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+        span = slice(self.starts[state], self.starts[state + 1])
+        return self.token_ids[span], self.targets[span]
+
+    def dump(self) -> dict[str, bytes]:
+        return {name: array.astype("<i4").tobytes() for name, array in vars(self).items()}
+
+    @classmethod
+    def load(cls, data: dict[str, Any]) -> Self:
+        return cls(**{name: np.frombuffer(value, "<i4") for name, value in data.items()})
+
+
+def build_table(term: Term, content: list[bytes]) -> TokenTable | None:
+    """`content` has each token's bytes, empty for those that are not text. None if no table is worth its cost."""
+    if not _is_small(term):
+        return None
+    ids: dict[bytes, list[int]] = {}
+    for token_id, data in enumerate(content):
+        if data:
+            ids.setdefault(data, []).append(token_id)
+    end_id = len(content)
+    try:
+        # Without the anchor, outlines drops an alternative that extends an earlier one, as in a|ab.
+        index = Index(f"(?:{render(term)})$", Vocabulary(end_id, ids))
+    except ValueError:  # some state has no token to leave it by
+        return None
+    transitions = index.get_transitions()
+    for moves in transitions.values():
+        moves.pop(end_id, None)
+    return _tabulate(transitions, index.get_initial_state(), _distances(transitions, index.get_final_states()))
+
+
+def _is_small(term: Term) -> bool:
+    seen, unvisited = {term}, [term]
+    num_states = num_word_states = 0
+    while unvisited and num_states <= _MAX_STATES and num_word_states <= _MAX_WORD_STATES:
+        moves = dict(search.moves(unvisited.pop()))
+        characters = "".join(moves.values())
+        num_states += 1 if characters.isascii() else _STATES_IN_A_WIDE_CLASS
+        num_word_states += any(_LETTERS.issubset(group) for group in moves.values())
+        unvisited += (state for state in moves if state not in seen)
+        seen.update(moves)
+    return not unvisited
+
+
+def _distances(transitions: dict[int, dict[int, int]], finals: set[int]) -> dict[int, int]:
+    """Leaves out the states from which no tokens reach a match."""
+    sources: dict[int, list[int]] = {}
+    for state, moves in transitions.items():
+        for target in set(moves.values()):
+            sources.setdefault(target, []).append(state)
+    distances, queue = dict.fromkeys(finals, 0), deque(finals)
+    while queue:
+        state = queue.popleft()
+        for source in sources.get(state, ()):
+            if source not in distances:
+                distances[source] = distances[state] + 1
+                queue.append(source)
+    return distances
+
+
+def _tabulate(transitions: dict[int, dict[int, int]], start: int, distances: dict[int, int]) -> TokenTable | None:
+    if start not in distances:
+        return None
+    states = [start, *sorted(distances.keys() - {start})]
+    numbers = {state: number for number, state in enumerate(states)}
+    rows = []
+    for state in states:
+        moves = [(token, numbers[target]) for token, target in transitions.get(state, {}).items() if target in numbers]
+        row = np.array(moves, np.int32).reshape(-1, 2)
+        rows.append(row[row[:, 0].argsort()])
+    token_ids, targets = np.concatenate(rows).T
+    starts = np.cumsum([0, *map(len, rows)], dtype=np.int32)
+    return TokenTable(starts, token_ids, targets, np.array([distances[state] for state in states], np.int32))

@@ -1,0 +1,169 @@
+"""Regular languages as terms, with intersection and complement, matched by taking derivatives.
+
+A term is also a state: `derive(term, "a")` is what may follow an "a". So `.{1,500}` costs no more than `.`, and only
+the states that a text reaches are ever made. Build terms with the functions below, which share equal ones.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+from weakref import WeakValueDictionary
+
+from endstop.guidance.patterns import charsets
+from endstop.guidance.patterns.charsets import CharSet
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    min_length: int  # of a match: bounds, and not always tight ones
+    max_length: float
+    matches_empty: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Word(Term):
+    text: str
+
+
+@dataclass(frozen=True, eq=False)
+class OneOf(Term):
+    charset: CharSet
+
+
+@dataclass(frozen=True, eq=False)
+class Sequence(Term):
+    parts: tuple[Term, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Repeat(Term):
+    body: Term
+    least: int
+    most: float
+
+
+@dataclass(frozen=True, eq=False)
+class Either(Term):
+    parts: frozenset[Term]
+
+
+@dataclass(frozen=True, eq=False)
+class Both(Term):
+    parts: frozenset[Term]
+
+
+@dataclass(frozen=True, eq=False)
+class Except(Term):
+    body: Term
+
+
+_terms: WeakValueDictionary[tuple[Any, ...], Term] = WeakValueDictionary()
+
+
+def _shared(kind: type[Term], *fields: Any) -> Term:
+    return _terms.get((kind, *fields)) or _terms.setdefault((kind, *fields), kind(*fields))
+
+
+def word(text: str) -> Term:
+    return _shared(Word, len(text), len(text), not text, text)
+
+
+def one_of(charset: CharSet) -> Term:
+    return _shared(OneOf, 1, 1, False, charset)
+
+
+EMPTY = word("")
+NOTHING = one_of(())
+ANY_CHARACTER = one_of(charsets.EVERYTHING)
+
+
+def sequence(*terms: Term) -> Term:
+    parts = tuple(
+        part for term in terms for part in (term.parts if isinstance(term, Sequence) else [term]) if part is not EMPTY
+    )
+    if NOTHING in parts:
+        return NOTHING
+    if len(parts) < 2:
+        return parts[0] if parts else EMPTY
+    lengths = sum(part.min_length for part in parts), sum(part.max_length for part in parts)
+    return _shared(Sequence, *lengths, all(part.matches_empty for part in parts), parts)
+
+
+def repeat(body: Term, least: int = 0, most: float = math.inf) -> Term:
+    if least > most or body is NOTHING:
+        return NOTHING if least else EMPTY
+    if most == 0 or body.max_length == 0:
+        return EMPTY
+    least = 0 if body.matches_empty else least
+    return _shared(Repeat, body.min_length * least, body.max_length * most, least == 0, body, least, most)
+
+
+ANYTHING = repeat(ANY_CHARACTER)
+
+
+def either(terms: Iterable[Term]) -> Term:
+    parts = frozenset(part for term in terms for part in (term.parts if isinstance(term, Either) else [term]))
+    parts -= {NOTHING}
+    if ANYTHING in parts:
+        return ANYTHING
+    if len(parts) < 2:
+        return next(iter(parts), NOTHING)
+    lengths = min(part.min_length for part in parts), max(part.max_length for part in parts)
+    return _shared(Either, *lengths, any(part.matches_empty for part in parts), parts)
+
+
+def both(terms: Iterable[Term]) -> Term:
+    parts = frozenset(part for term in terms for part in (term.parts if isinstance(term, Both) else [term]))
+    parts -= {ANYTHING}
+    if len(parts) < 2:
+        return next(iter(parts), ANYTHING)
+    least, most = max(part.min_length for part in parts), min(part.max_length for part in parts)
+    matches_empty = all(part.matches_empty for part in parts)
+    if NOTHING in parts or least > most or most == 0:
+        return EMPTY if matches_empty else NOTHING
+    return _shared(Both, least, most, matches_empty, parts)
+
+
+def anything_except(body: Term) -> Term:
+    if body is NOTHING or body is ANYTHING:
+        return ANYTHING if body is NOTHING else NOTHING
+    return _shared(Except, int(body.matches_empty), math.inf, not body.matches_empty, body)
+
+
+def after(term: Term, text: str) -> Term:
+    """What may follow `text`."""
+    for character in text:
+        if term is ANYTHING or term is NOTHING:
+            break
+        term = derive(term, character)
+    return term
+
+
+@lru_cache(maxsize=1 << 16)
+def derive(term: Term, character: str) -> Term:
+    match term:
+        case Word(text=text):
+            return word(text[1:]) if text.startswith(character) else NOTHING
+        case OneOf(charset=charset):
+            return EMPTY if charsets.contains(charset, ord(character)) else NOTHING
+        case Sequence(parts=parts):
+            return either(
+                sequence(derive(part, character), *parts[index + 1 :]) for index, part in enumerate(leading(term))
+            )
+        case Repeat(body=body, least=least, most=most):
+            return sequence(derive(body, character), repeat(body, max(0, least - 1), most - 1))
+        case Either(parts=options):
+            return either(derive(part, character) for part in options)
+        case Both(parts=conditions):
+            return both(derive(part, character) for part in conditions)
+        case Except(body=body):
+            return anything_except(derive(body, character))
+    raise TypeError(term)
+
+
+def leading(term: Sequence) -> tuple[Term, ...]:
+    """The parts that may hold a match's first character."""
+    last = next((index for index, part in enumerate(term.parts) if not part.matches_empty), len(term.parts))
+    return term.parts[: last + 1]

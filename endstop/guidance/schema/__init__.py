@@ -1,0 +1,1 @@
+"""JSON Schema: prepared once into a plan, and then followed byte by byte."""

@@ -1,0 +1,177 @@
+"""Writes cheap values for a table of nodes, and the members that an open array or object still lacks.
+
+Each method gives up to `width` texts or so, the cheapest first. The later ones differ from the first in one place,
+for when the validator refuses the first or the vocabulary spells another in fewer tokens.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from itertools import chain, islice
+
+from endstop.guidance.patterns import search, terms
+from endstop.guidance.patterns.syntax import parse
+from endstop.guidance.schema import numbers, strings
+from endstop.guidance.schema.position import may_follow
+from endstop.guidance.schema.shapes import Array, Keyword, Nodes, Number, Object, Shape, Text
+
+MAX_DOCUMENT_BYTES = 1 << 18
+_VARIED_LEVELS = 3
+_MAX_CACHED = 4096
+_LIKELY_TOKEN = re.compile(rb"[A-Z]?[a-z]{1,8}|[A-Z]{1,3}| +|[\d\x80-\xff]|\W{1,3}|_")
+
+
+def cost(text: bytes) -> tuple[int, int]:
+    """Roughly its tokens, in any vocabulary."""
+    return len(_LIKELY_TOKEN.findall(text)), len(text)
+
+
+def cheapest(texts: Iterable[bytes], count: int) -> list[bytes]:
+    distinct = list(dict.fromkeys(texts))
+    return sorted(distinct, key=cost)[:count] if len(distinct) > 1 else distinct
+
+
+class Filler:
+    def __init__(self, nodes: Nodes, examples: list[bytes | None], is_spaced: bool) -> None:
+        """`examples` has each node's cheapest value, or None while none is known."""
+        self.nodes = nodes
+        self.examples = examples
+        self.comma, self.colon = (b", ", b": ") if is_spaced else (b",", b":")
+        self._variants: dict[tuple[int, int, int], list[bytes]] = {}
+
+    def values(self, node: int, width: int, levels: int = _VARIED_LEVELS) -> list[bytes]:
+        example = self.examples[node]
+        if example is None or width == 1 or levels == 0:
+            return [] if example is None else [example]
+        if (found := self._variants.get((node, width, levels))) is None:
+            by_shape = [self.shape_values(shape, width, levels - 1) for shape in self.nodes[node]]
+            # The best of each shape comes before the second best of any.
+            ranked = (
+                cheapest((texts[rank] for texts in by_shape if rank < len(texts)), width) for rank in range(width)
+            )
+            found = list(dict.fromkeys(chain([example], *ranked)))[:width]
+            if len(self._variants) < _MAX_CACHED:
+                self._variants[node, width, levels] = found
+        return found
+
+    def shape_values(self, shape: Shape, width: int, levels: int = _VARIED_LEVELS) -> list[bytes]:
+        match shape:
+            case Keyword(text=text):
+                return [text.encode()]
+            case Number():
+                return [text.encode() for text in numbers.completions(shape, "", width)]
+            case Text(options=list(options)):
+                return cheapest((b'"%s"' % strings.escape(option) for option in options), width)
+            case Text():
+                return [b'"' + ending for ending in string_endings(shape.term, b"", width)]
+            case Array():
+                return [b"[" + ending for ending in self.array_endings(shape, 0, [], width, levels)]
+            case Object():
+                return [b"{" + ending for ending in self.object_endings(shape, (), width, levels)]
+
+    def array_endings(
+        self, shape: Array, size: int, taken: list[object], width: int, levels: int = _VARIED_LEVELS
+    ) -> list[bytes]:
+        """What follows `size` items. Their values are `taken`, if they must be unique."""
+        needed = [shape.item(index) for index in range(size, shape.min_items)]
+        layouts = [needed]
+        if shape.contains:
+            end = max(size, len(shape.prefix), shape.min_items - len(shape.contains))
+            padded = [*map(shape.item, range(size, end)), *shape.contains]
+            if size + len(padded) <= shape.max_items:
+                layouts.insert(1 if size else 0, padded)
+        if width > 1:
+            layouts.append([*needed, shape.item(size + len(needed))])
+        fillings = [self._items(nodes, taken if shape.is_unique else None, width, levels) for nodes in layouts]
+        return self._joined(fillings, size, b"]", width)
+
+    def object_endings(
+        self, shape: Object, keys: tuple[str, ...], width: int, levels: int = _VARIED_LEVELS
+    ) -> list[bytes]:
+        """What follows the members with these keys."""
+        chosen = shape.missing(keys)
+        layouts = [chosen]
+        if width > 1 or len(keys) + len(chosen) < shape.min_properties:
+            undecided, required = shape.undecided(keys), set(chosen)
+            optional = [key for key in undecided if key not in required and self.examples[shape.properties[key]]]
+            optional.sort(key=lambda key: cost(key.encode() + (self.examples[shape.properties[key]] or b"")))
+            lack = max(0, shape.min_properties - len(keys) - len(chosen))
+            optional += islice(self.free_keys(shape, (*keys, *chosen), "", lack + 1), lack + 1)
+            if len(optional) < lack:
+                return []
+            extras = [optional[:lack], *([*optional[:lack], key] for key in optional[lack : lack + width - 1])]
+            layouts = [
+                [key for key in undecided if key in required or key in extra]
+                + [key for key in extra if key not in shape.properties]
+                for extra in extras
+            ]
+        fillings = [
+            self._members(shape, layout, width if layout is layouts[0] else 1, levels)
+            for layout in layouts
+            if len(keys) + len(layout) <= shape.max_properties
+        ]
+        return self._joined(fillings, len(keys), b"}", width)
+
+    def free_keys(self, shape: Object, keys: tuple[str, ...], start: str, count: int) -> Iterator[str]:
+        """Undeclared keys that begin with `start` and may come next: about `count`, if there are as many."""
+        names = terms.either(name.term for name in self.nodes[shape.names] if isinstance(name, Text))
+        kinds = [(parse(source, is_search=True).term, node) for source, node in shape.patterned.items()]
+        found = set()
+        for term, node in [*kinds, (terms.ANYTHING, shape.additional)]:
+            rest = terms.after(terms.both([names, term]), start) if self.examples[node] else terms.NOTHING
+            for width in (count, 2 * count + len(keys) + 4) if rest is not terms.NOTHING else ():
+                for key in (start + text for text in search.matches(rest, width)):
+                    if key not in shape.properties and key not in found and may_follow(self.nodes, shape, keys, key):
+                        found.add(key)
+                        yield key
+
+    def _members(self, shape: Object, keys: list[str], width: int, levels: int) -> Iterator[list[bytes]]:
+        labels = [b'"%s"%s' % (strings.escape(key), self.colon) for key in keys]
+        for values in _one_change([self.values(shape.value(key), width, levels) for key in keys]):
+            yield [label + value for label, value in zip(labels, values, strict=True)]
+
+    def _items(self, nodes: list[int], taken: list[object] | None, width: int, levels: int) -> Iterator[list[bytes]]:
+        if sum(len(self.examples[node] or b"") for node in nodes) > MAX_DOCUMENT_BYTES:
+            return iter(())
+        if taken is None:
+            return _one_change([self.values(node, width, levels) for node in nodes])
+        taken, items, count = list(taken), [], len(taken) + len(nodes)
+        for node in nodes:
+            options = self.values(node, count, max(levels, 1))
+            if (item := next((text for text in options if json.loads(text) not in taken), None)) is None:
+                return iter(())
+            taken.append(json.loads(item))
+            items.append(item)
+        return iter([items])
+
+    def _joined(self, fillings: list[Iterator[list[bytes]]], size: int, bracket: bytes, width: int) -> list[bytes]:
+        """Each layout's best filling comes before any layout's second."""
+        firsts = [members for filling in fillings for members in islice(filling, 1)]
+        ordered = chain(firsts[: max(1, width // 2)], islice(chain(*fillings), width // 2), firsts)
+        texts = ((self.comma if size and members else b"") + self.comma.join(members) + bracket for members in ordered)
+        return list(dict.fromkeys(islice(texts, 2 * width - 1)))[:width]
+
+
+@lru_cache(maxsize=1 << 10)
+def string_endings(term: terms.Term, partial: bytes, width: int) -> list[bytes]:
+    """With the closing quote."""
+    heads = strings.finish_character(partial, lambda start, end: search.samples(term, start, end))
+    texts = (
+        missing + strings.escape(text) + b'"'
+        for character, missing in heads
+        for text in search.matches(terms.after(term, character), width)
+    )
+    return cheapest(texts, width)
+
+
+def _one_change(choices: list[list[bytes]]) -> Iterator[list[bytes]]:
+    """The first of each, and then that with one of them replaced, by its second choice before any by its third."""
+    if not all(choices):
+        return
+    best = [options[0] for options in choices]
+    yield best
+    for rank in range(1, max(map(len, choices), default=0)):
+        for index, options in enumerate(choices):
+            if rank < len(options):
+                yield [*best[:index], options[rank], *best[index + 1 :]]

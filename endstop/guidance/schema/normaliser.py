@@ -1,0 +1,161 @@
+"""Merges each branch's rules into shapes, making a node for every combination of rules that some value must meet."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from endstop.guidance.patterns.syntax import parse
+from endstop.guidance.schema import numbers
+from endstop.guidance.schema.branches import Branch, Brancher, enum_of, types_of, values_of
+from endstop.guidance.schema.rules import NEVER, Rule
+from endstop.guidance.schema.shapes import ANY_VALUE, NO_VALUE, Array, Keyword, Nodes, Number, Object, Shape, Text
+
+_KEYWORDS: dict[str, list[bool | None]] = {"null": [None], "boolean": [False, True]}
+_IMPLIED_TYPES = {"properties": "object", "required": "object", "items": "array", "prefixItems": "array"}
+
+
+class Normaliser:
+    def __init__(self, root: Rule, is_thorough: bool, implies_types: bool) -> None:
+        """With `implies_types`, a schema that has `properties` and no `type` means an object, as its author did."""
+        self._brancher = Brancher(is_thorough)
+        self._implies_types = implies_types
+        self._indexes: dict[object, int] = {}
+        self._choices: list[list[Branch]] = []
+        self.sources: list[list[Rule]] = []  # each node's rules, for explaining it
+        self._node([])
+        self._node([NEVER])
+        self.root = self._node([root])
+        self.nodes: Nodes = []
+        for branches in self._choices:  # which grows as children are found
+            self.nodes.append([shape for branch in branches for shape in self._shapes(branch)])
+
+    def _node(self, rules: Iterable[Rule]) -> int:
+        rules = list(rules)
+        branches = self._brancher.of_all(rules)
+        branches = [()] if () in branches else branches
+        key = tuple(branches or rules)  # impossible nodes stay apart, so that each keeps its cause
+        if key not in self._indexes:
+            self._indexes[key] = len(self._choices)
+            self._choices.append(branches)
+            self.sources.append(rules)
+        return self._indexes[key]
+
+    def _shapes(self, branch: Branch) -> Iterator[Shape]:
+        types, enum = types_of(branch), enum_of(branch)
+        if self._implies_types and enum is None and not values_of(branch, "type"):
+            types = frozenset(kind for name, kind in _IMPLIED_TYPES.items() if values_of(branch, name)) or types
+        avoided = [value for values in values_of(branch, "notEnum") for value in values]
+        if "string" in types:
+            yield from _texts(branch, enum, avoided)
+        if types & {"integer", "number"}:
+            yield from _numbers(branch, "number" not in types, enum, avoided)
+        for value in (value for kind, values in _KEYWORDS.items() if kind in types for value in values):
+            if any(value is each for each in enum) if enum else not any(value is each for each in avoided):
+                yield Keyword("null" if value is None else str(value).lower())
+        if enum is None and "array" in types:
+            yield from self._arrays(branch)
+        if enum is None and "object" in types:
+            yield self._object(branch)
+
+    def _arrays(self, branch: Branch) -> Iterator[Array]:
+        def item_rules(index: int) -> list[Rule]:
+            found = []
+            for keywords in (rule.keywords for rule in branch):
+                prefix = keywords.get("prefixItems", ())
+                found += [prefix[index]] if index < len(prefix) else [keywords["items"]] if "items" in keywords else []
+            return found or values_of(branch, "unevaluatedItems")
+
+        length = max(map(len, values_of(branch, "prefixItems")), default=0)
+        least, most = _bounds(branch, "Items")
+        contains = []
+        for keywords in (rule.keywords for rule in branch if "contains" in rule.keywords):
+            contains += [self._node([*item_rules(length), keywords["contains"]])] * keywords.get("minContains", 1)
+        if least <= most:
+            prefix = [self._node(item_rules(index)) for index in range(length)]
+            is_unique = bool(values_of(branch, "uniqueItems"))
+            yield Array(prefix, self._node(item_rules(length)), least, most, is_unique, contains)
+
+    def _object(self, branch: Branch) -> Object:
+        tables = [rule.keywords for rule in branch]
+        required = dict.fromkeys(key for keys in values_of(branch, "required") for key in keys)
+        declared = dict.fromkeys(key for table in values_of(branch, "properties") for key in table) | required
+        unevaluated = values_of(branch, "unevaluatedProperties")
+        name_rules = values_of(branch, "propertyNames")
+
+        def declared_node(key: str) -> int:
+            if name_rules and not self._may_be(name_rules, key):
+                return NO_VALUE
+            return self._node([rule for table in tables for rule in _member_rules(table, key)] or unevaluated)
+
+        def patterned_node(source: str) -> int:
+            """Of the rules that apply whatever other patterns the key matches."""
+            plain = (table for table in tables if "additionalProperties" in table and "patternProperties" not in table)
+            own = (table[source] for table in values_of(branch, "patternProperties") if source in table)
+            return self._node([*own, *(table["additionalProperties"] for table in plain)])
+
+        return Object(
+            {key: declared_node(key) for key in declared},
+            [key for key in declared if key in required],
+            {source: patterned_node(source) for table in values_of(branch, "patternProperties") for source in table},
+            self._node(values_of(branch, "additionalProperties") or unevaluated),
+            self._node(name_rules) if name_rules else ANY_VALUE,
+            *_bounds(branch, "Properties"),
+        )
+
+    def _may_be(self, rules: list[Rule], text: str) -> bool:
+        branches = self._brancher.of_all([*rules, Rule({"enum": [text]})])
+        return any("string" in types_of(branch) and any(_texts(branch, [text], [])) for branch in branches)
+
+
+def _member_rules(keywords: dict[str, Any], key: str) -> list[Rule]:
+    patterned = keywords.get("patternProperties", {})
+    rules = [rule for source, rule in patterned.items() if parse(source, is_search=True).accepts(key)]
+    if key in keywords.get("properties", ()):
+        return [keywords["properties"][key], *rules]
+    return rules or ([keywords["additionalProperties"]] if "additionalProperties" in keywords else [])
+
+
+def _bounds(branch: Branch, what: str) -> tuple[int, float]:
+    return max(values_of(branch, f"min{what}"), default=0), min(values_of(branch, f"max{what}"), default=math.inf)
+
+
+def _texts(branch: Branch, enum: list[Any] | None, avoided: list[Any]) -> Iterator[Text]:
+    least, most = _bounds(branch, "Length")
+    patterns, avoided_patterns = values_of(branch, "pattern"), values_of(branch, "notPattern")
+    if enum is None:
+        avoided = [value for value in avoided if isinstance(value, str)]
+        if least <= most:
+            yield Text(None, least, most, patterns + values_of(branch, "format"), avoided_patterns, avoided)
+        return
+    options = [
+        value
+        for value in enum
+        if isinstance(value, str)
+        and least <= len(value) <= most
+        and all(parse(source, is_search=True).accepts(value) for source in patterns)
+        and not any(parse(source, is_search=True).accepts(value) for source in avoided_patterns)
+    ]
+    if options:
+        yield Text(options)
+
+
+def _numbers(branch: Branch, is_integer: bool, enum: list[Any] | None, avoided: list[Any]) -> Iterator[Number]:
+    above, below = values_of(branch, "exclusiveMinimum"), values_of(branch, "exclusiveMaximum")
+    shape = Number(
+        is_integer,
+        low=max(values_of(branch, "minimum") + above, default=-math.inf),
+        high=min(values_of(branch, "maximum") + below, default=math.inf),
+        steps=values_of(branch, "multipleOf"),
+        avoided_steps=values_of(branch, "notMultipleOf"),
+        avoided=[*above, *below, *filter(_is_number, avoided)],
+    )
+    if enum is None:
+        yield shape
+        return
+    for value in filter(_is_number, enum):
+        if numbers.allows(shape, value) and (value % 1 == 0 or not is_integer):
+            yield Number(is_integer=value % 1 == 0, low=value, high=value)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)

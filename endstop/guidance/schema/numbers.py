@@ -1,0 +1,101 @@
+"""Checks a JSON number against its shape, and finds the ways in which a partly written one can end."""
+
+import math
+import re
+from collections.abc import Iterator
+from fractions import Fraction
+from functools import lru_cache
+from itertools import islice
+
+from endstop.guidance.schema.shapes import Number
+
+_MAX_DIGITS = 310  # a double ends at 1e308
+_WHOLE = re.compile(r"-?(?:0|[1-9]\d*)(\.\d+)?([eE][+-]?\d{1,3})?")
+_EXPONENTS = ["", "0", "1", "-1", "-9", "00"]
+_TRIES = 32  # for each count of digits: a multiple in decimal may not be one in floating point
+
+
+def is_multiple(value: float, step: float) -> bool:
+    """Both in decimal, as the standard has it, and in floating point, as many validators do."""
+    try:
+        return _exact(value) % _exact(step) == 0 and (isinstance(step, int) or (value / step).is_integer())
+    except OverflowError:
+        return False
+
+
+def allows(shape: Number, value: float) -> bool:
+    return (
+        shape.low <= value <= shape.high
+        and abs(value) <= 1.7976931348623157e308
+        and value not in shape.avoided
+        and all(is_multiple(value, step) for step in shape.steps)
+        and not any(_exact(value) % _exact(step) == 0 for step in shape.avoided_steps)
+    )
+
+
+def is_whole(shape: Number, text: str) -> bool:
+    if len(text) > 2 * _MAX_DIGITS or not (match := _WHOLE.fullmatch(text)):
+        return False
+    if match.lastindex:  # it has a fraction or an exponent
+        return not shape.is_integer and allows(shape, float(text))
+    return allows(shape, int(text))
+
+
+@lru_cache(maxsize=1 << 10)
+def completions(shape: Number, text: str, count: int) -> list[str]:
+    """Up to `count` of the shortest numbers that start with `text`."""
+    found = [text] if is_whole(shape, text) else []
+    if len(found) == count or len(text) > _MAX_DIGITS:
+        return found
+    if "e" in text.lower():
+        return [text + digits for digits in _EXPONENTS if is_whole(shape, text + digits)][:count]
+    for sign in ("", "-") if not text else ("-" if text[0] == "-" else "",):
+        for run in islice(_runs(shape, sign, text.removeprefix("-")), 2 * _MAX_DIGITS):
+            candidates = islice(run, _TRIES + count + len(shape.avoided))
+            found += islice((each for each in candidates if each not in (text, "-0") and is_whole(shape, each)), count)
+            if len(found) >= 4 * count:
+                break
+    return sorted(found, key=len)[:count]
+
+
+def _runs(shape: Number, sign: str, digits: str) -> Iterator[Iterator[str]]:
+    """For each count of digits before and after the point, the numbers in range, from the nearest to zero."""
+    if not re.fullmatch(r"(?:(?:0|[1-9]\d*)(?:\.\d*)?)?", digits):
+        return
+    whole, point, fraction = digits.partition(".")
+    bounds = (-shape.high, -shape.low) if sign else (shape.low, shape.high)
+    low, high = (_exact(max(-1e308, min(bound, 1e308))) for bound in bounds)
+    steps = [_exact(step) for step in shape.steps]
+    finest = max(_num_decimals(value) for value in (low, high, *steps))
+    least_decimals = len(fraction) + 1 if point else 0
+    for num_more in range(not whole, 1 if point or whole == "0" else _MAX_DIGITS - len(whole)):
+        if whole:
+            start = Fraction(int(whole + fraction) * 10**num_more, 10 ** len(fraction))
+            end = start + Fraction(10**num_more, 10 ** len(fraction))
+        else:
+            start, end = Fraction(10 ** (num_more - 1) if num_more > 1 else 0), Fraction(10**num_more)
+        if start > high:
+            return
+        if end <= low:
+            continue
+        for decimals in range(least_decimals, 1 if shape.is_integer else max(finest + 1, least_decimals) + 1):
+            scale = 10**decimals
+            stride = math.lcm(*((step * scale).numerator for step in steps))
+            first = math.ceil(max(start, low) * scale / stride) * stride
+            units = range(first, min(math.floor(high * scale) + 1, int(end * scale)), stride)
+            if units:
+                yield (sign + _with_point(unit, decimals) for unit in units)
+
+
+def _with_point(units: int, decimals: int) -> str:
+    digits = str(units).zfill(decimals + 1)
+    return f"{digits[:-decimals]}.{digits[-decimals:]}" if decimals else digits
+
+
+def _exact(value: float) -> Fraction:
+    """As it was written, and not as a double approximates it."""
+    return Fraction(repr(value))
+
+
+def _num_decimals(value: Fraction) -> int:
+    return next(count for count in range(2 * _MAX_DIGITS) if 10**count % value.denominator == 0)

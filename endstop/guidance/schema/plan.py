@@ -1,0 +1,47 @@
+"""A schema, prepared: all that is worked out once for it, whatever the model."""
+
+import json
+from dataclasses import dataclass, fields
+from typing import Any, Self, get_args
+
+from endstop.guidance.schema.filler import Filler
+from endstop.guidance.schema.position import Position
+from endstop.guidance.schema.prefix import JsonPrefix
+from endstop.guidance.schema.shapes import Nodes, Shape
+from endstop.guidance.schema.validator import Validator
+
+_SHAPES = {kind.__name__: kind for kind in get_args(Shape)}
+
+
+@dataclass(frozen=True)
+class Plan:
+    schema: Any
+    draft: str
+    is_spaced: bool
+    nodes: Nodes
+    root: int
+    examples: list[bytes | None]  # each node's cheapest value
+
+    def start(self, validator: Validator | None = None) -> JsonPrefix:
+        return JsonPrefix(
+            Filler(self.nodes, self.examples, self.is_spaced),
+            validator or Validator(self.schema, self.draft),
+            Position.at_start(self.nodes, self.root, self.is_spaced),
+        )
+
+    def dump(self) -> str:
+        """As JSON, because a schema's integers may have any size."""
+        return json.dumps(vars(self), default=_as_data)
+
+    @classmethod
+    def load(cls, text: str) -> Self:
+        data = json.loads(text)
+        nodes = [[_SHAPES[kind](*values) for kind, *values in shapes] for shapes in data["nodes"]]
+        examples = [example and example.encode() for example in data["examples"]]
+        return cls(**data | {"nodes": nodes, "examples": examples})
+
+
+def _as_data(value: Shape | bytes) -> Any:
+    if isinstance(value, bytes):
+        return value.decode()
+    return [type(value).__name__, *(getattr(value, field.name) for field in fields(value))]

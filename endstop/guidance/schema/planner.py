@@ -1,0 +1,121 @@
+"""Prepares a schema, or says which keyword stands in the way."""
+
+from itertools import islice
+from typing import Any
+
+import jsonschema_rs
+
+from endstop.errors import RequestError, bad_constraint
+from endstop.guidance.schema.filler import MAX_DOCUMENT_BYTES, Filler, cheapest, cost
+from endstop.guidance.schema.normaliser import Normaliser
+from endstop.guidance.schema.plan import Plan
+from endstop.guidance.schema.rules import Rule, pointer_to, read_rules
+from endstop.guidance.schema.shapes import NO_VALUE, Array, Nodes, Object, Shape
+from endstop.guidance.schema.validator import DRAFTS, Validator
+
+_NUM_DOCUMENTS = 8  # a vocabulary may spell a longer one in fewer tokens
+_ATTEMPTS = [(False, True), (True, True), (True, False)]  # is_thorough, implies_types
+
+
+def plan_schema(schema: Any, is_spaced: bool) -> tuple[Plan, list[bytes]]:
+    """The plan, and some short valid documents."""
+    try:
+        schema, draft = _pin_draft(schema)
+        rules = read_rules(schema, draft)
+        validator = Validator(schema, draft)
+        for attempt in _ATTEMPTS:
+            table = Normaliser(rules, *attempt)
+            nodes, examples = _solve(table.nodes, is_spaced)
+            plan = Plan(schema, draft, is_spaced, nodes, table.root, examples)
+            if documents := list(islice(plan.start(validator).endings(), _NUM_DOCUMENTS)):
+                return plan, documents
+    except RecursionError:
+        raise bad_constraint("The schema's subschemas and each $ref nest too deeply to be followed from #.") from None
+    except (jsonschema_rs.ValidationError, jsonschema_rs.ReferencingError) as error:
+        raise _malformed(error) from None
+    if (example := examples[table.root]) is None:
+        raise _impossible(table, examples)
+    path = next(validator.objections(example), [])
+    raise bad_constraint(f"Found no document that satisfies {_keyword_in(path)} at {pointer_to('#', *path)}.")
+
+
+def _pin_draft(schema: Any) -> tuple[Any, str]:
+    """The draft that the schema names, or else the newest in which it is well formed."""
+    if not isinstance(schema, dict):
+        return schema, DRAFTS[0]
+    named = [draft for draft in DRAFTS if draft in str(schema.get("$schema"))]
+    schema = {name: value for name, value in schema.items() if name != "$schema"}
+    errors = []
+    for draft in named or DRAFTS:
+        try:
+            Validator(schema, draft)
+        except (jsonschema_rs.ValidationError, jsonschema_rs.ReferencingError) as error:
+            if isinstance(getattr(error, "kind", None), jsonschema_rs.ValidationErrorKind.Referencing):
+                return schema, draft  # reading the rules will say where the reference is
+            errors.append(error)
+        else:
+            return schema, draft
+    raise errors[0]
+
+
+def _solve(nodes: Nodes, is_spaced: bool) -> tuple[Nodes, list[bytes | None]]:
+    """Each node's cheapest value, as a least fixpoint since nodes may be recursive, and the shapes that have any."""
+    examples: list[bytes | None] = [None] * len(nodes)
+    possible: set[Shape] = set()
+    has_changed, is_first = True, True
+    while has_changed:
+        filler, has_changed = Filler(nodes, examples, is_spaced), False
+        for node in (0, *reversed(range(1, len(nodes)))):  # children mostly come after their parents
+            for shape in nodes[node]:
+                if is_first or isinstance(shape, Array | Object):
+                    for text in cheapest(filler.shape_values(shape, 1), 1):
+                        if len(text) <= MAX_DOCUMENT_BYTES:
+                            possible.add(shape)
+                            if (best := examples[node]) is None or (text != best and cost(text) < cost(best)):
+                                examples[node], has_changed = text, True
+        is_first = False
+    return [[shape for shape in shapes if shape in possible] for shapes in nodes], examples
+
+
+def _impossible(table: Normaliser, examples: list[bytes | None]) -> RequestError:
+    """Follows required children down to the node that has no value for reasons of its own."""
+    trail = [table.root]
+    while True:
+        needed = (node for shape in table.nodes[trail[-1]] for node in _required_children(shape))
+        child = next((node for node in needed if examples[node] is None and node != NO_VALUE), None)
+        rules = table.sources[trail[-1]]
+        where = rules[0].path if rules else "#"
+        if child is None:
+            names = ", ".join(dict.fromkeys(name for rule in rules for name in _keyword_names(rule))) or "false"
+            return bad_constraint(f"Found no value that satisfies {names} at {where}.")
+        if child in trail:
+            return bad_constraint(
+                f"No finite document satisfies the schema: at {where}, a required $ref recurs for ever."
+            )
+        trail.append(child)
+
+
+def _required_children(shape: Shape) -> list[int]:
+    if isinstance(shape, Object):
+        return [shape.properties[key] for key in shape.required]
+    return [shape.item(index) for index in range(shape.min_items)] if isinstance(shape, Array) else []
+
+
+def _keyword_names(rule: Rule) -> list[str]:
+    if rule.keywords == {"type": set()}:
+        return []
+    parts = rule.keywords.get("allOf", ())
+    return [
+        *(name for name in rule.keywords if name != "allOf"),
+        *(name for part in parts for name in _keyword_names(part)),
+    ]
+
+
+def _keyword_in(path: list[str | int]) -> str:
+    return next((step for step in reversed(path) if isinstance(step, str)), "the schema")
+
+
+def _malformed(error: Exception) -> RequestError:
+    path = getattr(error, "instance_path", [])
+    cause = str(getattr(error, "message", error))[:200]
+    return bad_constraint(f"The schema is malformed: {_keyword_in(path)} at {pointer_to('#', *path)}: {cause}.")

@@ -1,0 +1,220 @@
+"""Parses a document as its bytes arrive, keeping the shapes that each open value could still have."""
+
+from enum import Enum, auto
+from typing import NamedTuple, Self
+
+from endstop.guidance.patterns import terms
+from endstop.guidance.patterns.terms import Term
+from endstop.guidance.schema import numbers, strings
+from endstop.guidance.schema.shapes import NO_VALUE, Array, Keyword, Nodes, Number, Object, Shape, Text
+
+NUMBER_BYTES = b"0123456789+-.eE"
+
+
+class Expecting(Enum):
+    FIRST = auto()  # a member, or the closing bracket
+    KEY = auto()
+    COLON = auto()
+    VALUE = auto()  # also while that value is being written
+    COMMA = auto()  # or the closing bracket
+
+
+class Container(NamedTuple):
+    """An open array or object. The outermost stands for the document: an array of one item, with no brackets."""
+
+    parent: "Container | None"
+    shapes: tuple[Array | Object, ...]
+    expecting: Expecting
+    offset: int = 0  # of its opening bracket
+    depth: int = 0
+    size: int = 0  # its finished members
+    keys: tuple[str, ...] = ()  # the current member's too
+
+    @property
+    def is_object(self) -> bool:
+        return isinstance(self.shapes[0], Object)
+
+    def member_node(self, shape: Array | Object) -> int:
+        return shape.value(self.keys[-1]) if isinstance(shape, Object) else shape.item(self.size)
+
+    @property
+    def pointer(self) -> str:
+        return self.parent.member_pointer if self.parent else ""
+
+    @property
+    def member_pointer(self) -> str:
+        step = self.keys[-1].replace("~", "~0").replace("/", "~1") if self.is_object else self.size
+        return f"{self.pointer}/{step}" if self.parent else ""
+
+
+class InString(NamedTuple):
+    rests: dict[Text, Term]
+    partial: bytes = b""
+
+
+class InKey(NamedTuple):
+    text: str = ""
+    partial: bytes = b""
+
+
+class InNumber(NamedTuple):
+    shapes: list[Number]
+    text: str
+
+
+class InKeyword(NamedTuple):
+    shapes: list[Keyword]
+    rest: bytes
+
+
+Scalar = InString | InKey | InNumber | InKeyword
+
+
+class _MismatchError(Exception):
+    pass
+
+
+class Position:
+    """`after` gives a new position and leaves this one as it is."""
+
+    __slots__ = ("_is_spaced", "_nodes", "container", "is_space_due", "num_values", "offset", "scalar")
+
+    def __init__(self, nodes: Nodes, container: Container, is_spaced: bool) -> None:
+        self._nodes = nodes
+        self._is_spaced = is_spaced
+        self.container = container
+        self.scalar: Scalar | None = None
+        self.is_space_due = False
+        self.offset = 0
+        self.num_values = 0  # that have begun
+
+    @classmethod
+    def at_start(cls, nodes: Nodes, root: int, is_spaced: bool) -> Self:
+        return cls(nodes, Container(None, (Array([root], NO_VALUE, 1, 1),), Expecting.VALUE), is_spaced)
+
+    def after(self, data: bytes) -> Self | None:
+        other = type(self)(self._nodes, self.container, self._is_spaced)
+        other.scalar, other.is_space_due, other.num_values = self.scalar, self.is_space_due, self.num_values
+        other.offset = self.offset + len(data)
+        try:
+            while data:
+                data = other._continue_scalar(other.scalar, data) if other.scalar else other._read_structure(data)
+        except _MismatchError:
+            return None
+        return other
+
+    def _continue_scalar(self, scalar: Scalar, data: bytes) -> bytes:
+        """Like `_read_structure`, it gives the bytes that it has not used."""
+        if isinstance(scalar, InKeyword):
+            _require(scalar.rest.startswith(data[: len(scalar.rest)]))
+            self.scalar = InKeyword(scalar.shapes, scalar.rest[len(data) :])
+            if len(data) >= len(scalar.rest):
+                self._end_value([*scalar.shapes])
+            return data[len(scalar.rest) :]
+        if isinstance(scalar, InNumber):
+            rest = data.lstrip(NUMBER_BYTES)
+            text = scalar.text + data[: len(data) - len(rest)].decode()
+            self.scalar = InNumber(scalar.shapes, text)
+            if rest:
+                self._end_value([shape for shape in scalar.shapes if numbers.is_whole(shape, text)])
+            return rest
+
+        if (result := strings.read(scalar.partial + data)) is None:
+            raise _MismatchError
+        text, partial, beyond = result
+        if isinstance(scalar, InKey):
+            self.scalar = InKey(scalar.text + text, partial)
+            if beyond is not None:
+                self._end_key(scalar.text + text)
+        else:
+            rests = {shape: terms.after(term, text) for shape, term in scalar.rests.items()}
+            _require(any(term is not terms.NOTHING for term in rests.values()))
+            self.scalar = InString(rests, partial)
+            if beyond is not None:
+                self._end_value([shape for shape, term in rests.items() if term.matches_empty])
+        return beyond or b""
+
+    def _read_structure(self, data: bytes) -> bytes:
+        byte, container = data[:1], self.container
+        expecting, is_object = container.expecting, container.is_object
+        if self.is_space_due:
+            _require(byte == b" ")
+            self.is_space_due = False
+        elif expecting in (Expecting.FIRST, Expecting.COMMA) and byte == (b"}" if is_object else b"]"):
+            self._close()
+        elif expecting in (Expecting.COLON, Expecting.COMMA):
+            _require(byte == (b":" if expecting is Expecting.COLON else b",") and container.parent is not None)
+            is_key_next = is_object and expecting is Expecting.COMMA
+            self.container = container._replace(expecting=Expecting.KEY if is_key_next else Expecting.VALUE)
+            self.is_space_due = self._is_spaced
+        elif is_object and expecting is not Expecting.VALUE:
+            _require(byte == b'"')
+            self.scalar = InKey()
+        else:
+            self._begin_value(byte, self.offset - len(data))
+        return data[1:]
+
+    def _begin_value(self, byte: bytes, offset: int) -> None:
+        self.container = outer = self.container._replace(expecting=Expecting.VALUE)
+        nodes = dict.fromkeys(map(outer.member_node, outer.shapes))
+        shapes = [shape for node in nodes for shape in self._nodes[node]]
+        self.num_values += 1
+        if byte in (b"{", b"["):
+            kind = Object if byte == b"{" else Array
+            inner = tuple(shape for shape in shapes if isinstance(shape, kind))
+            self.container = Container(outer, inner, Expecting.FIRST, offset, outer.depth + 1)
+            _require(inner)
+            return
+        if byte == b'"':
+            self.scalar = InString({shape: shape.term for shape in shapes if isinstance(shape, Text)})
+        elif byte == b"-" or byte.isdigit():
+            self.scalar = InNumber([shape for shape in shapes if isinstance(shape, Number)], byte.decode())
+        else:
+            words = [shape for shape in shapes if isinstance(shape, Keyword) and ord(shape.text[0]) == byte[0]]
+            self.scalar = InKeyword(words, words[0].text[1:].encode() if words else b"")
+        _require(self.scalar[0])
+
+    def _end_key(self, key: str) -> None:
+        container = self.container
+        shapes = tuple(
+            shape
+            for shape in container.shapes
+            if isinstance(shape, Object) and may_follow(self._nodes, shape, container.keys, key)
+        )
+        _require(shapes)
+        self.container = container._replace(shapes=shapes, expecting=Expecting.COLON, keys=(*container.keys, key))
+        self.scalar = None
+
+    def _end_value(self, matched: list[Shape]) -> None:
+        container, found = self.container, set(matched)
+        shapes = tuple(
+            shape for shape in container.shapes if not found.isdisjoint(self._nodes[container.member_node(shape)])
+        )
+        _require(shapes)
+        self.container = container._replace(shapes=shapes, expecting=Expecting.COMMA, size=container.size + 1)
+        self.scalar = None
+
+    def _close(self) -> None:
+        inner = self.container
+        if inner.parent is None:
+            raise _MismatchError
+        self.container = inner.parent
+        self._end_value([shape for shape in inner.shapes if _is_enough(shape, inner)])
+
+
+def may_follow(nodes: Nodes, shape: Object, keys: tuple[str, ...], key: str) -> bool:
+    is_named_well = key in shape.properties or any(
+        isinstance(name, Text) and terms.after(name.term, key).matches_empty for name in nodes[shape.names]
+    )
+    return is_named_well and shape.admits(keys, key) and bool(nodes[shape.value(key)])
+
+
+def _is_enough(shape: Array | Object, container: Container) -> bool:
+    if isinstance(shape, Array):
+        return container.size >= shape.min_items
+    return shape.min_properties <= container.size <= shape.max_properties and not shape.missing(container.keys)
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise _MismatchError

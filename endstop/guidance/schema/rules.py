@@ -1,0 +1,150 @@
+"""Reads a schema of any draft into rules: one spelling for each keyword, and references already followed."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import referencing.jsonschema
+from jsonschema_specifications import REGISTRY as METASCHEMAS
+from referencing.exceptions import Unresolvable
+
+from endstop.errors import bad_constraint
+from endstop.guidance.patterns.syntax import MAX_LENGTH, parse
+from endstop.guidance.schema.formats import FORMATS
+from endstop.validation import quote
+
+_SPECIFICATIONS = {
+    "2020-12": referencing.jsonschema.DRAFT202012,
+    "2019-09": referencing.jsonschema.DRAFT201909,
+    "draft-07": referencing.jsonschema.DRAFT7,
+    "draft-06": referencing.jsonschema.DRAFT6,
+    "draft-04": referencing.jsonschema.DRAFT4,
+}
+_COUNTS = {"minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties", "minContains"}
+_NUMBERS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
+_SUBSCHEMAS = {"additionalProperties", "propertyNames", "unevaluatedProperties", "items", "contains"}
+_SUBSCHEMAS |= {"unevaluatedItems", "not", "if", "then", "else"}
+_REFERENCES = {"$ref", "$dynamicRef", "$recursiveRef"}
+
+
+@dataclass(eq=False)
+class Rule:
+    """`keywords` are 2020-12's, with rules for subschemas, and so possibly with cycles. There are these differences:
+
+    `type` is a set, in which "number" brings "integer". `enum` has only scalars and stands for `const` too. `allOf`
+    has references too, and `dependentSchemas` every kind of dependency. `format` is a pattern.
+    """
+
+    keywords: dict[str, Any] = field(default_factory=dict)
+    path: str = "#"
+
+
+NEVER = Rule({"type": set()})
+
+
+def read_rules(schema: Any, draft: str) -> Rule:
+    specification = _SPECIFICATIONS[draft]
+    resolver = METASCHEMAS.resolver_with_root(specification.create_resource(schema))
+    return _Reader(draft).read(schema, resolver, "#")
+
+
+def pointer_to(path: str, *steps: str | int) -> str:
+    return path + "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in steps)
+
+
+class _Reader:
+    def __init__(self, draft: str) -> None:
+        self._specification = _SPECIFICATIONS[draft]
+        self._is_ref_alone = draft.startswith("draft")  # before 2019-09, a reference hides its siblings
+        self._rules: dict[int, Rule] = {}
+
+    def read(self, schema: Any, resolver: Any, path: str) -> Rule:
+        if not isinstance(schema, dict):
+            return Rule({} if schema else {"type": set()}, path)
+        if id(schema) not in self._rules:
+            rule = self._rules[id(schema)] = Rule({"allOf": []}, path)
+            for name in ["$ref"] if self._is_ref_alone and "$ref" in schema else schema:
+                self._read_keyword(rule, schema, name, resolver)
+            if not rule.keywords["allOf"]:
+                del rule.keywords["allOf"]
+        return self._rules[id(schema)]
+
+    def _read_keyword(self, rule: Rule, schema: dict[str, Any], name: str, resolver: Any) -> None:
+        def sub(child: Any, *steps: str | int) -> Rule:
+            inner = resolver
+            if isinstance(child, dict) and isinstance(child.get("$id", child.get("id")), str):
+                inner = resolver.in_subresource(self._specification.create_resource(child))
+            return self.read(child, inner, pointer_to(rule.path, *steps))
+
+        keywords, where = rule.keywords, pointer_to(rule.path, name)
+        match name, schema[name]:
+            case _, str(reference) if name in _REFERENCES:
+                keywords["allOf"].append(self._follow(reference, resolver, where))
+            case "type", names:
+                kinds = {names} if isinstance(names, str) else set(names)
+                keywords["type"] = kinds | {"integer"} if "number" in kinds else kinds
+            case "enum" | "const", value:
+                keywords["allOf"].append(_one_of(value if name == "enum" else [value], rule.path))
+            case "exclusiveMinimum" | "exclusiveMaximum", bool(is_exclusive):  # draft 4
+                if is_exclusive and (bound := schema.get(name.removeprefix("exclusive").lower())) is not None:
+                    keywords[name] = bound
+            case _, int(value) | float(value) if name in _COUNTS | _NUMBERS:
+                if name.startswith("min") and name in _COUNTS and value > MAX_LENGTH:
+                    raise bad_constraint(f"{name} at {where} is {value}, but the limit is {MAX_LENGTH}.")
+                keywords[name] = int(value) if name in _COUNTS else value
+            case "pattern", str(source):
+                keywords[name] = _checked(source, where)
+            case "format", str(format_name) if format_name in FORMATS:
+                keywords[name] = FORMATS[format_name]
+            case ("required", list(value)) | ("uniqueItems", True as value):
+                keywords[name] = value
+            case "items" | "prefixItems", list(children):
+                keywords["prefixItems"] = [sub(child, name, index) for index, child in enumerate(children)]
+                if name == "items" and "additionalItems" in schema:
+                    keywords["items"] = sub(schema["additionalItems"], "additionalItems")
+            case _, (dict() | bool()) as child if name in _SUBSCHEMAS:
+                keywords[name] = sub(child, name)
+            case "allOf" | "anyOf" | "oneOf", list(children):
+                keywords.setdefault(name, []).extend(sub(child, name, index) for index, child in enumerate(children))
+            case "properties", dict(children):
+                keywords[name] = {key: sub(child, name, key) for key, child in children.items()}
+            case "patternProperties", dict(children):
+                keywords[name] = {_checked(key, where): sub(child, name, key) for key, child in children.items()}
+            case "dependencies" | "dependentRequired" | "dependentSchemas", dict(children):
+                dependents = {
+                    key: Rule({"required": child}, where) if isinstance(child, list) else sub(child, name, key)
+                    for key, child in children.items()
+                }
+                keywords["allOf"].append(Rule({"dependentSchemas": dependents}, rule.path))
+            case "maxContains", value:
+                keywords[name] = value
+
+    def _follow(self, reference: str, resolver: Any, where: str) -> Rule:
+        try:
+            target = resolver.lookup(reference)
+        except (Unresolvable, ValueError):
+            cause = "nothing in the schema" if reference.startswith("#") else "another document, and none is fetched"
+            raise bad_constraint(f"$ref at {where} is {quote(reference)}, which points to {cause}.") from None
+        return self.read(target.contents, target.resolver, reference)
+
+
+def _checked(source: str, where: str) -> str:
+    try:
+        parse(source, is_search=True)
+    except ValueError as error:
+        raise bad_constraint(f"The pattern {quote(source)} at {where} cannot be used: {error}.") from None
+    return source
+
+
+def _one_of(values: list[Any], path: str) -> Rule:
+    options = [Rule({"enum": [value for value in values if not isinstance(value, list | dict)]}, path)]
+    for value in values:
+        if isinstance(value, list):
+            items = [_one_of([item], path) for item in value]
+            options.append(
+                Rule({"type": {"array"}, "prefixItems": items, "minItems": len(items), "items": NEVER}, path)
+            )
+        elif isinstance(value, dict):
+            members = {key: _one_of([member], path) for key, member in value.items()}
+            keywords = {"type": {"object"}, "properties": members, "required": list(value)}
+            options.append(Rule(keywords | {"additionalProperties": NEVER}, path))
+    return Rule({"anyOf": options}, path) if options[1:] else options[0]

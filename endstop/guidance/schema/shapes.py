@@ -1,0 +1,123 @@
+"""What a schema becomes: a table of nodes, each a choice of shapes. Shapes name their children by index.
+
+The shapes may allow more than the schema does, since the validator has the last word.
+"""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from endstop.guidance.patterns import terms
+from endstop.guidance.patterns.syntax import parse
+from endstop.guidance.patterns.terms import Term
+
+ANY_VALUE, NO_VALUE = 0, 1  # the first two nodes of every table
+
+
+@dataclass(frozen=True, eq=False)
+class Keyword:
+    text: str  # true, false or null
+
+
+@dataclass(frozen=True, eq=False)
+class Number:
+    is_integer: bool = False
+    low: float = -math.inf
+    high: float = math.inf
+    steps: list[float] = field(default_factory=list)  # it is a multiple of each
+    avoided_steps: list[float] = field(default_factory=list)
+    avoided: list[float] = field(default_factory=list)  # an exclusive bound is here too
+
+
+@dataclass(frozen=True, eq=False)
+class Text:
+    options: list[str] | None = None  # if given, the other fields have been applied to these
+    min_length: int = 0
+    max_length: float = math.inf
+    patterns: list[str] = field(default_factory=list)
+    avoided_patterns: list[str] = field(default_factory=list)
+    avoided: list[str] = field(default_factory=list)
+
+    @cached_property
+    def term(self) -> Term:
+        if self.options is not None:
+            return terms.either(map(terms.word, self.options))
+        unwanted = [
+            *(parse(each, is_search=True).term for each in self.avoided_patterns),
+            *map(terms.word, self.avoided),
+        ]
+        return terms.both(
+            [
+                terms.repeat(terms.ANY_CHARACTER, self.min_length, self.max_length),
+                *(parse(each, is_search=True).term for each in self.patterns),
+                terms.anything_except(terms.either(unwanted)),
+            ]
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Array:
+    prefix: list[int] = field(default_factory=list)
+    rest: int = ANY_VALUE
+    min_items: int = 0
+    max_items: float = math.inf
+    is_unique: bool = False
+    contains: list[int] = field(default_factory=list)  # items to add, if the others do not satisfy `contains`
+
+    def item(self, index: int) -> int:
+        if index >= self.max_items:
+            return NO_VALUE
+        return self.prefix[index] if index < len(self.prefix) else self.rest
+
+
+@dataclass(frozen=True, eq=False)
+class Object:
+    """Its declared properties come in their order, and any others after them."""
+
+    properties: dict[str, int] = field(default_factory=dict)
+    required: list[str] = field(default_factory=list)  # all of them declared, and in order
+    patterned: dict[str, int] = field(default_factory=dict)
+    additional: int = ANY_VALUE
+    names: int = ANY_VALUE  # of the undeclared ones
+    min_properties: int = 0
+    max_properties: float = math.inf
+
+    def value(self, key: str) -> int:
+        if key in self.properties:
+            return self.properties[key]
+        for source, node in self.patterned.items():
+            pattern = parse(source, is_search=True)
+            is_match = pattern.accepts(key)
+            if pattern.is_exact and is_match != terms.after(pattern.term, key).matches_empty:
+                return NO_VALUE  # validators would disagree about this key
+            if is_match:
+                return node
+        return self.additional
+
+    def undecided(self, keys: tuple[str, ...]) -> list[str]:
+        """The declared properties that could still come after these."""
+        return self._order[self._ranks.get(keys[-1], len(self._order)) + 1 :] if keys else self._order
+
+    def missing(self, keys: tuple[str, ...]) -> list[str]:
+        last = self._ranks.get(keys[-1], len(self._order)) if keys else -1
+        return [key for key in self.required if self._ranks[key] > last]
+
+    def admits(self, keys: tuple[str, ...], key: str) -> bool:
+        """Whether `key` may come next, as far as order goes."""
+        missing, rank = self.missing(keys), self._ranks.get(key)
+        if rank is None:
+            return not missing and key not in keys
+        is_ahead = not keys or self._ranks.get(keys[-1], rank) < rank
+        return is_ahead and (not missing or rank <= self._ranks[missing[0]])
+
+    @cached_property
+    def _order(self) -> list[str]:
+        return list(self.properties)
+
+    @cached_property
+    def _ranks(self) -> dict[str, int]:
+        return {key: rank for rank, key in enumerate(self.properties)}
+
+
+Shape = Keyword | Number | Text | Array | Object
+Nodes = list[list[Shape]]

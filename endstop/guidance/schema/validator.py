@@ -1,0 +1,63 @@
+"""The last word on whether a document satisfies its schema."""
+
+import json
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+import jsonschema_rs
+
+from endstop.guidance.patterns.syntax import parse
+from endstop.guidance.schema.numbers import is_multiple
+
+_CLASSES: dict[str, Any] = {
+    "2020-12": jsonschema_rs.Draft202012Validator,
+    "2019-09": jsonschema_rs.Draft201909Validator,
+    "draft-07": jsonschema_rs.Draft7Validator,
+    "draft-06": jsonschema_rs.Draft6Validator,
+    "draft-04": jsonschema_rs.Draft4Validator,
+}
+DRAFTS = tuple(_CLASSES)
+
+
+class Validator:
+    """Fetches nothing. Formats are left to the shapes. Raises `jsonschema_rs.ValidationError` for a bad schema."""
+
+    def __init__(self, schema: Any, draft: str) -> None:
+        keywords = {"pattern": _Pattern, "multipleOf": _MultipleOf}
+        self._validator = _CLASSES[draft](schema, validate_formats=False, offline=True, keywords=keywords)
+
+    def accepts(self, document: bytes) -> bool:
+        try:
+            return bool(self._validator.is_valid(json.loads(document)))
+        except (ValueError, RecursionError):
+            return False
+
+    def objections(self, document: bytes) -> Iterator[list[str | int]]:
+        """The path in the schema of each keyword that the document fails."""
+        return (error.schema_path for error in self._validator.iter_errors(json.loads(document)))
+
+
+class _Pattern:
+    """In Python's dialect, and with a time limit."""
+
+    def __init__(self, schema: Any, source: str, path: Any) -> None:
+        self._source = source
+
+    def validate(self, value: Any) -> None:
+        if isinstance(value, str) and not _is_found(self._source, value):
+            raise ValueError("no match")
+
+
+@lru_cache(maxsize=1 << 10)  # a document's finished strings are checked again with each token
+def _is_found(source: str, text: str) -> bool:
+    return parse(source, is_search=True).accepts(text)
+
+
+class _MultipleOf:
+    def __init__(self, schema: Any, step: float, path: Any) -> None:
+        self._step = step
+
+    def validate(self, value: Any) -> None:
+        if isinstance(value, int | float) and not isinstance(value, bool) and not is_multiple(value, self._step):
+            raise ValueError("not a multiple")
