@@ -17,15 +17,15 @@ from endstop.guidance.schema.masks import mask_grammar
 from endstop.guidance.schema.planner import plan_schema
 from endstop.messages import Constraint
 
-_NUM_DOCUMENTS = 8
+_NUM_DOCUMENTS = 8  # a vocabulary may spell a longer one in fewer tokens
 
 
 def compile_constraint(constraint: Constraint, content: list[bytes]) -> bytes:
     """The fields of a `Compiled`. Only a pattern or a choice needs `content`, the bytes of each token."""
     if constraint.kind == "schema":
-        plan, documents = plan_schema(json.loads(constraint.source), constraint.is_spaced)
+        plan, document = plan_schema(json.loads(constraint.source), constraint.is_spaced)
         grammar = mask_grammar(plan.nodes, plan.root, plan.is_spaced)
-        return _packed(documents=documents, grammar=grammar, plan=plan.dump())
+        return _packed(documents=[document], grammar=grammar, plan=plan.dump())
     if constraint.kind == "grammar":
         grammar = compile_grammar(constraint.source)
         return _packed(documents=list(GrammarPrefix.start(grammar).endings()), grammar=grammar)

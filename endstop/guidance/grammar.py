@@ -18,10 +18,11 @@ from endstop.guidance.matcher import new_matcher
 from endstop.guidance.prefix import Prefix
 
 _END = 256
-_MAX_CHOICES = 200  # in one walk; a forced byte is no choice
+_MAX_STEPS = 200  # in one search; a run of forced bytes is one
+_MAX_MEETINGS = (2, 40)  # the second is for counted repeats and deep nesting
 _MAX_ENDING_BYTES = 4096
 _MAX_SKIPPED = 8
-_CLOSERS = "\"')]}>`;.\n"
+_CLOSERS = "\"')]}>/`;.\n"
 _PREFERENCE = bytes(
     dict.fromkeys((_CLOSERS + string.digits + string.ascii_letters).encode() + bytes(range(0x20, 0xFF)))
 )
@@ -100,48 +101,55 @@ class GrammarPrefix(Prefix):
         text = self._text + data
         return type(self)(self._parser, text, self._hint.removeprefix(data)) if self._parser.seek(text) else None
 
-    def endings(self) -> Iterator[bytes]:
+    def candidates(self) -> Iterator[bytes]:
         self._parser.seek(self._text)
         tails = [b"", *(self._hint[start:] for start in reversed(range(min(_MAX_SKIPPED, len(self._hint)))))]
         if (known := next(filter(self._parser.is_ending, tails), None)) is not None:
             self._hint = known
             yield known
-        for tails_to_try in ([self._hint], []) if self._hint else ([],):
-            if (found := self._walk(tails_to_try)) is not None:
+        for tails in ([b"", self._hint], [b""]) if self._hint else ([b""],):
+            searches = (_Search(self._parser, self._text, tails, limit) for limit in _MAX_MEETINGS)
+            if (
+                found := next((ending for search in searches if (ending := search.run()) is not None), None)
+            ) is not None:
                 self._hint = found
                 yield found
 
-    def _walk(self, tails: list[bytes]) -> bytes | None:
-        """Takes the likeliest closer at first, and another byte each time that the same choice comes up again."""
-        parser, ending = self._parser, b""
-        turns: Counter[bytes] = Counter()
-        stops: list[tuple[int, bytes]] = []  # where each choice was met
-        while len(stops) < _MAX_CHOICES and len(ending) < _MAX_ENDING_BYTES and parser.seek(self._text + ending):
-            if (tail := next(filter(parser.is_ending, [b"", *tails]), None)) is not None:
-                return self._without_loops(ending + tail, stops)
+
+class _Search:
+    """Looks for a habit that ends the text: one byte to take whenever the same set of bytes is on offer.
+
+    The parser's state is hidden, but that set is a fair likeness of it. A habit that keeps meeting one set is taken
+    to go in circles, and the choice made last is changed.
+    """
+
+    def __init__(self, parser: _Parser, text: bytes, tails: list[bytes], max_meetings: int) -> None:
+        self._parser = parser
+        self._text = text
+        self._tails = tails  # endings to try at each step
+        self._max_meetings = max_meetings
+        self._steps = iter(range(_MAX_STEPS))
+
+    def run(self, ending: bytes = b"", habits: dict[bytes, bytes] | None = None) -> bytes | None:
+        parser, habits = self._parser, habits or {}
+        meetings: Counter[bytes] = Counter()
+        for _ in self._steps:
+            if len(ending) > _MAX_ENDING_BYTES or not parser.seek(self._text + ending):
+                break
+            if (tail := next(filter(parser.is_ending, self._tails), None)) is not None:
+                return ending + tail
             if forced := parser.matcher.compute_ff_bytes():
                 ending += forced
                 continue
-            allowed = parser.matcher.compute_logit_bias()
-            if not (choices := _distinct_choices(allowed)):
-                return None
-            stops.append((len(ending), allowed))
-            ending += bytes([choices[turns[allowed] % len(choices)]])
-            turns[allowed] += 1
+            offer = parser.matcher.compute_logit_bias()
+            if offer not in habits:
+                choices = (bytes([byte]) for byte in _distinct_choices(offer))
+                return next(filter(None, (self.run(ending + byte, habits | {offer: byte}) for byte in choices)), None)
+            meetings[offer] += 1
+            if meetings[offer] > self._max_meetings:
+                break
+            ending += habits[offer]
         return None
-
-    def _without_loops(self, ending: bytes, stops: list[tuple[int, bytes]]) -> bytes:
-        """What lies between two meetings with the same choice can often go."""
-        self._parser.seek(self._text)
-        for index in reversed(range(len(stops))):
-            start, choice = stops[index]
-            for later in reversed(range(index + 1, len(stops))):
-                end = stops[later][0]
-                if stops[later][1] == choice and self._parser.is_ending(ending[:start] + ending[end:]):
-                    ending = ending[:start] + ending[end:]
-                    stops[index:] = [(offset - end + start, each) for offset, each in stops[later:]]
-                    break
-        return ending
 
 
 def _distinct_choices(allowed: bytes) -> list[int]:

@@ -38,8 +38,8 @@ class Lexicon:
             if all(token_id < self.size and self.content[token_id] for token_id in token_ids) and (
                 b"".join(self.content[token_id] for token_id in token_ids) + partial == data
             ):
-                return [*token_ids, *self.speller.tokens(self.speller.spell(partial))]
-        return list(self.speller.tokens(self.speller.spell(data)))
+                return [*token_ids, *self.speller.tokens(partial)]
+        return list(self.speller.tokens(data))
 
     def settled_tokens(self, data: bytes) -> list[int]:
         """Those of `encode` that could not merge with whatever text comes next."""

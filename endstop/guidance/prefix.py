@@ -28,8 +28,14 @@ class Prefix(ABC):
         """None only if no document starts that way. A prefix may still turn out to have no ending."""
 
     @abstractmethod
+    def candidates(self) -> Iterator[bytes]:
+        """Texts that may make this a valid document. The first is quick to find, and usually the shortest."""
+
+    def is_ending(self, candidate: bytes) -> bool:
+        return True
+
     def endings(self) -> Iterator[bytes]:
-        """Some texts that make this a valid document. The first is quick to find, and usually the shortest."""
+        return filter(self.is_ending, self.candidates())
 
     def outlook(self, ending: bytes) -> Outlook:
         return Outlook()

@@ -1,18 +1,20 @@
-"""Spells a text in the fewest tokens, which is what closing a document costs."""
+"""Spells a text in few tokens, which is what closing a document costs."""
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
+
 _UNSPELLABLE = 1 << 40
+_LONGEST_PIECE = 64
+_MAX_CACHED_PIECES = 1 << 15
 
 
 class Spelling(NamedTuple):
     text: bytes
-    counts: list[int]  # the fewest tokens for the text's last 0, 1, 2, ... bytes
-
-    @property
-    def num_tokens(self) -> int:
-        return self.counts[-1]
+    num_tokens: int
 
     @property
     def is_possible(self) -> bool:
@@ -20,39 +22,58 @@ class Spelling(NamedTuple):
         return self.num_tokens < _UNSPELLABLE
 
 
-_NO_TEXT = Spelling(b"", [0])
-
-
 class Speller:
+    """Cuts a text between any two bytes that no token joins, and remembers the fewest tokens for each piece.
+
+    What is left of a text after its spelling's first token always takes one token fewer.
+    """
+
     def __init__(self, content: Sequence[bytes]) -> None:
         """`content` has each token's bytes, empty for those that are not text."""
         self._ids = {data: token_id for token_id, data in enumerate(content) if data}
         self._longest: dict[bytes, int] = {}  # by a token's first two bytes
         for data in self._ids:
             self._longest[data[:2]] = max(len(data), self._longest.get(data[:2], 0))
+        joined = np.frombuffer(b"\xff".join(self._ids), np.uint8)  # no text has that byte
+        self._is_cut = np.ones((256, 256), np.bool_)
+        self._is_cut[joined[:-1], joined[1:]] = False
+        self._count = lru_cache(_MAX_CACHED_PIECES)(lambda piece: self._count_suffixes(piece)[-1])
 
-    def spell(self, text: bytes, like: Spelling | None = None) -> Spelling:
-        """Works only on what comes before the ending that the text shares with `like`."""
-        like = like or _NO_TEXT
-        if text == like.text:
-            return like
-        difference = int.from_bytes(text) ^ int.from_bytes(like.text)
-        num_shared = min(len(text), len(like.text), ((difference & -difference).bit_length() - 1) // 8 % _UNSPELLABLE)
-        counts = like.counts[: num_shared + 1]
-        for start in reversed(range(len(text) - num_shared)):
-            counts.append(1 + min((counts[-length] for length in self._lengths(text, start)), default=_UNSPELLABLE))
-        return Spelling(text, counts)
+    def spell(self, text: bytes) -> Spelling:
+        return Spelling(text, sum(map(self._count, self._pieces(text))))
 
-    def tokens(self, spelling: Spelling) -> Iterator[int]:
-        text, counts, start = *spelling, 0
-        while (left := len(text) - start) and spelling.is_possible:
-            length = max(length for length in self._lengths(text, start) if counts[left - length] < counts[left])
-            yield self._ids[text[start : start + length]]
-            start += length
+    def tokens(self, text: bytes) -> Iterator[int]:
+        """None of a piece that cannot be spelled."""
+        for piece in self._pieces(text):
+            counts = self._count_suffixes(piece)
+            while piece and counts[-1] < _UNSPELLABLE:
+                length = max(each for each in self._lengths(piece, 0) if counts[len(piece) - each] < counts[len(piece)])
+                yield self._ids[piece[:length]]
+                piece = piece[length:]
 
     def openings(self, text: bytes) -> list[int]:
         """Every token that the text starts with."""
         return [self._ids[text[:length]] for length in self._lengths(text, 0)]
+
+    def _pieces(self, text: bytes) -> list[bytes]:
+        codes = np.frombuffer(text, np.uint8)
+        cuts = (self._is_cut[codes[:-1], codes[1:]].nonzero()[0] + 1).tolist()
+        pieces = [text[start:end] for start, end in pairwise([0, *cuts, len(text)])]
+        if max(map(len, pieces)) <= _LONGEST_PIECE:
+            return pieces
+        # Measured from the end, so that the cuts stay where they are as the front is used up.
+        return [
+            piece[max(0, end - _LONGEST_PIECE) : end]
+            for piece in pieces
+            for end in reversed(range(len(piece), 0, -_LONGEST_PIECE))
+        ]
+
+    def _count_suffixes(self, piece: bytes) -> list[int]:
+        """The fewest tokens for its last 0, 1, 2, ... bytes."""
+        counts = [0]
+        for start in reversed(range(len(piece))):
+            counts.append(1 + min((counts[-length] for length in self._lengths(piece, start)), default=_UNSPELLABLE))
+        return counts
 
     def _lengths(self, text: bytes, start: int) -> list[int]:
         longest = min(self._longest.get(text[start : start + 2], 1), len(text) - start)

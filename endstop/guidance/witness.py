@@ -6,7 +6,6 @@ never stuck. The check runs at every token, because one token can open a large r
 
 import os
 from enum import Enum, auto
-from itertools import islice
 from typing import NamedTuple
 
 from endstop.errors import bad_constraint
@@ -20,7 +19,9 @@ from endstop.guidance.spelling import Spelling
 _MAX_INVALID = 24  # refusals at one position, before the choice narrows to the witness
 _MAX_TOO_LONG = 4
 _NEAR_MISS = 12  # tokens over the budget, past which another ending will not do either
-_MAX_ENDINGS = 32
+_MAX_RETHOUGHT_BYTES = 512  # a longer ending is not searched for a token's saving
+_MAX_SEARCHED_BYTES = 32 << 10  # for one token: other requests wait meanwhile
+_BYTES_PER_CANDIDATE = 256  # what trying one costs, besides its length
 _LAST_STRETCH = 128  # tokens, within which a grammar no longer lets go of a witness
 
 
@@ -88,21 +89,24 @@ class WitnessGuide(Guide):
         return True
 
     def _try(self, token_id: int) -> Step | Refusal:
-        data, speller = self._lexicon.content[token_id], self._lexicon.speller
+        data = self._lexicon.content[token_id]
         if not data or (prefix := self._prefix.extend(data)) is None:
             return Refusal.INVALID
-        refusal = Refusal.INVALID
         if self._witness and self._witness.text.startswith(data):
-            witness = speller.spell(self._witness.text[len(data) :], self._witness)
+            witness = self._spell(self._witness.text[len(data) :])
             if witness.is_possible and witness.num_tokens < self._num_left:
                 return Step(prefix, witness)
-        for ending in islice(prefix.endings(), _MAX_ENDINGS):
-            if (witness := speller.spell(ending, self._witness)).is_possible:
-                if witness.num_tokens < self._num_left:
+        refusal, num_bytes = Refusal.INVALID, 0
+        for witness in map(self._spell, prefix.candidates()):
+            fits = witness.num_tokens < self._num_left
+            if witness.is_possible and (fits or refusal is Refusal.INVALID) and prefix.is_ending(witness.text):
+                if fits:
                     return Step(prefix, witness)
                 refusal = Refusal.TOO_LONG
-                if witness.num_tokens > self._num_left + _NEAR_MISS:
-                    break
+            num_bytes += len(witness.text) + _BYTES_PER_CANDIDATE
+            is_hopeless = witness.num_tokens > self._num_left + _NEAR_MISS or len(witness.text) > _MAX_RETHOUGHT_BYTES
+            if (refusal is Refusal.TOO_LONG and is_hopeless) or num_bytes > _MAX_SEARCHED_BYTES:
+                break
         if not prefix.may_lack_ending:
             return refusal
         # A failed search proves nothing, and far from the end of the budget a later one may well succeed.
@@ -153,14 +157,13 @@ class WitnessGuide(Guide):
         """Those that follow the witness and leave enough for the rest of it."""
         if self._witness is None:
             raise bad_constraint("The grammar has reached a point where no token of this model's can continue it.")
-        (text, counts), content = self._witness, self._lexicon.content
-        if not text:
-            return self._lexicon.end_ids
-        return [
-            token_id
-            for token_id in self._lexicon.speller.openings(text)
-            if counts[-1 - len(content[token_id])] < min(self._num_left, counts[-1] + _NEAR_MISS)
-        ]
+        text, content = self._witness.text, self._lexicon.content
+        rests = {each: self._spell(text[len(content[each]) :]) for each in self._lexicon.speller.openings(text)}
+        sure = [token_id for token_id, rest in rests.items() if rest.is_possible and rest.num_tokens < self._num_left]
+        return sure if text else self._lexicon.end_ids
+
+    def _spell(self, text: bytes) -> Spelling:
+        return self._witness if self._witness and self._witness.text == text else self._lexicon.speller.spell(text)
 
     def _mark_overruled(self, wanted: bytes, written: bytes) -> None:
         """Bytes that the model wanted too, or that were forced, are none of closing's doing."""

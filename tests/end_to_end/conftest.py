@@ -33,6 +33,7 @@ def server(small_folder, tmp_path_factory):
             for page_size in (1, 16)
         ),
     ]
+    document["applications"][0]["args"]["compile_timeout_s"] = 3
     (folder / "config.yaml").write_text(yaml.safe_dump(document))
     with endstop_serve(folder, "--config", str(folder / "config.yaml")) as running:
         yield running

@@ -67,11 +67,11 @@ def test_streamed_text_equals_unstreamed_text(client, seed):
 
 
 def test_characters_that_span_tokens_stream_whole(client, small_tokenizer):
-    pieces = small_tokenizer.encode("🦜")
-    assert len(pieces) > 1
-    options = {"prompt": "🦜" * 12, "max_tokens": 4 * len(pieces) + 1, "logit_bias": dict.fromkeys(pieces, 100)}
+    line = "The cat: 猫 🦜\n"
+    assert len(small_tokenizer.encode("🦜")) > 1
+    options = {"prompt": line * 6, "max_tokens": 2 * len(small_tokenizer.encode(line))}
     streamed = "".join(chunk.choices[0].text for chunk in complete(client, stream=True, **options))
-    assert streamed == complete(client, **options).choices[0].text == "🦜" * 4
+    assert streamed == complete(client, **options).choices[0].text == line * 2
 
 
 @pytest.mark.parametrize("stream", [False, True])

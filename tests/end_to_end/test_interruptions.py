@@ -2,6 +2,7 @@ import contextlib
 import json
 import socket
 
+import jsonschema
 import psutil
 import pytest
 
@@ -54,4 +55,23 @@ def test_a_stream_outlives_a_replica(client, http, replica, eventually, victim):
     psutil.Process(pid).kill()
     assert eventually(lambda: http.get("/health").status_code == 503)
     assert text + "".join(chunk.choices[0].text for chunk in stream) == expected
+    assert eventually(lambda: http.get("/health").status_code == 200)
+
+
+def test_a_guided_stream_outlives_its_model_replica(client, http, replica, eventually):
+    schema = {"type": "array", "items": {"type": "string", "minLength": 20}, "minItems": 8}
+    options = {
+        "model": "small",
+        "prompt": "Reasons:",
+        "max_tokens": 120,
+        "seed": 5,
+        "extra_body": {"guided_json": schema},
+    }
+    expected, pid = client.completions.create(**options).choices[0], replica("small")["pid"]
+    stream = iter(client.completions.create(**options, stream=True))
+    choices = [next(stream).choices[0] for _ in range(3)]
+    psutil.Process(pid).kill()
+    choices += [chunk.choices[0] for chunk in stream]
+    assert ("".join(choice.text for choice in choices), choices[-1].closed_at) == (expected.text, expected.closed_at)
+    jsonschema.validate(json.loads(expected.text), schema)
     assert eventually(lambda: http.get("/health").status_code == 200)

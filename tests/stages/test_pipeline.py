@@ -10,6 +10,7 @@ import pytest_asyncio
 import transformers
 
 from endstop.api.app import create_app
+from endstop.api.requests import CompletionRequest
 from endstop.config import ModelConfig
 from endstop.errors import ReplicaLostError
 from endstop.models.recipes import VocabularyRecipe
@@ -46,6 +47,7 @@ def one_token(chunk, index):
         token_ids=chunk.token_ids[index : index + 1],
         logprobs=chunk.logprobs[index : index + 1],
         prompt_logprobs=chunk.prompt_logprobs,
+        closed_at=chunk.closed_at,
         finish_reason=chunk.finish_reason if index == len(chunk.token_ids) - 1 else None,
     )
 
@@ -53,10 +55,12 @@ def one_token(chunk, index):
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def graph(tiny_folder, tmp_path_factory):
     config = ModelConfig(id=str(tiny_folder), kv_cache_tokens=4096, chat_template="{{ messages[0].content }}")
-    store = RegistryStore(tmp_path_factory.mktemp("cache"))
+    store = RegistryStore(cache_dir := tmp_path_factory.mktemp("cache"))
     engine = await start_engine(config, store.client, Allotment(1, 1 << 30, 0))
     preprocessor = await Preprocessor.load([config], store.client, None)
-    yield LocalGraph(store, preprocessor, engine, await store.client.get(VocabularyRecipe(config.checkpoint)))
+    graph = LocalGraph(store, preprocessor, engine, await store.client.get(VocabularyRecipe(config.checkpoint)))
+    graph.config, graph.cache_dir = config, cache_dir
+    yield graph
     engine.close()
 
 
@@ -119,6 +123,40 @@ async def test_only_a_new_message_loses_its_leading_space(graph, continued, text
         graph, "chat/completions", **body, logit_bias={graph.vocabulary.token_bytes.index(b" two"): 100}
     )
     assert "".join(event["choices"][0]["delta"].get("content", "") for event in stream) == text
+
+
+@pytest.mark.parametrize("losses", [[0], [1, 2], [9, 24], [39]])
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        {"guided_json": {"type": "array", "items": {"type": "string", "minLength": 15}, "minItems": 2}},
+        {"guided_regex": r"id: \d{35,60}"},
+        {"guided_regex": ".{40,500}"},
+        {"guided_grammar": 'start: "((" start "))" | /[a-z]{36,99}/'},
+    ],
+)
+async def test_a_guided_stream_that_loses_its_replica_reads_as_if_it_had_not(graph, constraint, losses):
+    async def read():
+        stream = await events(graph, prompt="one", max_tokens=40, seed=1, ignore_eos=True, **constraint)
+        last = stream[-1]["choices"][0]
+        return "".join(event["choices"][0]["text"] for event in stream), last["finish_reason"], last["closed_at"]
+
+    unbroken = await read()
+    graph.losses = list(losses)
+    resumed, graph.losses = await read(), []
+    assert resumed == unbroken
+    assert unbroken[1] == "stop"
+
+
+async def test_a_restarted_registry_builds_no_known_constraint(graph):
+    constraints = [{"guided_json": {"enum": ["restart"]}}, {"guided_regex": "restart[0-9]"}]
+    for constraint in constraints:
+        await events(graph, prompt="one", **constraint)
+    store = RegistryStore(graph.cache_dir)
+    preprocessor = await Preprocessor.load([graph.config], store.client, None)
+    for constraint in constraints:
+        await preprocessor.prepare(CompletionRequest(prompt="one", **constraint), "id")
+    assert store.counts()["grammar"] == {"builds": 0, "hits": 0, "disk_hits": 2}
 
 
 async def test_a_stream_that_keeps_losing_replicas_ends_with_an_error_event(graph):

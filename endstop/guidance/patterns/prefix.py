@@ -29,10 +29,11 @@ class PatternPrefix(Prefix):
         term = terms.after(self.term, decoded[0])
         return None if term is terms.NOTHING else type(self)(term, self.check, self.text + decoded[0], decoded[1])
 
-    def endings(self) -> Iterator[bytes]:
+    def candidates(self) -> Iterator[bytes]:
         heads = search.samples(self.term, *utf8.code_range(self.partial)) if self.partial else [""]
         for count in (1, _WIDTH):
             texts = [head + tail for head in heads for tail in search.matches(terms.after(self.term, head), count)]
-            for text in sorted(texts, key=len):
-                if self.check is None or self.check.accepts(self.text + text):
-                    yield text.encode()[len(self.partial) :]
+            yield from (text.encode()[len(self.partial) :] for text in sorted(texts, key=len))
+
+    def is_ending(self, candidate: bytes) -> bool:
+        return self.check is None or self.check.accepts(self.text + (self.partial + candidate).decode())

@@ -48,16 +48,20 @@ def build_table(term: Term, content: list[bytes]) -> TokenTable | None:
     for token_id, data in enumerate(content):
         if data:
             ids.setdefault(data, []).append(token_id)
-    end_id = len(content)
+    end_id, lead_id = len(content), len(content) + 1
+    ids.setdefault(b"^", []).append(lead_id)
     try:
-        # Without the anchor, outlines drops an alternative that extends an earlier one, as in a|ab.
-        index = Index(f"(?:{render(term)})$", Vocabulary(end_id, ids))
+        # Without the anchor, outlines drops an alternative that extends an earlier one, as in a|ab. With it, outlines
+        # refuses a pattern that matches the empty text. So every text is given a lead, through a token of our own.
+        index = Index(rf"\^(?:{render(term)})$", Vocabulary(end_id, ids))
     except ValueError:  # some state has no token to leave it by
         return None
     transitions = index.get_transitions()
+    start = transitions.pop(index.get_initial_state())[lead_id]
     for moves in transitions.values():
         moves.pop(end_id, None)
-    return _tabulate(transitions, index.get_initial_state(), _distances(transitions, index.get_final_states()))
+        moves.pop(lead_id, None)
+    return _tabulate(transitions, start, _distances(transitions, index.get_final_states()))
 
 
 def _is_small(term: Term) -> bool:

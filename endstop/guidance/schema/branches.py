@@ -4,6 +4,7 @@ A factor that would make too many branches is left out. That only allows more, a
 """
 
 from collections.abc import Iterable
+from functools import reduce
 from typing import Any
 
 from endstop.errors import bad_constraint
@@ -46,10 +47,7 @@ class Brancher:
         self._negations: dict[Rule, Rule] = {}
 
     def of_all(self, rules: Iterable[Rule]) -> list[Branch]:
-        branches: list[Branch] = [()]
-        for rule in rules:
-            branches = self._times(branches, self._of(rule))
-        return branches
+        return reduce(self._times, [self._of(rule) for rule in rules] or [[()]])
 
     def _of(self, rule: Rule) -> list[Branch]:
         if rule not in self._branches:
@@ -66,7 +64,10 @@ class Brancher:
 
     def _expand(self, rule: Rule) -> list[Branch]:
         keywords = rule.keywords
-        branches = self._times([(rule,) if keywords.keys() - _LOGIC else ()], self.of_all(keywords.get("allOf", ())))
+        own: Branch = (rule,) if keywords.keys() - _LOGIC else ()
+        branches = [own] if _is_possible(own) else []
+        if "allOf" in keywords:
+            branches = self._times(branches, self.of_all(keywords["allOf"]))
         if "anyOf" in keywords:
             branches = self._times(branches, [branch for option in keywords["anyOf"] for branch in self._of(option)])
         if "oneOf" in keywords:

@@ -1,5 +1,6 @@
 """Finds the texts that would close a document from a position, working outwards from its innermost open value."""
 
+import heapq
 import json
 from collections.abc import Iterator
 from itertools import islice
@@ -10,6 +11,8 @@ from endstop.guidance.schema import numbers, strings
 from endstop.guidance.schema.filler import Filler, cheapest, string_endings
 from endstop.guidance.schema.position import Container, Expecting, InKey, InKeyword, InNumber, InString, Position
 from endstop.guidance.schema.shapes import Array, Object, Shape
+
+_SPARE_KEYS = 3  # the shortest in bytes is not always the cheapest
 
 _Options = dict[Shape, list[bytes]]  # for each shape that a value could have, some ways to finish the value as that
 
@@ -92,6 +95,9 @@ class EndingSearch:
             declared = declared[: declared.index(missing[0]) + 1]
         declared = [key for key in declared if key.startswith(begun.text) and filler.examples[shape.properties[key]]]
 
+        def length(key: str) -> int:
+            return 0 if key in missing[:1] else len(key) + len(filler.examples[shape.properties[key]] or b"")
+
         def samples(start: int, end: int) -> list[str]:
             kinds = [*map(terms.word, declared), *(parse(source, is_search=True).term for source in shape.patterned)]
             return search.samples(terms.after(terms.either(kinds), begun.text), start, end)
@@ -101,6 +107,7 @@ class EndingSearch:
             candidates = [key for key in declared if key.startswith(start)]
             if self._width == 1 and missing and missing[0] in candidates:
                 candidates = missing[:1]  # any other would come on top of it
+            candidates = heapq.nsmallest(self._width + _SPARE_KEYS, candidates, key=length)
             if not missing:
                 candidates += islice(filler.free_keys(shape, keys, start, self._width), self._width)
             for key in candidates:

@@ -19,12 +19,13 @@ from endstop.guidance.schema.shapes import Array, Keyword, Nodes, Number, Object
 MAX_DOCUMENT_BYTES = 1 << 18
 _VARIED_LEVELS = 3
 _MAX_CACHED = 4096
+_SCANNED_BYTES = 128
 _LIKELY_TOKEN = re.compile(rb"[A-Z]?[a-z]{1,8}|[A-Z]{1,3}| +|[\d\x80-\xff]|\W{1,3}|_")
 
 
 def cost(text: bytes) -> tuple[int, int]:
     """Roughly its tokens, in any vocabulary."""
-    return len(_LIKELY_TOKEN.findall(text)), len(text)
+    return len(_LIKELY_TOKEN.findall(text, 0, _SCANNED_BYTES)) + len(text[_SCANNED_BYTES:]) // 3, len(text)
 
 
 def cheapest(texts: Iterable[bytes], count: int) -> list[bytes]:
@@ -76,11 +77,11 @@ class Filler:
         """What follows `size` items. Their values are `taken`, if they must be unique."""
         needed = [shape.item(index) for index in range(size, shape.min_items)]
         layouts = [needed]
-        if shape.contains:
-            end = max(size, len(shape.prefix), shape.min_items - len(shape.contains))
-            padded = [*map(shape.item, range(size, end)), *shape.contains]
-            if size + len(padded) <= shape.max_items:
-                layouts.insert(1 if size else 0, padded)
+        for count in range(max(1, len(shape.contains) - min(size, width)), len(shape.contains) + 1):
+            end = max(size, len(shape.prefix), shape.min_items - count)
+            padded = [*map(shape.item, range(size, end)), *shape.contains[-count:]]
+            if size + len(padded) <= shape.max_items:  # the items so far may have done for some of them, or for all
+                layouts.insert(len(layouts) if size else 0, padded)
         if width > 1:
             layouts.append([*needed, shape.item(size + len(needed))])
         fillings = [self._items(nodes, taken if shape.is_unique else None, width, levels) for nodes in layouts]

@@ -60,7 +60,7 @@ FORMATS = {
         "iri-reference": _REFERENCE,
         "uri-template": r"(?:[A-Za-z0-9._~!$&()*+,;=:@/?#-]|\{[+#./;?&]?\w+\*?(?:,\w+\*?)*\})*",
         "json-pointer": _POINTER,
-        "relative-json-pointer": rf"(?:0|[1-9]\d*)(?:#|{_POINTER})",
+        "relative-json-pointer": rf"\d(?:#|{_POINTER})",
         "regex": rf"{_REGEX_RUN}(?:\({_REGEX_RUN}\){_REGEX_COUNT}{_REGEX_RUN})*",
     }.items()
 }

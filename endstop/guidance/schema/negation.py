@@ -52,6 +52,8 @@ def _failures(rule: Rule, name: str, value: Any) -> Iterator[dict[str, Any]]:
             for source, child in value.items():
                 yield {"type": {"object"}, "minProperties": 1, "patternProperties": {source: opposite(child)}}
         case "additionalProperties" | "unevaluatedProperties" | "propertyNames" if value.keywords:
+            if name == "propertyNames":  # one way among those of the next, but one in which a value is easy to find
+                yield {"type": {"object"}, "minProperties": 1, name: opposite(value)}
             yield {"type": {"object"}, "minProperties": 1}
         case "prefixItems":
             for index, child in enumerate(value):

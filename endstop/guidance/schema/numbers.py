@@ -2,14 +2,17 @@
 
 import math
 import re
+import sys
 from collections.abc import Iterator
+from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
 from itertools import islice
 
 from endstop.guidance.schema.shapes import Number
 
-_MAX_DIGITS = 310  # a double ends at 1e308
+_LARGEST = int(sys.float_info.max)
+_MAX_DIGITS = 310
 _WHOLE = re.compile(r"-?(?:0|[1-9]\d*)(\.\d+)?([eE][+-]?\d{1,3})?")
 _EXPONENTS = ["", "0", "1", "-1", "-9", "00"]
 _TRIES = 32  # for each count of digits: a multiple in decimal may not be one in floating point
@@ -26,7 +29,7 @@ def is_multiple(value: float, step: float) -> bool:
 def allows(shape: Number, value: float) -> bool:
     return (
         shape.low <= value <= shape.high
-        and abs(value) <= 1.7976931348623157e308
+        and abs(value) <= _LARGEST
         and value not in shape.avoided
         and all(is_multiple(value, step) for step in shape.steps)
         and not any(_exact(value) % _exact(step) == 0 for step in shape.avoided_steps)
@@ -49,11 +52,16 @@ def completions(shape: Number, text: str, count: int) -> list[str]:
         return found
     if "e" in text.lower():
         return [text + digits for digits in _EXPONENTS if is_whole(shape, text + digits)][:count]
+    if shape.low == shape.high and not text and count == 1 and is_whole(shape, only := f"{Decimal(repr(shape.low)):f}"):
+        return [only]
+    nearest = (text + digit for digit in "0123456789" if text + digit != "-0" and is_whole(shape, text + digit))
+    if len(quick := [*found, *islice(nearest, count - len(found))]) == count:
+        return quick
     for sign in ("", "-") if not text else ("-" if text[0] == "-" else "",):
         for run in islice(_runs(shape, sign, text.removeprefix("-")), 2 * _MAX_DIGITS):
             candidates = islice(run, _TRIES + count + len(shape.avoided))
             found += islice((each for each in candidates if each not in (text, "-0") and is_whole(shape, each)), count)
-            if len(found) >= 4 * count:
+            if len(found) > 2 * count:
                 break
     return sorted(found, key=len)[:count]
 
@@ -64,7 +72,7 @@ def _runs(shape: Number, sign: str, digits: str) -> Iterator[Iterator[str]]:
         return
     whole, point, fraction = digits.partition(".")
     bounds = (-shape.high, -shape.low) if sign else (shape.low, shape.high)
-    low, high = (_exact(max(-1e308, min(bound, 1e308))) for bound in bounds)
+    low, high = (_exact(max(-1, min(bound, _LARGEST))) for bound in bounds)
     steps = [_exact(step) for step in shape.steps]
     finest = max(_num_decimals(value) for value in (low, high, *steps))
     least_decimals = len(fraction) + 1 if point else 0
@@ -94,7 +102,7 @@ def _with_point(units: int, decimals: int) -> str:
 
 def _exact(value: float) -> Fraction:
     """As it was written, and not as a double approximates it."""
-    return Fraction(repr(value))
+    return Fraction(value if isinstance(value, int) else repr(value))
 
 
 def _num_decimals(value: Fraction) -> int:

@@ -1,34 +1,31 @@
 """Prepares a schema, or says which keyword stands in the way."""
 
-from itertools import islice
 from typing import Any
 
 import jsonschema_rs
 
 from endstop.errors import RequestError, bad_constraint
-from endstop.guidance.schema.filler import MAX_DOCUMENT_BYTES, Filler, cheapest, cost
+from endstop.guidance.schema.filler import MAX_DOCUMENT_BYTES, Filler, cost
 from endstop.guidance.schema.normaliser import Normaliser
 from endstop.guidance.schema.plan import Plan
 from endstop.guidance.schema.rules import Rule, pointer_to, read_rules
 from endstop.guidance.schema.shapes import NO_VALUE, Array, Nodes, Object, Shape
 from endstop.guidance.schema.validator import DRAFTS, Validator
 
-_NUM_DOCUMENTS = 8  # a vocabulary may spell a longer one in fewer tokens
 _ATTEMPTS = [(False, True), (True, True), (True, False)]  # is_thorough, implies_types
 
 
-def plan_schema(schema: Any, is_spaced: bool) -> tuple[Plan, list[bytes]]:
-    """The plan, and some short valid documents."""
+def plan_schema(schema: Any, is_spaced: bool) -> tuple[Plan, bytes]:
+    """The plan, and a short valid document."""
     try:
-        schema, draft = _pin_draft(schema)
+        schema, draft, validator = _pin_draft(schema)
         rules = read_rules(schema, draft)
-        validator = Validator(schema, draft)
         for attempt in _ATTEMPTS:
             table = Normaliser(rules, *attempt)
             nodes, examples = _solve(table.nodes, is_spaced)
             plan = Plan(schema, draft, is_spaced, nodes, table.root, examples)
-            if documents := list(islice(plan.start(validator).endings(), _NUM_DOCUMENTS)):
-                return plan, documents
+            if document := next(plan.start(validator).endings(), None):
+                return plan, document
     except RecursionError:
         raise bad_constraint("The schema's subschemas and each $ref nest too deeply to be followed from #.") from None
     except (jsonschema_rs.ValidationError, jsonschema_rs.ReferencingError) as error:
@@ -39,22 +36,20 @@ def plan_schema(schema: Any, is_spaced: bool) -> tuple[Plan, list[bytes]]:
     raise bad_constraint(f"Found no document that satisfies {_keyword_in(path)} at {pointer_to('#', *path)}.")
 
 
-def _pin_draft(schema: Any) -> tuple[Any, str]:
+def _pin_draft(schema: Any) -> tuple[Any, str, Validator]:
     """The draft that the schema names, or else the newest in which it is well formed."""
     if not isinstance(schema, dict):
-        return schema, DRAFTS[0]
+        return schema, DRAFTS[0], Validator(schema, DRAFTS[0])
     named = [draft for draft in DRAFTS if draft in str(schema.get("$schema"))]
     schema = {name: value for name, value in schema.items() if name != "$schema"}
     errors = []
     for draft in named or DRAFTS:
         try:
-            Validator(schema, draft)
+            return schema, draft, Validator(schema, draft)
         except (jsonschema_rs.ValidationError, jsonschema_rs.ReferencingError) as error:
             if isinstance(getattr(error, "kind", None), jsonschema_rs.ValidationErrorKind.Referencing):
-                return schema, draft  # reading the rules will say where the reference is
+                read_rules(schema, draft)  # its refusal says where the reference is
             errors.append(error)
-        else:
-            return schema, draft
     raise errors[0]
 
 
@@ -62,18 +57,20 @@ def _solve(nodes: Nodes, is_spaced: bool) -> tuple[Nodes, list[bytes | None]]:
     """Each node's cheapest value, as a least fixpoint since nodes may be recursive, and the shapes that have any."""
     examples: list[bytes | None] = [None] * len(nodes)
     possible: set[Shape] = set()
-    has_changed, is_first = True, True
+    unsettled = [
+        (node, shape) for node in (0, *reversed(range(1, len(nodes)))) for shape in nodes[node]
+    ]  # leaves first
+    has_changed = True
     while has_changed:
-        filler, has_changed = Filler(nodes, examples, is_spaced), False
-        for node in (0, *reversed(range(1, len(nodes)))):  # children mostly come after their parents
-            for shape in nodes[node]:
-                if is_first or isinstance(shape, Array | Object):
-                    for text in cheapest(filler.shape_values(shape, 1), 1):
-                        if len(text) <= MAX_DOCUMENT_BYTES:
-                            possible.add(shape)
-                            if (best := examples[node]) is None or (text != best and cost(text) < cost(best)):
-                                examples[node], has_changed = text, True
-        is_first = False
+        filler, has_changed, pending, unsettled = Filler(nodes, examples, is_spaced), False, unsettled, []
+        for node, shape in pending:
+            text = next(iter(filler.shape_values(shape, 1)), None)
+            if isinstance(shape, Array | Object) and text not in (b"[]", b"{}"):
+                unsettled.append((node, shape))
+            if text is not None and len(text) <= MAX_DOCUMENT_BYTES:
+                possible.add(shape)
+                if (best := examples[node]) is None or (text != best and cost(text) < cost(best)):
+                    examples[node], has_changed = text, True
     return [[shape for shape in shapes if shape in possible] for shapes in nodes], examples
 
 

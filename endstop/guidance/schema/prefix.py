@@ -42,16 +42,21 @@ class JsonPrefix(Prefix):
         ending = self._first_ending if is_same and isinstance(position.scalar, InString) else None
         return type(self)(self.filler, self.validator, position, self.text + data, ending)
 
-    def endings(self) -> Iterator[bytes]:
+    def candidates(self) -> Iterator[bytes]:
         if self.position.container.depth > MAX_DEPTH:
             return
         if self._first_ending is None:
             self._first_ending = next(iter(EndingSearch(self.filler, self.text, 1).run(self.position)), None)
-        if self._first_ending is not None and self.validator.accepts(self.text + self._first_ending):
+        if self._first_ending is not None:
             yield self._first_ending
-        for ending in EndingSearch(self.filler, self.text, _WIDE).run(self.position):
-            if ending != self._first_ending and self.validator.accepts(self.text + ending):
-                yield ending
+        yield from (
+            each
+            for each in EndingSearch(self.filler, self.text, _WIDE).run(self.position)
+            if each != self._first_ending
+        )
+
+    def is_ending(self, candidate: bytes) -> bool:
+        return self.validator.accepts(self.text + candidate)
 
     def outlook(self, ending: bytes) -> Outlook:
         scalar = self.position.scalar

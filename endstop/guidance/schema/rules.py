@@ -23,6 +23,7 @@ _COUNTS = {"minLength", "maxLength", "minItems", "maxItems", "minProperties", "m
 _NUMBERS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 _SUBSCHEMAS = {"additionalProperties", "propertyNames", "unevaluatedProperties", "items", "contains"}
 _SUBSCHEMAS |= {"unevaluatedItems", "not", "if", "then", "else"}
+_ANNOTATIONS = {"title", "description", "default", "examples", "$comment"}
 _REFERENCES = {"$ref", "$dynamicRef", "$recursiveRef"}
 
 
@@ -63,7 +64,8 @@ class _Reader:
         if id(schema) not in self._rules:
             rule = self._rules[id(schema)] = Rule({"allOf": []}, path)
             for name in ["$ref"] if self._is_ref_alone and "$ref" in schema else schema:
-                self._read_keyword(rule, schema, name, resolver)
+                if name not in _ANNOTATIONS:
+                    self._read_keyword(rule, schema, name, resolver)
             if not rule.keywords["allOf"]:
                 del rule.keywords["allOf"]
         return self._rules[id(schema)]

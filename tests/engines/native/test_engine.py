@@ -115,6 +115,7 @@ def test_the_engine_needs_none_of_the_servers_libraries():
         "jsonschema",
         "pydantic",
         "psutil",
+        "jsonschema_rs",
     ]
     modules = "endstop.engines.native.loader, endstop.engines.native.runners.fused"
     code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import {modules}"

@@ -1,0 +1,101 @@
+"""What a model with a mind of its own gets to say, and what the reply admits to."""
+
+import json
+import math
+import re
+
+import pytest
+
+from benchmarks.guiding import passes_unchanged, random_reply
+from tests.guidance.driving import assert_valid, compact, schema_guides, scripted_reply
+
+PERSON = {
+    "type": "object",
+    "properties": {"summary": {"type": "string"}, "name": {"type": "string"}, "age": {"type": "integer"}},
+    "required": ["summary", "name", "age"],
+    "additionalProperties": False,
+}
+ADA = {"summary": "She wrote the first program. " * 12, "name": "Ada Lovelace", "age": 36}
+REVIEW = {
+    "type": "object",
+    "properties": {
+        "criteria": {"type": "array", "items": {"type": "string"}, "minItems": 1},
+        "a/b": {"type": "string"},
+    },
+    "required": ["criteria", "a/b"],
+}
+
+
+def author_of(document):
+    """Goes on with the document from the last key written, whatever became of the earlier values."""
+    whole = compact(document)
+
+    def wish(text):
+        start = max((text.rfind(f'"{key}"') for key in document), default=-1)
+        if start < 0:
+            return whole.removeprefix(text)
+        rest = whole[whole.index(re.match(r'"[^"]*"', text[start:])[0]) :]
+        return rest.removeprefix(text[start:]) if rest.startswith(text[start:]) else '","'
+
+    return wish
+
+
+def reply_to(schema, document, lexicon, budget, **options):
+    reply = scripted_reply(
+        schema_guides(schema, lexicon)[0].new(budget, **options), lexicon, budget, author_of(document)
+    )
+    assert_valid(reply.text, schema)
+    return json.loads(reply.text), reply.closed_at
+
+
+@pytest.mark.parametrize("budget", range(32, 80, 9))
+def test_a_long_first_value_is_cut_in_time_for_the_later_ones(budget, small_lexicon):
+    person, closed_at = reply_to(PERSON, ADA, small_lexicon, budget)
+    assert (person["name"], person["age"], closed_at) == ("Ada Lovelace", 36, ["/summary"])
+    assert ADA["summary"].startswith(person["summary"])
+    assert len(small_lexicon.encode(person["summary"].encode())) >= budget - 31
+
+
+def test_with_no_room_kept_the_later_values_are_filled_in_and_flagged(small_lexicon):
+    person, closed_at = reply_to(PERSON, ADA, small_lexicon, 40, keeps_room=False)
+    assert (person["name"], closed_at) == ("", ["/summary", "/name", "/age"])
+
+
+def test_exactly_the_values_that_differ_from_the_models_are_flagged(lexicon):
+    required = schema_guides(PERSON, lexicon)[1]
+    for budget in range(required, required + 40):
+        person, closed_at = reply_to(PERSON, ADA, lexicon, budget)
+        assert closed_at == [f"/{key}" for key in ADA if person[key] != ADA[key]], person
+
+
+def test_a_list_that_is_cut_is_flagged_and_gets_no_empty_item(small_lexicon):
+    document = {"criteria": ["clear and simple"] * 30, "a/b": "It is good " * 30}
+    for budget in range(24, 44):
+        review, closed_at = reply_to(REVIEW, document, small_lexicon, budget)
+        assert all(review["criteria"])
+        assert review["a/b"].startswith("It is good")
+        assert re.fullmatch(r"(/criteria(/\d+)? )+/a~1b( )?", " ".join(closed_at)), closed_at
+
+
+def test_an_ample_budget_changes_nothing(small_lexicon):
+    assert reply_to(PERSON, ADA, small_lexicon, 200) == (ADA, [])
+    guides, _ = schema_guides(REVIEW, small_lexicon)
+    for seed in range(10):
+        unlimited, ample = (random_reply(guides.new(budget), small_lexicon, 300, seed) for budget in (math.inf, 1000))
+        assert ample == unlimited
+
+
+def test_a_document_passes_at_its_own_length_when_no_room_is_kept(lexicon):
+    token_ids = lexicon.encode(compact(ADA).encode())
+    guides, _ = schema_guides(PERSON, lexicon)
+    assert passes_unchanged(guides, token_ids, len(token_ids), keeps_room=False)
+
+
+def test_a_guide_that_replays_some_tokens_is_where_the_first_guide_was(small_lexicon):
+    guides, _ = schema_guides(PERSON, small_lexicon)
+    whole = scripted_reply(guides.new(40), small_lexicon, 40, author_of(ADA))
+    for count in range(len(whole.token_ids)):
+        guide, done = guides.new(40), b"".join(small_lexicon.content[each] for each in whole.token_ids[:count]).decode()
+        guide.replay(whole.token_ids[:count])
+        rest = scripted_reply(guide, small_lexicon, 40 - count, lambda text, done=done: author_of(ADA)(done + text))
+        assert done + rest.text == whole.text
