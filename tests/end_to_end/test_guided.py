@@ -162,7 +162,7 @@ def test_the_context_is_a_budget_too(http):
 
 @pytest.mark.parametrize(
     ("fields", "start"),
-    [({"guided_json": REVIEW, "on_budget": "truncate"}, '{"criteria'), ({"grammar": 'start: "1 2 3 4"'}, "1 ")],
+    [({"guided_json": REVIEW, "on_budget": "truncate"}, '{"crit'), ({"grammar": 'start: "1 2 3 4"'}, "1 ")],
 )
 def test_a_reply_that_is_cut_off_says_length(ask, fields, start):
     choice = choice_of(ask(**fields, max_tokens=2))

@@ -139,7 +139,7 @@ class Filler:
             return _one_change([self.values(node, width, levels) for node in nodes])
         taken, items, count = list(taken), [], len(taken) + len(nodes)
         for node in nodes:
-            options = self.values(node, count, max(levels, 1))
+            options = self.values(node, count, levels)
             if (item := next((text for text in options if json.loads(text) not in taken), None)) is None:
                 return iter(())
             taken.append(json.loads(item))

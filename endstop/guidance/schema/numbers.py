@@ -15,13 +15,14 @@ _LARGEST = int(sys.float_info.max)
 _MAX_DIGITS = 310
 _WHOLE = re.compile(r"-?(?:0|[1-9]\d*)(\.\d+)?([eE][+-]?\d{1,3})?")
 _EXPONENTS = ["", "0", "1", "-1", "-9", "00"]
-_TRIES = 32  # for each count of digits: a multiple in decimal may not be one in floating point
+_MAX_RUNS = 8
+_TRIES = 16  # for each count of digits: a multiple in decimal may not be one in floating point
 
 
 def is_multiple(value: float, step: float) -> bool:
-    """Both in decimal, as the standard has it, and in floating point, as many validators do."""
+    """In floating point, as many validators have it. The standard means in decimal, and a shape asks for both."""
     try:
-        return _exact(value) % _exact(step) == 0 and (isinstance(step, int) or (value / step).is_integer())
+        return value % step == 0 if isinstance(step, int) else (value / step).is_integer()
     except OverflowError:
         return False
 
@@ -31,7 +32,7 @@ def allows(shape: Number, value: float) -> bool:
         shape.low <= value <= shape.high
         and abs(value) <= _LARGEST
         and value not in shape.avoided
-        and all(is_multiple(value, step) for step in shape.steps)
+        and all(is_multiple(value, step) and _exact(value) % _exact(step) == 0 for step in shape.steps)
         and not any(_exact(value) % _exact(step) == 0 for step in shape.avoided_steps)
     )
 
@@ -58,7 +59,7 @@ def completions(shape: Number, text: str, count: int) -> list[str]:
     if len(quick := [*found, *islice(nearest, count - len(found))]) == count:
         return quick
     for sign in ("", "-") if not text else ("-" if text[0] == "-" else "",):
-        for run in islice(_runs(shape, sign, text.removeprefix("-")), 2 * _MAX_DIGITS):
+        for run in islice(_runs(shape, sign, text.removeprefix("-")), _MAX_RUNS):
             candidates = islice(run, _TRIES + count + len(shape.avoided))
             found += islice((each for each in candidates if each not in (text, "-0") and is_whole(shape, each)), count)
             if len(found) > 2 * count:

@@ -93,6 +93,7 @@ CASES = {
         {"type": "array", "items": record(a=INTEGER), "uniqueItems": True, "minItems": 2},
         [{"a": 0}, {"a": 5}],
     ),
+    "unique recursion": ({"type": "array", "items": {"$ref": "#"}, "uniqueItems": True}, [[], [[]]]),
     "contains": (
         {"type": "array", "items": INTEGER, "contains": {"minimum": 50}, "minContains": 2, "maxContains": 2},
         [1, 60, 70],
@@ -165,6 +166,7 @@ def test_formats_are_enforced(name, lexicon):
     [
         ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, "0"),
         ({"type": "array"}, "[1e999]"),
+        ({"type": "array", "items": {"multipleOf": 7}}, "[9.219e65]"),
         ({"type": "object"}, '{"a":1,"a":2}'),
         (record(a=INTEGER) | {"additionalProperties": True}, '{"a":1,"\\u0061":"x"}'),
         (STRING | {"format": "date"}, '"2023-02-29"'),
