@@ -84,7 +84,7 @@ def _run(path: Path, config: ServeConfig, server: ServerConfig) -> None:
         click.echo("Shutting down.")
     finally:
         # Serve's controller ends by killing itself, which Ray reports as a failed task.
-        with contextlib.redirect_stderr(io.StringIO()), contextlib.ExitStack() as ending:
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.ExitStack() as ending:
             ending.callback(ray.shutdown)
             if ray.is_initialized() and _are_alive(core):
                 serve.shutdown()

@@ -159,6 +159,7 @@ def test_an_installed_copy_serves_without_a_checkout_and_leaves_no_process_behin
         if source == "wheel":
             server.process.terminate()
             assert server.process.wait(120) == 0
+            assert server.log.read_text().endswith("Shutting down.\n")
         else:
             next(child for child in family if child.name() == "raylet").kill()
             assert server.process.wait(120) == 1
