@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
+VLLM_VENV ?= $(VENV)-vllm
 CONFIG ?= serve_config.yaml
 
-.PHONY: install serve test lint
+.PHONY: install serve test test-vllm lint
 
 install: $(VENV)/.installed
 
@@ -16,7 +17,16 @@ serve: install
 	$(VENV)/bin/endstop serve --config $(CONFIG)
 
 test: install
-	$(VENV)/bin/pytest $(ARGS)
+	$(VENV)/bin/pytest -m 'not vllm' $(ARGS)
+
+$(VLLM_VENV)/.installed: $(VENV)/.installed tests/vllm_on_cpu/install.py
+	$(PYTHON) -m venv $(VLLM_VENV)
+	$(VLLM_VENV)/bin/python tests/vllm_on_cpu/install.py $(VENV)/bin/python
+	touch $@
+
+# The tests on real vLLM, on the CPU. vLLM starts many processes, and each would be slow to compile its imports afresh.
+test-vllm: $(VLLM_VENV)/.installed
+	env -u PYTHONDONTWRITEBYTECODE $(VLLM_VENV)/bin/python -m pytest -m vllm $(ARGS)
 
 lint: install
 	$(VENV)/bin/ruff check .

@@ -28,6 +28,10 @@ class Server:
     def stats(self) -> Any:
         return httpx.get(f"{self.url}/stats", timeout=30, trust_env=False).json()
 
+    def replica(self, name: str) -> Any:
+        """The entry in /stats of a model, or of another role."""
+        return next(each for each in self.stats()["replicas"] if each.get("model", each["role"]) == name)
+
     def memory_gib(self, measure: str) -> float:
         """Summed over every process: "pss" counts a shared page once, and "rss" once for each process that maps it."""
         total = 0

@@ -1,5 +1,6 @@
 """A model's deployment: one engine in each replica."""
 
+import asyncio
 import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -28,6 +29,7 @@ class Model(Replica):
         """`num_neighbours` is how many model replicas, this one included, may come to share the machine's memory."""
         super().__init__()
         self._name = config.name
+        self._gpu_ids = ray.get_runtime_context().get_accelerator_ids().get("GPU", [])
         self._engine: Engine | RequestError
         try:
             self._engine = await start_engine(config, connect(registry), _allotment(gpus, num_neighbours))
@@ -53,11 +55,16 @@ class Model(Replica):
     async def stats(self) -> dict[str, Any]:
         engine = self._engine
         state = {"error": engine.message} if isinstance(engine, RequestError) else asdict(engine.stats())
-        return await super().stats() | {"model": self._name} | state
+        return await super().stats() | {"model": self._name, "gpu_ids": self._gpu_ids} | state
 
     async def check_health(self) -> None:
         if not isinstance(self._engine, RequestError):
             self._engine.check_health()
+
+    async def __del__(self) -> None:
+        """Serve awaits this once the replica has drained."""
+        if (engine := getattr(self, "_engine", None)) and not isinstance(engine, RequestError):
+            await asyncio.to_thread(engine.close)
 
 
 def _allotment(gpus: float, num_neighbours: int) -> Allotment:

@@ -5,6 +5,7 @@ import os
 import sys
 from typing import Any, ClassVar
 
+import ray
 from ray import serve
 
 
@@ -25,5 +26,6 @@ class Replica:
             "role": self.role,
             "deployment": context.deployment,
             "replica": context.replica_id.unique_id,
+            "node": ray.get_runtime_context().get_node_id(),
             "pid": os.getpid(),
         }

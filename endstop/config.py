@@ -15,6 +15,23 @@ from endstop.validation import describe, one_message
 Count = Annotated[int, Field(ge=1)]
 CountOrAuto = Annotated[Count | Literal["auto"], one_message('must be a positive integer or "auto"')]
 
+_RESERVED_ARGS = {
+    **{key: f"set the model's own {key}" for key in ("revision", "dtype", "max_model_len", "tensor_parallel_size")},
+    "model": "set the model's id",
+    "served_model_name": "set the model's name",
+    "block_size": "set the model's page_size",
+    "num_gpu_blocks_override": "set the model's kv_cache_tokens",
+    "enable_prefix_caching": "set the model's prefix_cache",
+    "runner": "set the model's task",
+    "convert": "set the model's task",
+    "data_parallel_size": "add replicas with autoscaling",
+    "distributed_executor_backend": "a replica's workers are its own child processes",
+    "trust_remote_code": "code that comes with a model is never run",
+    **dict.fromkeys(("tokenizer", "skip_tokenizer_init", "generation_config"), "preprocess sees to that"),
+    **dict.fromkeys(("scheduler_cls", "ec_transfer_config", "stream_interval"), "Endstop needs it for itself"),
+}
+_NO_DRAFT_MODEL = (None, "ngram", "[ngram]", "ngram_gpu", "suffix")
+
 
 class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
@@ -32,9 +49,22 @@ class Autoscaling(_Section):
 
 
 class EngineArgs(_Section):
+    """The native engine's keys. Any other is for vLLM, which has defaults of its own for the first two."""
+
+    model_config = ConfigDict(extra="allow")
+
     max_num_batched_tokens: Count = 256
     max_num_seqs: Count = 64
     fused: bool = True
+    pipeline_parallel_size: Count = 1
+    speculative_config: dict[str, Any] | None = None
+
+    @model_validator(mode="after")
+    def _check_reserved(self) -> Self:
+        for key in self.model_extra or ():
+            if key in _RESERVED_ARGS:
+                raise ValueError(f"{key} is not passed to vLLM; {_RESERVED_ARGS[key]}")
+        return self
 
 
 class ModelConfig(_Section):
@@ -42,7 +72,7 @@ class ModelConfig(_Section):
     name: str = ""  # the id, unless given
     revision: str | None = None
     task: Literal["auto", "generate"] = "auto"
-    engine: Literal["auto", "native"] = "auto"
+    engine: Literal["auto", "native", "vllm"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     prefix_cache: bool = True
@@ -51,8 +81,9 @@ class ModelConfig(_Section):
     max_model_len: Count | None = None
     chat_template: str | None = None
     threads: CountOrAuto = "auto"
-    gpus: Annotated[float, Field(gt=0, le=1)] | None = None
-    tensor_parallel_size: Literal[1] = 1
+    gpus: Annotated[float, Field(ge=0.01, allow_inf_nan=False)] | None = None
+    accelerator_type: Annotated[str, Field(min_length=1)] | None = None
+    tensor_parallel_size: Count = 1
     engine_args: EngineArgs = EngineArgs()
     autoscaling: Autoscaling = Autoscaling()
 
@@ -65,9 +96,54 @@ class ModelConfig(_Section):
 
     @model_validator(mode="after")
     def _check_device(self) -> Self:
-        if self.gpus and self.device == "cpu":
-            raise ValueError(f"gpus is {self.gpus}, but device is cpu")
+        for key in ("gpus", "accelerator_type"):
+            if (value := getattr(self, key)) and self.device == "cpu":
+                raise ValueError(f"{key} is {value}, but device is cpu")
+        if self.gpus and self.gpus != self.num_workers and max(self.gpus, self.num_workers) > 1:
+            raise ValueError(
+                f"gpus is {self.gpus:g}, but the model is split over {self.num_workers}. "
+                "Set tensor_parallel_size to the number of GPUs for each replica, and leave gpus out"
+            )
         return self
+
+    @model_validator(mode="after")
+    def _check_engine(self) -> Self:
+        is_native = self.engine == "native" or (self.engine == "auto" and self.device == "cpu")
+        if is_native and (need := self.need_for_vllm):
+            raise ValueError(f"the native engine does not know {need}. Check its spelling, or set engine to vllm")
+        return self
+
+    @property
+    def num_workers(self) -> int:
+        """The GPUs that one replica's model is split over."""
+        return self.tensor_parallel_size * self.engine_args.pipeline_parallel_size
+
+    @property
+    def needs_gpu(self) -> bool:
+        """Whether a replica asks Ray for one even if the cluster has none yet."""
+        implies_gpu = self.gpus or self.accelerator_type or self.engine == "vllm" or self.num_workers > 1
+        return self.device == "cuda" or (self.device == "auto" and bool(implies_gpu))
+
+    @property
+    def vllm_args(self) -> dict[str, Any]:
+        return self.engine_args.model_dump(exclude_unset=True, exclude={"fused"})
+
+    @property
+    def need_for_vllm(self) -> str | None:
+        """The first setting that the native engine cannot honour."""
+        needs = ["engine: vllm"] * (self.engine == "vllm") + ["tensor_parallel_size"] * (self.tensor_parallel_size > 1)
+        needs += [
+            f"engine_args.{key}" for key in self.vllm_args if key not in ("max_num_batched_tokens", "max_num_seqs")
+        ]
+        return next(iter(needs), None)
+
+    @property
+    def draft(self) -> Checkpoint | None:
+        """The model that speculates for this one."""
+        speculation = self.engine_args.speculative_config or {}
+        if speculation.get("model") in _NO_DRAFT_MODEL:
+            return None
+        return Checkpoint(str(speculation["model"]), speculation.get("revision"), needs_tokenizer=False)
 
     @property
     def checkpoint(self) -> Checkpoint:

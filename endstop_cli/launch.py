@@ -35,7 +35,8 @@ def launch(config: ServeConfig) -> None:
         config.check_overrides(server)
         _check_address(*config.address)
         for model in server.models:
-            model.checkpoint.weights_folder()
+            for checkpoint in filter(None, (model.checkpoint, model.draft)):
+                checkpoint.weights_folder()
         path = home / "serve_config.yaml"
         path.write_text(yaml.safe_dump(config.document))
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -72,7 +73,7 @@ def _run(path: Path, config: ServeConfig, server: ServerConfig) -> None:
         ray.init(address="local", namespace="serve", include_dashboard=False, logging_level=logging.WARNING)
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has put in a handler of its own
         core += (child for child in psutil.Process().children() if child.name() in ("gcs_server", "raylet"))
-        _check_gpus(server, ray.cluster_resources().get("GPU", 0))
+        _check_gpus(server, ray.cluster_resources())
         cli.main(["run", "--non-blocking", str(path)], standalone_mode=False)
         _wait_until_running(config.application_name)
         host, port = config.address
@@ -97,16 +98,22 @@ def _are_alive(processes: list[psutil.Process]) -> bool:
         return False
 
 
-def _check_gpus(server: ServerConfig, num_gpus: float) -> None:
+def _check_gpus(server: ServerConfig, resources: dict[str, float]) -> None:
     """This cluster will never grow, so Ray would wait for a missing GPU for ever."""
-    from graphs.placement import place_models
+    from graphs.placement import ACCELERATOR_PREFIX, place_models
 
+    num_gpus = resources.get("GPU", 0)
     wanted = sum(each.gpus * max(1, each.min_replicas) for each in place_models(server.models, num_gpus).values())
     if round(wanted, 4) > num_gpus:
         raise ConfigError(
-            f"The models need {wanted:g} GPU(s) for device: cuda or gpus, but this machine has {num_gpus:g}. "
-            "Set device to cpu or auto, or lower gpus."
+            f"The models need {wanted:g} GPU(s), but this machine has {num_gpus:g}. Lower gpus, tensor_parallel_size "
+            "or min_replicas. To use none, leave out gpus and accelerator_type, and set device and engine to auto."
         )
+    kinds = [name.removeprefix(ACCELERATOR_PREFIX) for name in resources if name.startswith(ACCELERATOR_PREFIX)]
+    for model in server.models:
+        if model.accelerator_type and model.accelerator_type not in kinds:
+            found = ", ".join(kinds) or "of no type that Ray knows"
+            raise ConfigError(f"accelerator_type is {model.accelerator_type}, but this machine's GPUs are {found}.")
 
 
 def _wait_until_running(name: str) -> None:

@@ -11,7 +11,7 @@ import yaml
 
 from endstop.config import ServerConfig, parse_config
 from endstop.errors import ConfigError
-from endstop.models.checkpoint import Checkpoint, local_path
+from endstop.models.checkpoint import local_path
 
 _IMPORT_PATH = "graphs.server:build"
 
@@ -92,9 +92,11 @@ class ServeConfig:
         config = parse_config(self._args)
         self._args["cache_dir"] = str(config.cache_path)
         self._args["models"] = self.validated_models()
-        for model in self._args["models"]:
-            if Checkpoint(model["id"]).is_local:
-                model["id"] = str(Checkpoint(model["id"]).metadata_folder())
+        for model, parsed in zip(self._args["models"], config.models, strict=True):
+            if parsed.checkpoint.is_local:
+                model["id"] = str(parsed.checkpoint.metadata_folder())
+            if parsed.draft and parsed.draft.is_local:
+                model["engine_args"]["speculative_config"]["model"] = str(parsed.draft.metadata_folder())
             if (template := model.get("chat_template")) and "{" not in template:
                 model["chat_template"] = str(local_path(template))
         if sys.platform != "linux":

@@ -52,7 +52,12 @@ def _model_deployment(model: ModelConfig, config: ServerConfig, placement: Place
                 "target_ongoing_requests": model.engine_args.max_num_seqs,
             }
         }
-    return _deployment(Model, model.deployment_name, config, {"num_gpus": placement.gpus}, **scaling)
+    actor: dict[str, Any] = {"num_gpus": placement.gpus}
+    if placement.accelerator_type:
+        actor["accelerator_type"] = placement.accelerator_type
+    if placement.bundles:
+        scaling |= {"placement_group_bundles": placement.bundles, "placement_group_strategy": "STRICT_PACK"}
+    return _deployment(Model, model.deployment_name, config, actor, **scaling)
 
 
 def _deployment(cls: Any, name: str, config: ServerConfig, actor: dict[str, Any] | None = None, **options: Any) -> Any:

@@ -1,3 +1,5 @@
+from importlib.util import find_spec
+
 import pytest
 import torch
 import transformers
@@ -16,6 +18,8 @@ transformers.logging.disable_progress_bar()
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("vllm") and not find_spec("vllm"):
+        pytest.skip("needs vLLM: run `make test-vllm`")
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,14 @@
 from collections.abc import Collection
 
 from endstop.errors import RequestError
+from endstop.messages import GenerationRequest
+
+
+def check_request(request: GenerationRequest, max_length: int, vocabulary_size: int) -> None:
+    check_length(len(request.prompt_ids), request.sampling.max_tokens, max_length)
+    check_token_ids(request.prompt_ids + request.output_ids, vocabulary_size, "prompt")
+    if not request.prompt_ids:
+        raise RequestError("The prompt has no tokens.", "prompt")
 
 
 def check_length(

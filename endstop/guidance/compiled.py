@@ -1,5 +1,6 @@
 """A constraint once it is compiled, and the guides that are made from it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Self
@@ -17,7 +18,9 @@ from endstop.guidance.prefix import Prefix
 from endstop.guidance.schema.plan import Plan
 from endstop.guidance.spelling import Speller, Spelling
 from endstop.guidance.witness import Step, WitnessGuide
-from endstop.messages import Constraint
+from endstop.messages import Constraint, GenerationRequest
+
+MAX_LIVE_CONSTRAINTS = 256  # whose `Guides` a model replica keeps
 
 
 @dataclass
@@ -64,6 +67,12 @@ class Guides:
         else:
             prefix = Plan.load(compiled.plan).start() if compiled.plan else pattern_start(constraint)
             self._start = lambda: prefix
+
+    def for_request(self, request: GenerationRequest) -> Guide:
+        """Caught up with the request's tokens so far."""
+        guide = self.new(request.sampling.max_tokens if request.closes_within_budget else math.inf)
+        guide.replay(request.output_ids)
+        return guide
 
     def new(self, budget: float, keeps_room: bool = True) -> Guide:
         if self._table:

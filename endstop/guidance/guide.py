@@ -1,8 +1,9 @@
 """What an engine asks of a constraint. It needs nothing installed but numpy."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -74,6 +75,12 @@ class Guide(ABC):
                 self._spend()
             else:
                 raise ValueError(f"The token {token_id} does not continue the constraint.")
+
+    def fork(self) -> Self:
+        """Another at the same position, with which to try tokens out. Dropping it is the way to roll back."""
+        other = copy.copy(self)
+        other._closed_at = dict(self._closed_at)
+        return other
 
     def pop_closed_at(self) -> tuple[str, ...]:
         """The JSON pointers of the values that were cut or filled in since the last call."""

@@ -11,13 +11,13 @@ from endstop.guidance.compiler import compile_constraint
 from endstop.messages import Constraint
 from endstop.models.checkpoint import Checkpoint
 from endstop.models.recipes import VocabularyRecipe
-from endstop.registry.recipe import Builder, Recipe
+from endstop.registry.recipe import Builder, Recipe, T
 from endstop.registry.workers import LimitError
 from endstop.text.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
-class ConstraintRecipe(Recipe[Compiled]):
+class _ConstraintEntry(Recipe[T]):
     kind = "grammar"
     constraint: Constraint
     vocabulary_digest: str | None  # None where every model can share the entry
@@ -39,8 +39,17 @@ class ConstraintRecipe(Recipe[Compiled]):
         except LimitError as error:
             raise bad_constraint(f"Compiling the {self.constraint.kind} was stopped: {error} Simplify it.") from None
 
+
+class ConstraintRecipe(_ConstraintEntry[Compiled]):
     def load(self, data: bytes) -> Compiled:
         return Compiled.load(data)
+
+
+class PackedConstraintRecipe(_ConstraintEntry[bytes]):
+    """The same entry, for a process that only passes it on."""
+
+    def load(self, data: bytes) -> bytes:
+        return data
 
 
 @cache

@@ -6,7 +6,7 @@ never stuck. The check runs at every token, because one token can open a large r
 
 import os
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from endstop.errors import bad_constraint
 from endstop.guidance.guide import Guide, Mask
@@ -62,6 +62,12 @@ class WitnessGuide(Guide):
 
     def allows(self, token_id: int) -> bool:
         return not self._refusals and bool(self._lexicon.content[token_id]) and self._matcher.allows(token_id)
+
+    def fork(self) -> Self:
+        other = super().fork()
+        other._matcher, other._refusals = self._matcher.fresh(), list(self._refusals)
+        other._mask = None if self._mask is None else self._mask.copy()
+        return other
 
     @property
     def _is_final(self) -> bool:

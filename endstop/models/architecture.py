@@ -27,6 +27,7 @@ class Architecture:
     is_llama_family: bool  # and with nothing that the fused kernels lack
     sampling_defaults: dict[str, Any]
     commit: str | None = None  # on the hub
+    draft_commit: str | None = None
 
     def limit_context(self, max_model_len: int | None) -> int:
         if max_model_len is not None and max_model_len > self.context_length:

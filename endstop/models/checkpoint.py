@@ -19,6 +19,7 @@ class Checkpoint:
 
     id: str
     revision: str | None = None
+    needs_tokenizer: bool = True  # a draft model uses its target's
 
     @property
     def is_local(self) -> bool:
@@ -26,8 +27,8 @@ class Checkpoint:
 
     def metadata_folder(self) -> Path:
         """Holds at least the configs and the tokenizer."""
-        folder = self._fetch(_METADATA, _has_metadata)
-        if not _has_metadata(folder):
+        folder = self._fetch(_METADATA, self._has_metadata)
+        if not self._has_metadata(folder):
             missing = "tokenizer" if (folder / "config.json").exists() else "config.json"
             raise ConfigError(
                 f"The model {self.id} has no {missing}. Endstop serves checkpoints that transformers saved."
@@ -52,6 +53,10 @@ class Checkpoint:
         folder = self.metadata_folder()
         paths = {path for pattern in _METADATA for path in folder.glob(pattern)}
         return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in paths}
+
+    def _has_metadata(self, folder: Path) -> bool:
+        has_tokenizer = any(any(folder.glob(pattern)) for pattern in _TOKENIZERS)
+        return (folder / "config.json").exists() and (has_tokenizer or not self.needs_tokenizer)
 
     def _fetch(self, patterns: list[str], is_enough: Callable[[Path], bool]) -> Path:
         if self.is_local:
@@ -88,10 +93,6 @@ def local_path(setting: str) -> Path:
         return Path(setting).expanduser().absolute()
     except RuntimeError:
         raise ConfigError(f"Cannot find the home folder that {setting} starts with.") from None
-
-
-def _has_metadata(folder: Path) -> bool:
-    return (folder / "config.json").exists() and any(any(folder.glob(pattern)) for pattern in _TOKENIZERS)
 
 
 def _has_weights(folder: Path) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgpack
 
+from endstop.config import ModelConfig
 from endstop.models.architecture import Architecture, resolve_architecture
 from endstop.models.checkpoint import Checkpoint
 from endstop.registry.recipe import Recipe, Resolver, T
@@ -30,13 +31,15 @@ def _sources(checkpoint: Checkpoint) -> dict[str, object]:
 class ArchitectureRecipe(Recipe[Architecture]):
     kind = "architecture"
     checkpoint: Checkpoint
+    draft: Checkpoint | None = None
 
     def inputs(self) -> object:
-        return _sources(self.checkpoint) | {"commit": self.checkpoint.commit()}
+        return [_sources(each) | {"commit": each.commit()} for each in (self.checkpoint, self.draft) if each]
 
     async def build(self, registry: Resolver) -> bytes:
         architecture = await _read(resolve_architecture, self.checkpoint)
-        return bytes(msgpack.packb(asdict(replace(architecture, commit=self.checkpoint.commit()))))
+        commits = {"commit": self.checkpoint.commit(), "draft_commit": self.draft and self.draft.commit()}
+        return bytes(msgpack.packb(asdict(architecture) | commits))
 
     def load(self, data: bytes) -> Architecture:
         return Architecture(**msgpack.unpackb(data))
@@ -59,8 +62,21 @@ class VocabularyRecipe(Recipe[Vocabulary]):
         return Vocabulary(**fields | {name: frozenset(fields[name]) for name in ("special_ids", "end_ids")})
 
 
-async def model_facts(registry: Resolver, checkpoint: Checkpoint) -> tuple[Checkpoint, Architecture, Vocabulary]:
-    """The checkpoint comes back pinned to the commit that the registry saw, so that every node loads the same one."""
-    architecture = await registry.get(ArchitectureRecipe(checkpoint))
-    vocabulary = await registry.get(VocabularyRecipe(checkpoint))
-    return replace(checkpoint, revision=architecture.commit), architecture, vocabulary
+@dataclass(frozen=True)
+class ModelFacts:
+    """The checkpoints are pinned to the commits that the registry saw, so that every node loads the same ones."""
+
+    checkpoint: Checkpoint
+    draft: Checkpoint | None
+    architecture: Architecture
+    vocabulary: Vocabulary
+
+
+async def model_facts(registry: Resolver, config: ModelConfig) -> ModelFacts:
+    architecture = await registry.get(ArchitectureRecipe(config.checkpoint, config.draft))
+    return ModelFacts(
+        checkpoint=replace(config.checkpoint, revision=architecture.commit),
+        draft=config.draft and replace(config.draft, revision=architecture.draft_commit),
+        architecture=architecture,
+        vocabulary=await registry.get(VocabularyRecipe(config.checkpoint)),
+    )

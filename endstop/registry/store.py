@@ -18,7 +18,7 @@ _DISK_BYTES = 2 << 30
 
 
 def entry_key(recipe: Recipe[Any]) -> str:
-    description = json.dumps([type(recipe).__name__, recipe.version, recipe.inputs()], sort_keys=True)
+    description = json.dumps([recipe.version, recipe.inputs()], sort_keys=True)
     return f"{recipe.kind}-{hashlib.sha256(description.encode()).hexdigest()}"
 
 

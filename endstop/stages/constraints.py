@@ -1,10 +1,9 @@
 """A constraint's way from the registry to a request: admitted by preprocess, and made a guide by a model replica."""
 
 import asyncio
-import math
 
 from endstop.errors import BudgetError, RequestError
-from endstop.guidance.compiled import Guides
+from endstop.guidance.compiled import MAX_LIVE_CONSTRAINTS, Guides
 from endstop.guidance.guide import Guide
 from endstop.guidance.lexicon import Lexicon
 from endstop.guidance.recipes import ConstraintRecipe
@@ -15,8 +14,6 @@ from endstop.registry.once import OnceCache
 from endstop.registry.recipe import Resolver
 from endstop.text.encoder import content_encoder
 from endstop.text.vocabulary import Vocabulary
-
-_MAX_CONSTRAINTS = 256  # whose matchers a model replica keeps
 
 
 class Admission:
@@ -58,17 +55,16 @@ class GuideSource:
         self._registry = registry
         self._checkpoint, self._vocabulary = checkpoint, vocabulary
         self._lexicon = Lexicon(vocabulary, content_encoder(checkpoint.metadata_folder()))
-        self._guides: OnceCache[Guides] = OnceCache(_MAX_CONSTRAINTS)
+        self._guides: OnceCache[Guides] = OnceCache(MAX_LIVE_CONSTRAINTS)
 
     async def guide(self, request: GenerationRequest) -> Guide | None:
         """Caught up with the request's tokens so far."""
         if (constraint := request.constraint) is None:
             return None
         guides = await self._guides.get(constraint, lambda: self._load(constraint))
-        guide = guides.new(request.sampling.max_tokens if request.closes_within_budget else math.inf)
-        if request.output_ids:
-            await asyncio.to_thread(guide.replay, request.output_ids)
-        return guide
+        return (
+            await asyncio.to_thread(guides.for_request, request) if request.output_ids else guides.for_request(request)
+        )
 
     async def _load(self, constraint: Constraint) -> Guides:
         compiled = await self._registry.get(ConstraintRecipe.of(constraint, self._checkpoint, self._vocabulary))

@@ -1,13 +1,18 @@
-"""Starts the engine that a model's config asks for."""
+"""Starts the engine that a model's config asks for. Only model replicas pay for importing one."""
 
 import asyncio
+import logging
 from dataclasses import dataclass
 
 from endstop.config import ModelConfig
+from endstop.engines.choice import choose_engine, is_vllm_installed
 from endstop.engines.protocol import Engine
-from endstop.models.recipes import model_facts
+from endstop.guidance.recipes import PackedConstraintRecipe
+from endstop.models.recipes import ModelFacts, model_facts
 from endstop.registry.recipe import Resolver
 from endstop.stages.constraints import GuideSource
+
+logger = logging.getLogger(__name__)
 
 _HOST_POOL_SHARE = 0.25
 
@@ -22,11 +27,17 @@ class Allotment:
 
 
 async def start_engine(config: ModelConfig, registry: Resolver, allotment: Allotment) -> Engine:
-    from endstop.engines.native.loader import NativeOptions, load_engine  # only model replicas pay for torch
+    choice = choose_engine(config, has_gpu=allotment.gpus > 0, has_vllm=is_vllm_installed())
+    logger.info("%s gets the %s engine, because %s.", config.name, choice.engine, choice.reason)
+    start = _start_vllm if choice.engine == "vllm" else _start_native
+    return await asyncio.to_thread(start, config, await model_facts(registry, config), registry, allotment)
 
-    checkpoint, architecture, vocabulary = await model_facts(registry, config.checkpoint)
+
+def _start_native(config: ModelConfig, facts: ModelFacts, registry: Resolver, allotment: Allotment) -> Engine:
+    from endstop.engines.native.loader import NativeOptions, load_engine
+
     options = NativeOptions(
-        device=config.device if allotment.gpus or config.device == "cuda" else "cpu",
+        device="cuda" if config.needs_gpu else "auto" if allotment.gpus else "cpu",
         dtype=config.dtype,
         threads=allotment.cores if config.threads == "auto" else config.threads,
         prefix_cache=config.prefix_cache,
@@ -35,9 +46,22 @@ async def start_engine(config: ModelConfig, registry: Resolver, allotment: Allot
         host_pool_bytes=int(_HOST_POOL_SHARE * allotment.memory_bytes),
         gpu_share=allotment.gpus,
         max_model_len=config.max_model_len,
-        **config.engine_args.model_dump(),
+        **config.engine_args.model_dump(exclude_unset=True),
     )
-    guides = await asyncio.to_thread(GuideSource, registry, checkpoint, vocabulary)
-    return await asyncio.to_thread(
-        lambda: load_engine(checkpoint.weights_folder(), architecture, vocabulary.size, options, guides.guide)
+    guides = GuideSource(registry, facts.checkpoint, facts.vocabulary)
+    folder = facts.checkpoint.weights_folder()
+    return load_engine(folder, facts.architecture, facts.vocabulary.size, options, guides.guide)
+
+
+def _start_vllm(config: ModelConfig, facts: ModelFacts, registry: Resolver, allotment: Allotment) -> Engine:
+    from endstop.engines.vllm.loader import load_backend
+
+    backend = load_backend(config, facts, allotment.gpus)  # before vLLM is imported, for the sake of its checks
+
+    from endstop.engines.vllm.engine import VllmEngine
+
+    return VllmEngine(
+        backend,
+        facts.vocabulary.size,
+        lambda constraint: registry.get(PackedConstraintRecipe.of(constraint, facts.checkpoint, facts.vocabulary)),
     )

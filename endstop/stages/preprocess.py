@@ -96,7 +96,8 @@ class Preprocessor:
 
 
 async def _load_model(config: ModelConfig, registry: Resolver) -> _Model:
-    checkpoint, architecture, vocabulary = await model_facts(registry, config.checkpoint)
+    facts = await model_facts(registry, config)
+    checkpoint, architecture, vocabulary = facts.checkpoint, facts.architecture, facts.vocabulary
     encoder = await asyncio.to_thread(lambda: PromptEncoder(checkpoint.metadata_folder(), config.chat_template))
     builder = PromptBuilder(config.name, architecture, vocabulary, encoder)
     admission = await asyncio.to_thread(Admission, registry, checkpoint, vocabulary)

@@ -1,7 +1,5 @@
 """One real graph, started as a user would start it, for every test in this folder."""
 
-import time
-
 import httpx
 import openai
 import pytest
@@ -10,6 +8,7 @@ import yaml
 from benchmarks.server import SMALL_MODEL, endstop_serve
 from endstop_cli.serve_config import ServeConfig
 from tests.tiny import save_checkpoint, tiny_model
+from tests.waiting import eventually
 
 
 @pytest.fixture(scope="session")
@@ -51,29 +50,12 @@ def http(server):
 
 
 @pytest.fixture(scope="session")
-def eventually():
-    def poll(read, timeout_s=90):
-        deadline = time.monotonic() + timeout_s
-        while time.monotonic() < deadline:
-            try:
-                if value := read():
-                    return value
-            except (httpx.HTTPError, KeyError, StopIteration, ValueError):  # the graph is mending itself
-                pass
-            time.sleep(0.05)
-        raise AssertionError("The condition never came true.")
-
-    return poll
-
-
-@pytest.fixture(scope="session")
 def replica(server):
-    """The entry in /stats of a model, or of another role."""
-    return lambda name: next(each for each in server.stats()["replicas"] if each.get("model", each["role"]) == name)
+    return server.replica
 
 
 @pytest.fixture(scope="session")
-def when_idle(replica, eventually):
+def when_idle(replica):
     def idle(name):
         stats = replica(name)
         return stats["running"] + stats["waiting"] == 0 and stats

@@ -8,6 +8,7 @@ import pydantic
 import pytest
 
 from tests.end_to_end.test_bad_input import error_of
+from tests.waiting import eventually
 
 STRING = {"type": "string"}
 REVIEW = {
@@ -220,7 +221,7 @@ def test_racing_requests_share_one_build_and_warm_ones_ask_for_nothing(ask, serv
     assert counts_after_a_burst() == cold
 
 
-def test_a_huge_schema_is_stopped_and_holds_up_nobody(ask, replica, eventually):
+def test_a_huge_schema_is_stopped_and_holds_up_nobody(ask, replica):
     # Which of these levels apply to a value depends on its path, so there are 2^22 combinations of them.
     levels = {f"d{i}": {"properties": dict.fromkeys("ab", {"$ref": f"#/$defs/d{i + 1}"})} for i in range(22)}  # noqa: RUF024
     huge = {"$defs": levels | {"d22": {"minLength": 1}}}

@@ -6,6 +6,8 @@ import jsonschema
 import psutil
 import pytest
 
+from tests.waiting import eventually
+
 ENDLESS = {"model": "small", "prompt": "Once upon a time", "max_tokens": 8000, "ignore_eos": True, "n": 2}
 
 
@@ -21,7 +23,7 @@ def open_request(http, body):
 
 @pytest.mark.parametrize("n", [1, 2])
 @pytest.mark.parametrize("stream", [False, True])
-def test_closing_the_socket_stops_generation(http, replica, eventually, when_idle, stream, n):
+def test_closing_the_socket_stops_generation(http, replica, when_idle, stream, n):
     with open_request(http, ENDLESS | {"stream": stream, "n": n}):
         at_close = eventually(lambda: (stats := replica("small"))["running"] == n and stats)
     after = when_idle("small")
@@ -30,7 +32,7 @@ def test_closing_the_socket_stops_generation(http, replica, eventually, when_idl
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_killing_the_ingress_frees_its_pages(http, replica, eventually, when_idle, stream):
+def test_killing_the_ingress_frees_its_pages(http, replica, when_idle, stream):
     with open_request(http, ENDLESS | {"stream": stream}):
         eventually(lambda: replica("small")["running"] == 2)
         before = replica("small")
@@ -41,7 +43,7 @@ def test_killing_the_ingress_frees_its_pages(http, replica, eventually, when_idl
 
 
 @pytest.mark.parametrize("victim", ["postprocess", "small"])
-def test_a_stream_outlives_a_replica(client, http, replica, eventually, victim):
+def test_a_stream_outlives_a_replica(client, http, replica, victim):
     options = {
         "model": "small",
         "prompt": "Dear diary,",
@@ -58,7 +60,7 @@ def test_a_stream_outlives_a_replica(client, http, replica, eventually, victim):
     assert eventually(lambda: http.get("/health").status_code == 200)
 
 
-def test_a_guided_stream_outlives_its_model_replica(client, http, replica, eventually):
+def test_a_guided_stream_outlives_its_model_replica(client, http, replica):
     schema = {"type": "array", "items": {"type": "string", "minLength": 20}, "minItems": 8}
     options = {
         "model": "small",

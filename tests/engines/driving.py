@@ -7,6 +7,8 @@ from endstop.engines.native.loader import NativeOptions, load_engine
 from endstop.messages import GenerationRequest, SamplingParams, TokenChunk
 from endstop.models.architecture import resolve_architecture
 
+VLLM_ARGS = {"enforce_eager": True, "kv_cache_memory_bytes": 1 << 28}  # no compiling, and no profiling run
+
 
 def open_engine(folder, vocabulary_size=330, **options):
     options = NativeOptions(**{"device": "cpu", "threads": 2, "kv_cache_tokens": 512} | options)

@@ -16,6 +16,13 @@ from graphs.placement import place_models
         ([{"device": "cpu"}, {}], 2, [(0, 1), (1, 2)]),
         ([{}, {}, {}], 1, [(0.33, 1)] * 3),
         ([{"gpus": 0.5}], 2, [(0.5, 4)]),
+        ([{"engine": "vllm"}], 0, [(1, 1)]),
+        ([{"engine": "vllm", "device": "cpu"}], 2, [(0, 1)]),
+        ([{"accelerator_type": "L4"}], 0, [(1, 1)]),
+        ([{"tensor_parallel_size": 2}], 0, [(2, 1)]),
+        ([{"tensor_parallel_size": 2, "gpus": 4, "engine_args": {"pipeline_parallel_size": 2}}], 9, [(4, 2)]),
+        ([{"tensor_parallel_size": 2}, {}, {}], 3, [(2, 1), (0.5, 2), (0.5, 2)]),
+        ([{"gpus": 0.8}, {}], 1, [(0.8, 1), (0.2, 2)]),
         ([{"autoscaling": {"min_replicas": 3}}], 0, [(0, 3)]),
     ],
 )

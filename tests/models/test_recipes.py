@@ -4,6 +4,7 @@ import shutil
 import pytest
 import transformers
 
+from endstop.config import ModelConfig
 from endstop.errors import ConfigError
 from endstop.models.architecture import resolve_architecture
 from endstop.models.checkpoint import Checkpoint
@@ -23,7 +24,8 @@ def edit(path, **changes):
 async def test_facts_come_back_from_disk_unchanged(tiny_folder, tiny_vocabulary, tmp_path):
     for expected in ({"builds": 1, "hits": 0, "disk_hits": 0}, {"builds": 0, "hits": 0, "disk_hits": 1}):
         store = RegistryStore(tmp_path)
-        _, architecture, vocabulary = await model_facts(store.client, Checkpoint(str(tiny_folder)))
+        facts = await model_facts(store.client, ModelConfig(id=str(tiny_folder)))
+        architecture, vocabulary = facts.architecture, facts.vocabulary
         assert (architecture, vocabulary) == (resolve_architecture(tiny_folder), tiny_vocabulary)
         assert store.counts()["architecture"] == store.counts()["vocabulary"] == expected
 
@@ -35,6 +37,18 @@ def test_the_key_follows_the_content_and_not_the_place(tiny_folder, folder):
     assert key(folder) == key(tiny_folder)
     edit(folder / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 10001.0})
     assert key(folder) != key(tiny_folder)
+
+
+def test_a_drafts_config_is_part_of_the_key(tiny_folder, folder):
+    def key(**speculation):
+        config = ModelConfig(id=str(tiny_folder), engine_args={"speculative_config": speculation})
+        return entry_key(ArchitectureRecipe(config.checkpoint, config.draft))
+
+    (folder / "tokenizer.json").unlink()  # an EAGLE head has none
+    first = key(model=str(folder))
+    edit(folder / "config.json", draft_vocab_size=100)
+    assert len({key(), first, key(model=str(folder))}) == 3
+    assert key(method="ngram", model="[ngram]") == key()
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import threading
 from collections.abc import AsyncGenerator
 from queue import SimpleQueue
 
-from endstop.engines.limits import check_length, check_token_ids
+from endstop.engines.limits import check_request
 from endstop.engines.mailbox import Mailbox
 from endstop.engines.native.core import EngineCore, is_last
 from endstop.engines.native.generation import Generation
@@ -36,10 +36,7 @@ class NativeEngine:
 
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[TokenChunk, None]:
         self.check_health()
-        check_length(len(request.prompt_ids), request.sampling.max_tokens, self.max_length)
-        check_token_ids(request.prompt_ids + request.output_ids, self._vocabulary_size, "prompt")
-        if not request.prompt_ids:
-            raise RequestError("The prompt has no tokens.", "prompt")
+        check_request(request, self.max_length, self._vocabulary_size)
         guide = await self._find_guide(request) if self._find_guide else None
         if request.constraint and not guide:
             raise RequestError("This engine was loaded without guidance, so it cannot enforce a constraint.")

@@ -110,9 +110,11 @@ def _load_model(folder: Path, architecture: Architecture, dtype: str) -> Any:
 def _choose_device(requested: str) -> torch.device:
     if requested == "cuda" and not torch.cuda.is_available():
         raise ConfigError(
-            f"device is cuda, but torch {torch.__version__} finds no CUDA device here. "
+            f"The model needs a GPU, but torch {torch.__version__} finds no CUDA device here. "
             "Install a CUDA build of torch on a machine with a GPU, or set device to cpu."
         )
+    if requested == "auto" and not torch.cuda.is_available():
+        logger.warning("torch %s finds no CUDA device, so the model runs on the CPU.", torch.__version__)
     return torch.device("cuda" if requested != "cpu" and torch.cuda.is_available() else "cpu")
 
 

@@ -104,5 +104,5 @@ def test_a_checkpoint_that_lacks_weights_is_refused(tmp_path):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
 def test_an_explicit_cuda_never_falls_back(tiny_folder):
-    with pytest.raises(ConfigError, match="device is cuda"):
+    with pytest.raises(ConfigError, match="needs a GPU, but torch"):
         open_engine(tiny_folder, device="cuda")

@@ -1,0 +1,43 @@
+"""A model's config, in vLLM's terms."""
+
+from pathlib import Path
+from typing import Any
+
+from endstop.config import ModelConfig
+from endstop.models.architecture import Architecture
+
+_GPU_MEMORY_SHARE = 0.9  # of the replica's share of each GPU
+_FIT_TO_MEMORY = -1  # the model's context, or as much of it as the KV pool holds
+
+
+def vllm_arguments(
+    config: ModelConfig, architecture: Architecture, folder: Path, draft_folder: Path | None, gpus: float
+) -> dict[str, Any]:
+    """The keywords for `AsyncEngineArgs`."""
+    context = architecture.limit_context(config.max_model_len)
+    arguments: dict[str, Any] = {
+        "model": str(folder),
+        "served_model_name": config.name,
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",  # preprocess has applied the model's defaults
+        "dtype": config.dtype,
+        "max_model_len": config.max_model_len or _FIT_TO_MEMORY,
+        "enable_prefix_caching": None if config.prefix_cache else False,  # None: on, where the model allows it
+        "tensor_parallel_size": config.tensor_parallel_size,
+    }
+    if config.num_workers > 1:  # inside a placement group vLLM would ask Ray for GPUs, but the replica holds them
+        arguments["distributed_executor_backend"] = "mp"
+    if gpus:
+        arguments["gpu_memory_utilization"] = _GPU_MEMORY_SHARE * min(1.0, gpus)
+    if "page_size" in config.model_fields_set or config.kv_cache_tokens != "auto":  # else the attention kernel's choice
+        arguments["block_size"] = config.page_size
+    if config.kv_cache_tokens != "auto":
+        arguments["num_gpu_blocks_override"] = -(-config.kv_cache_tokens // config.page_size) + 1  # one is never used
+        arguments["max_model_len"] = min(context, config.kv_cache_tokens)
+    arguments |= config.vllm_args
+    if draft_folder:
+        arguments["speculative_config"] = arguments["speculative_config"] | {
+            "model": str(draft_folder),
+            "revision": None,
+        }
+    return arguments

@@ -1,0 +1,79 @@
+"""Starts vLLM for a model's config, or says why it cannot be."""
+
+import dataclasses
+import difflib
+import logging
+import os
+import sys
+from importlib.metadata import version
+from typing import TYPE_CHECKING
+
+from endstop.config import ModelConfig
+from endstop.engines.vllm.arguments import vllm_arguments
+from endstop.errors import ConfigError
+from endstop.models.recipes import ModelFacts
+
+if TYPE_CHECKING:
+    from endstop.engines.vllm.internals import Backend
+
+logger = logging.getLogger(__name__)
+
+VERSION = "0.35.0"
+_QUIET = {
+    "VLLM_NO_USAGE_STATS": "1",
+    # A replica's workers share one machine. Unless told so, vLLM looks for its address by opening a route to 8.8.8.8.
+    "VLLM_HOST_IP": "127.0.0.1",
+    **({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}),
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # a replica has threads, so it must not fork
+}
+
+
+def load_backend(config: ModelConfig, facts: ModelFacts, gpus: float) -> "Backend":
+    if (found := version("vllm").partition("+")[0]) != VERSION:
+        raise ConfigError(
+            f"vLLM {found} is installed, but Endstop works inside vLLM {VERSION} alone. "
+            f"Run pip install vllm=={VERSION}, or set engine to native."
+        )
+    os.environ.update(_QUIET | dict(os.environ))
+    try:
+        from vllm import AsyncEngineArgs
+
+        from endstop.engines.vllm.internals import Backend, device_type
+    except Exception as error:
+        raise ConfigError(f"vLLM cannot be imported: {error!r}. Reinstall it, or set engine to native.") from error
+
+    _check_device(device_type(), wants_gpu=config.device != "cpu")
+    _check_keys(config, [field.name for field in dataclasses.fields(AsyncEngineArgs)])
+    folder = facts.checkpoint.weights_folder()
+    draft_folder = facts.draft.weights_folder() if facts.draft else None
+    arguments = vllm_arguments(config, facts.architecture, folder, draft_folder, gpus)
+    try:
+        backend = Backend(AsyncEngineArgs(**arguments), facts.vocabulary, folder)
+    except Exception as error:
+        cause = " ".join(str(error).split())
+        raise ConfigError(f"vLLM could not start {config.name}: {cause} (vLLM's own log lines say more.)") from error
+    stats = backend.stats()
+    logger.info(
+        "%s runs on %s, in vLLM %s with its %s scheduler. Its KV pool holds %d tokens.",
+        *(facts.architecture.class_name, stats.device, found, stats.path, stats.kv.total * stats.page_size),
+    )
+    return backend
+
+
+def _check_device(found: str, wants_gpu: bool) -> None:
+    if wants_gpu and found in ("", "cpu"):
+        raise ConfigError(
+            "vLLM finds no GPU on this node. Install the NVIDIA driver and a CUDA build of vLLM there, "
+            "or set engine to native and device to cpu."
+        )
+    if not wants_gpu and found != "cpu":
+        raise ConfigError(
+            "device is cpu, but this build of vLLM does not run on a CPU. Set engine to native, or device to cuda."
+        )
+
+
+def _check_keys(config: ModelConfig, known: list[str]) -> None:
+    for key in config.vllm_args:
+        if key not in known:
+            hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(key, known, n=1))
+            raise ConfigError(f"engine_args.{key} is not an argument of vLLM's.{hint}")

@@ -1,0 +1,48 @@
+# An AWS cluster whose head has no GPU, and whose GPU nodes come and go with the model replicas.
+# Build examples/gpu/Dockerfile, push it to your registry, and name it below. Then, from the repository's root:
+#   ray up examples/gpu/cluster.yaml
+#   ray exec examples/gpu/cluster.yaml 'serve deploy /etc/endstop/serve_config.yaml'
+cluster_name: endstop
+max_workers: 6
+idle_timeout_minutes: 10
+
+provider:
+  type: aws
+  region: us-west-2
+
+auth:
+  ssh_user: ubuntu
+
+docker:
+  image: endstop:0.1.0
+  container_name: endstop
+
+file_mounts:
+  /etc/endstop/serve_config.yaml: examples/gpu/serve_config.yaml
+
+setup_commands: []
+head_setup_commands:
+  - python3 -m pip install boto3  # for the autoscaler
+
+head_node_type: head
+available_node_types:
+  head:
+    resources: {}
+    node_config:
+      InstanceType: m7i.2xlarge
+      BlockDeviceMappings: &disk
+        - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 300}}
+  l4:
+    min_workers: 0
+    max_workers: 4
+    resources: {"GPU": 1, "accelerator_type:L4": 1}
+    node_config:
+      InstanceType: g6.2xlarge
+      BlockDeviceMappings: *disk
+  l40s:
+    min_workers: 0
+    max_workers: 2
+    resources: {"GPU": 4, "accelerator_type:L40S": 1}
+    node_config:
+      InstanceType: g6e.12xlarge
+      BlockDeviceMappings: *disk

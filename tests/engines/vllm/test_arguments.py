@@ -1,0 +1,70 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from endstop.config import ModelConfig
+from endstop.engines.vllm.arguments import vllm_arguments
+from endstop.engines.vllm.loader import load_backend
+from endstop.errors import ConfigError
+from endstop.models.recipes import model_facts
+from endstop.registry.store import RegistryStore
+
+
+@pytest.fixture
+async def facts(tiny_folder, tmp_path_factory):
+    registry = RegistryStore(tmp_path_factory.getbasetemp() / "arguments").client
+    return await model_facts(registry, ModelConfig(id=str(tiny_folder)))
+
+
+@pytest.mark.parametrize(
+    ("settings", "gpus", "expected"),
+    [
+        ({}, 1, {"gpu_memory_utilization": 0.9, "max_model_len": -1, "block_size": None}),
+        ({"gpus": 0.5}, 0.5, {"gpu_memory_utilization": 0.45}),
+        ({"tensor_parallel_size": 4}, 4, {"gpu_memory_utilization": 0.9, "distributed_executor_backend": "mp"}),
+        ({"kv_cache_tokens": 100}, 1, {"num_gpu_blocks_override": 8, "block_size": 16, "max_model_len": 100}),
+        ({"prefix_cache": False, "page_size": 64}, 1, {"enable_prefix_caching": False, "block_size": 64}),
+        (
+            {"engine_args": {"quantization": "fp8", "gpu_memory_utilization": 0.5, "fused": False}},
+            1,
+            {"quantization": "fp8", "gpu_memory_utilization": 0.5, "fused": None, "max_num_seqs": None},
+        ),
+    ],
+)
+def test_our_keys_in_vllms_terms(facts, settings, gpus, expected):
+    arguments = vllm_arguments(ModelConfig(id="a", **settings), facts.architecture, Path("target"), None, gpus)
+    assert {key: arguments.get(key) for key in expected} == expected
+
+
+def test_vllm_gets_the_draft_that_the_registry_saw(facts):
+    speculation = {"method": "eagle3", "model": "org/draft", "revision": "main", "num_speculative_tokens": 3}
+    config = ModelConfig(id="a", engine_args={"speculative_config": speculation})
+    arguments = vllm_arguments(config, facts.architecture, Path("target"), Path("pinned"), 1)
+    assert arguments["speculative_config"] == speculation | {"model": "pinned", "revision": None}
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"device": "cuda"}, "vLLM finds no GPU on this node. Install"),
+        ({"engine_args": {"quantisation": "fp8"}}, "engine_args.quantisation is not .* Did you mean quantization"),
+        ({"engine_args": {"quantization": "fp3"}}, "vLLM could not start a: .*fp3"),
+    ],
+)
+def test_what_vllm_cannot_do_is_said_plainly(facts, settings, message):
+    with pytest.raises(ConfigError, match=message):
+        load_backend(ModelConfig(id="a", engine="vllm", **{"device": "cpu"} | settings), facts, 0)
+
+
+@pytest.mark.vllm
+def test_the_published_wheel_is_not_let_loose_on_a_cpu():
+    code = (
+        "from endstop.config import ModelConfig; from endstop.engines.vllm.loader import load_backend;"
+        "load_backend(ModelConfig(id='a', engine='vllm', device='cpu'), None, 0)"
+    )
+    result = subprocess.run([sys.executable, "-c", code], env=os.environ | {"VLLM_ON_CPU": "0"}, capture_output=True)
+    assert b"this build of vLLM does not run on a CPU. Set engine to native" in result.stderr
