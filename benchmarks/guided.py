@@ -19,6 +19,7 @@ from benchmarks.server import SMALL_MODEL, endstop_serve
 
 _TOKENS = 64  # in a prompt, and the budget of a reply
 _STRING, _INTEGER, _BOOLEAN = {"type": "string"}, {"type": "integer"}, {"type": "boolean"}
+_YEARS = _INTEGER | {"minimum": 0, "maximum": 120}  # unbounded, a small model writes zeros until the budget ends
 
 
 def _record(**properties: Any) -> dict[str, Any]:
@@ -30,12 +31,12 @@ _PERSON = _record(name=_STRING | {"minLength": 2, "maxLength": 5}, age=_INTEGER)
 _EIGHT_FIELDS = _record(
     first_name=_STRING,
     last_name=_STRING,
-    age=_INTEGER,
+    age=_YEARS,
     occupation=_STRING,
     is_retired=_BOOLEAN,
     has_children=_BOOLEAN,
     marital_status={"enum": ["single", "married", "unknown"]},
-    years_of_experience=_INTEGER,
+    years_of_experience=_YEARS,
 )
 
 

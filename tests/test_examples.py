@@ -7,7 +7,7 @@ import pytest
 import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.serve.schema import ServeDeploySchema
-from ray.util import accelerators
+from ray.util.accelerators import accelerators
 
 from endstop.config import parse_config
 from endstop.engines.vllm.loader import VERSION

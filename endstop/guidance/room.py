@@ -30,8 +30,10 @@ class Room(NamedTuple):
 
 
 def _shares(wants: tuple[int, ...], num_tokens: float) -> tuple[int, ...]:
-    """Equal shares, but none larger than its want."""
-    level = max(wants, default=0)
-    while level and sum(min(want, level) for want in wants) > num_tokens:
-        level -= 1
-    return tuple(min(want, level) for want in wants)
+    """In proportion to the wants, and no larger. Rounding favours the later values: the first may be endless."""
+    shares: list[int] = []
+    wanted, left = sum(wants), int(max(0, min(num_tokens, sum(wants))))
+    for want in wants:
+        shares.append(want and left * want // wanted)
+        wanted, left = wanted - want, left - shares[-1]
+    return tuple(shares)
