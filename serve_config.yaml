@@ -24,3 +24,4 @@ applications:
       cache_dir: ~/.cache/endstop
       models:
         - id: HuggingFaceTB/SmolLM2-360M-Instruct
+        - id: sentence-transformers/all-MiniLM-L6-v2

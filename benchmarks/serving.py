@@ -10,7 +10,7 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import psutil
 import torch
@@ -75,7 +75,7 @@ async def _first_token(server: Server, model: str, folder: Path) -> None:
     allotment = Allotment(cores=psutil.cpu_count(logical=False) or 1, memory_bytes=4 << 30, gpus=0)
     engine = await start_engine(ModelConfig(id=model), RegistryStore(folder / "cache").client, allotment)
     pairs = [
-        ((await _http(server, model, 1, 1, 4)).first_token_ms(), await _engine_first_token_ms(engine))
+        ((await _http(server, model, 1, 1, 4)).first_token_ms(), await _engine_first_token_ms(cast(Engine, engine)))
         for _ in range(40)
     ]
     engine.close()

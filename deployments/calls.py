@@ -40,8 +40,14 @@ async def answers(items: AsyncGenerator[T, None]) -> AsyncGenerator[T | Failure,
 
 
 async def call(method: Handle, *args: Any) -> Any:
-    with _translated_failures():
-        return _unwrap(await method.remote(*args))
+    """Cancelling this cancels the callee."""
+    response = method.remote(*args)
+    try:
+        with _translated_failures():
+            return _unwrap(await response)
+    except asyncio.CancelledError:
+        response.cancel()
+        raise
 
 
 async def stream(method: Handle, *args: Any) -> AsyncGenerator[Any, None]:

@@ -11,9 +11,11 @@ from deployments.calls import Handle, ask_every_replica, call, stream
 from deployments.replica import Replica
 from endstop.api import replies
 from endstop.api.app import create_app
-from endstop.api.requests import ChatRequest, CompletionRequest, Conversation, DetokenizeRequest, TokenizeRequest
+from endstop.api.conversation import Conversation
+from endstop.api.pooling_requests import PoolingBody
+from endstop.api.requests import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from endstop.config import ServerConfig
-from endstop.messages import ChoiceRequest, TextChunk
+from endstop.messages import ChoiceRequest, PoolingJob, TextChunk, Vectors
 
 _ANSWER_TIMEOUT_S = 2.0
 
@@ -36,9 +38,10 @@ class RayGraph:
         self._handles = handles
         self._preprocess = {
             name: handles["preprocess"].options(method_name=name)
-            for name in ("prepare", "tokenize", "detokenize", "describe")
+            for name in ("prepare", "prepare_pooling", "tokenize", "detokenize", "describe")
         }
         self._stream = handles["postprocess"].options(method_name="stream", stream=True)
+        self._pool = {model.name: handles[model.deployment_name].options(method_name="pool") for model in config.models}
         # Warm requests do not need the registry.
         self._needed = ["preprocess", "postprocess"]
         self._needed += [model.deployment_name for model in config.models if model.autoscaling.min_replicas > 0]
@@ -48,6 +51,12 @@ class RayGraph:
 
     def stream(self, choice: ChoiceRequest) -> AsyncGenerator[TextChunk, None]:
         return stream(self._stream, choice)
+
+    async def prepare_pooling(self, body: PoolingBody, request_id: str) -> PoolingJob:
+        return cast(PoolingJob, await call(self._preprocess["prepare_pooling"], body, request_id))
+
+    async def pool(self, job: PoolingJob) -> Vectors:
+        return cast(Vectors, await call(self._pool[job.model], job.request))
 
     async def tokenize(self, body: TokenizeRequest | Conversation) -> replies.TokenizeReply:
         return cast(replies.TokenizeReply, await call(self._preprocess["tokenize"], body))

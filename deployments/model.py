@@ -5,18 +5,18 @@ import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import asdict
-from typing import Any
+from typing import Any, cast
 
 import psutil
 import ray
 
-from deployments.calls import Failure, Handle, answers
+from deployments.calls import Failure, Handle, answer, answers
 from deployments.registry import connect
 from deployments.replica import Replica
 from endstop.config import ModelConfig
-from endstop.engines.protocol import Engine
+from endstop.engines.protocol import Engine, Pooler
 from endstop.errors import ConfigError, RequestError
-from endstop.messages import GenerationRequest, TokenChunk
+from endstop.messages import GenerationRequest, PoolingRequest, TokenChunk, Vectors
 from endstop.stages.model import Allotment, start_engine
 
 logger = logging.getLogger("endstop")
@@ -30,7 +30,7 @@ class Model(Replica):
         super().__init__()
         self._name = config.name
         self._gpu_ids = ray.get_runtime_context().get_accelerator_ids().get("GPU", [])
-        self._engine: Engine | RequestError
+        self._engine: Engine | Pooler | RequestError
         try:
             self._engine = await start_engine(config, connect(registry), _allotment(gpus, num_neighbours))
         except ConfigError as error:
@@ -45,9 +45,15 @@ class Model(Replica):
         if isinstance(self._engine, RequestError):
             yield self._engine
             return
-        async with aclosing(answers(self._engine.generate(request))) as chunks:
+        async with aclosing(answers(cast(Engine, self._engine).generate(request))) as chunks:
             async for chunk in chunks:
                 yield chunk
+
+    async def pool(self, request: PoolingRequest) -> Vectors | Failure:
+        """Preprocess has seen to it that a model gets only the requests of its task."""
+        if isinstance(self._engine, RequestError):
+            return self._engine
+        return await answer(cast(Pooler, self._engine).pool(request))
 
     async def max_length(self) -> int | Failure:
         return self._engine if isinstance(self._engine, RequestError) else self._engine.max_length

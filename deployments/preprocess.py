@@ -4,9 +4,11 @@ from deployments.calls import Failure, Handle, answer, call
 from deployments.registry import connect
 from deployments.replica import Replica
 from endstop.api import replies
-from endstop.api.requests import ChatRequest, CompletionRequest, Conversation, DetokenizeRequest, TokenizeRequest
+from endstop.api.conversation import Conversation
+from endstop.api.pooling_requests import PoolingBody
+from endstop.api.requests import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from endstop.config import ServerConfig
-from endstop.messages import ChoiceRequest
+from endstop.messages import ChoiceRequest, PoolingJob
 from endstop.stages.preprocess import Preprocessor
 
 
@@ -15,12 +17,13 @@ class Preprocess(Replica):
 
     async def __init__(self, config: ServerConfig, registry: Handle, models: dict[str, Handle]) -> None:  # type: ignore[misc]
         super().__init__()
-        self._stage = await Preprocessor.load(
-            config.models, connect(registry), lambda name: call(models[name].max_length)
-        )
+        self._stage = await Preprocessor.load(config, connect(registry), lambda name: call(models[name].max_length))
 
     async def prepare(self, body: ChatRequest | CompletionRequest, request_id: str) -> list[ChoiceRequest] | Failure:
         return await answer(self._stage.prepare(body, request_id))
+
+    async def prepare_pooling(self, body: PoolingBody, request_id: str) -> PoolingJob | Failure:
+        return await answer(self._stage.prepare_pooling(body, request_id))
 
     async def tokenize(self, body: TokenizeRequest | Conversation) -> replies.TokenizeReply | Failure:
         return await answer(self._stage.tokenize(body))

@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, field_validator, model_validator
 
 from endstop.errors import ConfigError
 from endstop.models.checkpoint import Checkpoint, local_path
@@ -24,6 +24,8 @@ _RESERVED_ARGS = {
     "enable_prefix_caching": "set the model's prefix_cache",
     "runner": "set the model's task",
     "convert": "set the model's task",
+    "pooler_config": "set the model's pooling",
+    "mm_processor_kwargs": "set the model's processor_args",
     "data_parallel_size": "add replicas with autoscaling",
     "distributed_executor_backend": "a replica's workers are its own child processes",
     "trust_remote_code": "code that comes with a model is never run",
@@ -53,7 +55,7 @@ class EngineArgs(_Section):
 
     model_config = ConfigDict(extra="allow")
 
-    max_num_batched_tokens: Count = 256
+    max_num_batched_tokens: Count | None = None
     max_num_seqs: Count = 64
     fused: bool = True
     pipeline_parallel_size: Count = 1
@@ -71,7 +73,8 @@ class ModelConfig(_Section):
     id: Annotated[str, Field(min_length=1)]
     name: str = ""  # the id, unless given
     revision: str | None = None
-    task: Literal["auto", "generate"] = "auto"
+    task: Literal["auto", "generate", "embed", "classify", "rerank"] = "auto"
+    pooling: Literal["last", "mean", "cls"] | None = None
     engine: Literal["auto", "native", "vllm"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
@@ -80,6 +83,7 @@ class ModelConfig(_Section):
     kv_cache_tokens: CountOrAuto = "auto"
     max_model_len: Count | None = None
     chat_template: str | None = None
+    processor_args: dict[str, JsonValue] = {}
     threads: CountOrAuto = "auto"
     gpus: Annotated[float, Field(ge=0.01, allow_inf_nan=False)] | None = None
     accelerator_type: Annotated[str, Field(min_length=1)] | None = None
@@ -155,12 +159,29 @@ class ModelConfig(_Section):
         return "model-" + re.sub(r"[^A-Za-z0-9._-]", "-", ascii_name)
 
 
+class ImageConfig(_Section):
+    allowed_hosts: list[str] = []
+    max_count: Annotated[int, Field(ge=0)] = 16  # in a request, as are the pixels
+    max_pixels: Annotated[int, Field(ge=1, le=89_000_000)] = 52_000_000  # past the bound, Pillow objects
+    max_download_bytes: Count = 20 << 20
+    timeout_s: Annotated[float, Field(gt=0, le=3600)] = 10
+
+    @field_validator("allowed_hosts")
+    @classmethod
+    def _check_hosts(cls, hosts: list[str]) -> list[str]:
+        for host in hosts:
+            if not re.fullmatch(r"([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\])(:\d+)?", host):
+                raise ValueError(f"{host!r} is not a host or host:port, in ASCII and with no scheme, path or wildcard")
+        return [host.lower() for host in hosts]
+
+
 class ServerConfig(_Section):
     version: Literal[1] = 1
     cache_dir: str = "~/.cache/endstop"
     max_body_bytes: Count = 8 << 20
     compile_timeout_s: Annotated[float, Field(gt=0, le=3600)] = COMPILE_LIMITS.cpu_s
     compile_memory_bytes: Annotated[int, Field(ge=1 << 29)] | None = COMPILE_LIMITS.memory_bytes
+    images: ImageConfig = ImageConfig()
     models: Annotated[list[ModelConfig], Field(min_length=1)]
 
     @field_validator("models")

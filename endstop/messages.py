@@ -8,6 +8,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
+Vectors = NDArray[np.float32]  # a row for each input
 FinishReason = Literal["stop", "length"]
 ConstraintKind = Literal["schema", "regex", "choice", "grammar"]
 
@@ -42,6 +46,24 @@ class Constraint:
 
 
 @dataclass(frozen=True, slots=True)
+class Image:
+    width: int
+    height: int
+    pixels: bytes = field(repr=False)  # RGB
+    digest: bytes  # SHA-256
+
+
+@dataclass(frozen=True, slots=True)
+class PlacedImage:
+    """An image, and the positions in a prompt of the tokens that stand for it."""
+
+    image: Image
+    start: int
+    end: int
+    placeholder_id: int  # the one token that they replaced
+
+
+@dataclass(frozen=True, slots=True)
 class GenerationRequest:
     """One sequence for an engine to continue."""
 
@@ -52,6 +74,7 @@ class GenerationRequest:
     chunk_interval_s: float = 0.0  # the least time between chunks, the first and the last aside
     constraint: Constraint | None = None
     closes_within_budget: bool = True  # or else a constrained reply is cut off
+    images: tuple[PlacedImage, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,3 +162,29 @@ class TextChunk:
             logprobs=tuple(entry for chunk in chunks for entry in chunk.logprobs),
             num_cached_tokens=chunks[0].num_cached_tokens,
         )
+
+
+@dataclass(frozen=True, slots=True)
+class PoolingInput:
+    token_ids: tuple[int, ...]
+    type_ids: tuple[int, ...] = ()  # which text of a pair each token is from; empty if all are 0
+    images: tuple[PlacedImage, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class PoolingRequest:
+    """Inputs for each of which an engine gives one vector: an embedding, or a classifier's logits."""
+
+    request_id: str
+    inputs: tuple[PoolingInput, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class PoolingJob:
+    """What preprocess hands to ingress: the engine's request, and how to read its vectors."""
+
+    model: str
+    request: PoolingRequest
+    labels: tuple[str, ...] = ()
+    activation: str = "identity"
+    is_normalised: bool = False

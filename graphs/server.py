@@ -64,9 +64,12 @@ def _deployment(cls: Any, name: str, config: ServerConfig, actor: dict[str, Any]
     environment = {
         # OpenMP reads this as torch loads. Its threads would otherwise spin on the cores that the other stages need.
         "OMP_WAIT_POLICY": "PASSIVE",
-        # Ray's limit is 4 MiB, and any body that ingress accepts must get through.
+        # Ray's limit is 4 MiB, and any body that ingress accepts must get through, with its images decoded.
         "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(
-            min(2**31 - 1, (32 << 20) + _MESSAGE_BYTES_PER_BODY_BYTE * config.max_body_bytes)
+            min(
+                2**31 - 1,
+                (32 << 20) + _MESSAGE_BYTES_PER_BODY_BYTE * config.max_body_bytes + 3 * config.images.max_pixels,
+            )
         ),
     }
     return serve.deployment(

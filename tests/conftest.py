@@ -8,6 +8,7 @@ from hypothesis import settings
 from benchmarks.server import SMALL_MODEL
 from endstop.models.checkpoint import Checkpoint
 from endstop.text.vocabulary import read_vocabulary
+from tests.real import POOLING_MODELS, VISION_MODEL
 from tests.tiny import save_checkpoint, tiny_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -25,6 +26,13 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def small_folder():
     return Checkpoint(SMALL_MODEL).weights_folder()
+
+
+@pytest.fixture(scope="session")
+def real_folders():
+    return {
+        name: Checkpoint(model).weights_folder() for name, model in (POOLING_MODELS | {"vision": VISION_MODEL}).items()
+    }
 
 
 @pytest.fixture(scope="session")

@@ -18,14 +18,18 @@ _SIZES = {
 }
 
 
-def tiny_model(model_type, dtype=torch.float32, **settings):
+def tiny_model(model_type, dtype=torch.float32, head=transformers.AutoModelForCausalLM, **settings):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **_SIZES | settings)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    return shaken(head.from_config(config, attn_implementation="eager")).to(dtype)
+
+
+def shaken(model):
+    """So that norms and biases matter, and attention is far from uniform."""
     with torch.no_grad():
-        for parameter in model.parameters():  # so that norms and biases matter, and attention is far from uniform
+        for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter) * 0.2)
-    return model.to(dtype)
+    return model.eval()
 
 
 def sentencepiece_tokenizer(chat_template=None):

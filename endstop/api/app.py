@@ -1,5 +1,6 @@
 """The routes."""
 
+import asyncio
 import uuid
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -10,17 +11,26 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from endstop.api import replies
+from endstop.api import pooling_replies, replies
 from endstop.api.bodies import parse_body, read_body
+from endstop.api.conversation import Conversation
 from endstop.api.errors import error_reply
 from endstop.api.openapi import documented, new_app
-from endstop.api.requests import ChatRequest, CompletionRequest, Conversation, DetokenizeRequest, TokenizeRequest
+from endstop.api.pooling_requests import ClassifyRequest, EmbeddingRequest, PoolingBody, RerankRequest, ScoreRequest
+from endstop.api.requests import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from endstop.api.transport import EventStream, encode_events, json_response, while_connected
 from endstop.api.writers import ChatWriter, CompletionWriter, ReplyWriter
 from endstop.errors import RequestError
 from endstop.stages.ingress import Chunks, Graph, generate, with_retries
 
 _CLIENT_CLOSED = 499
+_INLINE_NUMBERS = 1 << 15  # writing more than this would hold up the streams on the event loop
+_POOLING_ROUTES: list[tuple[type[PoolingBody], type[pooling_replies.PoolingReply], Any, list[str]]] = [
+    (EmbeddingRequest, pooling_replies.EmbeddingReply, pooling_replies.write_embeddings, []),
+    (ClassifyRequest, pooling_replies.ClassifyReply, pooling_replies.write_classes, ["/classify"]),
+    (ScoreRequest, pooling_replies.ScoreReply, pooling_replies.write_scores, ["/score"]),
+    (RerankRequest, pooling_replies.RerankReply, pooling_replies.write_ranking, ["/rerank", "/v2/rerank"]),
+]
 
 
 def create_app(graph: Graph, max_body_bytes: int) -> FastAPI:
@@ -45,6 +55,12 @@ def create_app(graph: Graph, max_body_bytes: int) -> FastAPI:
     @app.post("/v1/completions", **documented(replies.CompletionReply, CompletionRequest, streams=True))
     async def completions(request: Request) -> Response:
         return await answer(request, CompletionRequest, CompletionWriter)
+
+    for shape, reply, write, aliases in _POOLING_ROUTES:
+        route = _pooling_route(graph, max_body_bytes, shape, write)
+        app.post(shape.route, name=shape.route.removeprefix("/v1/"), **documented(reply, shape))(route)
+        for alias in aliases:  # where vLLM's and Cohere's clients look
+            app.post(alias, include_in_schema=False)(route)
 
     @app.get("/v1/models", **documented(replies.ModelList))
     async def models() -> Response:
@@ -78,6 +94,22 @@ def create_app(graph: Graph, max_body_bytes: int) -> FastAPI:
         return json_response(await graph.stats())
 
     return app
+
+
+def _pooling_route(graph: Graph, max_body_bytes: int, shape: type[PoolingBody], write: Any) -> Any:
+    async def answer(body: PoolingBody) -> Response:
+        reply_id = f"{shape.task}-{uuid.uuid4().hex}"
+        job = await with_retries(lambda: graph.prepare_pooling(body, reply_id))
+        vectors = await with_retries(lambda: graph.pool(job))
+        if vectors.size <= _INLINE_NUMBERS:
+            return json_response(write(body, job, vectors))
+        return await asyncio.to_thread(lambda: json_response(write(body, job, vectors)))
+
+    async def route(request: Request) -> Response:
+        body = await read_body(request, max_body_bytes, partial(parse_body, shape))
+        return await while_connected(request.receive, answer(body))
+
+    return route
 
 
 def _parse_tokenize(data: Any) -> TokenizeRequest | Conversation:

@@ -35,6 +35,10 @@ class Body(BaseModel):
         }  # one error will do
 
 
+class Addressed(Body):
+    model: str | None = Field(None, description="May be left out when only one model serves the route.")
+
+
 @cache
 def _names(shape: type[Body]) -> list[str]:
     return [field.alias or name for name, field in shape.model_fields.items()]

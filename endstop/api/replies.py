@@ -93,6 +93,7 @@ class ModelCard(BaseModel):
     created: int
     owned_by: str = "endstop"
     root: str
+    task: str
     max_model_len: int
 
 

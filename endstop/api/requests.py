@@ -1,18 +1,17 @@
 """The bodies that the routes accept. docs/api.md describes each field."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, model_validator
-from pydantic_core import PydanticCustomError
 
 from endstop.api.constraints import ConstraintFields
-from endstop.api.fields import Body, Items
+from endstop.api.conversation import Conversation
+from endstop.api.fields import Addressed, Body, Items
 from endstop.errors import RequestError
 from endstop.validation import one_message
 
 MAX_CHOICES = 256  # prompts times n
 MAX_LOGPROBS = 20
-MAX_MESSAGES = 16384
 MAX_BIASES = 1 << 18  # over all of a request's choices, each of which carries its own copy
 
 Stop = Annotated[str, Field(min_length=1, max_length=1024)]
@@ -20,50 +19,8 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 TokenBudget = Annotated[int, Field(ge=1)]
 
 
-class TextPart(Body):
-    ignored = frozenset({"cache_control"})
-
-    type: Literal["text"]
-    text: str
-
-
-def _as_parts(content: Any) -> Any:
-    if not isinstance(content, str | list):
-        raise PydanticCustomError("union", "must be a string or a list of parts")
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
 def _as_stops(stop: Any) -> Any:
     return ([stop] if stop else []) if isinstance(stop, str) else stop
-
-
-class Message(Body):
-    ignored = frozenset({"annotations", "parsed"})  # a reply's message may be sent back as it came
-    unsupported: ClassVar = {"tool_calls": [[]]}
-
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[Items[TextPart], BeforeValidator(_as_parts, json_schema_input_type=str | list[TextPart])]
-    name: str | None = None
-
-    def for_template(self) -> dict[str, Any]:
-        message = {"role": self.role, "content": "\n".join(part.text for part in self.content)}
-        return message | {"name": self.name} if self.name else message
-
-
-class _Addressed(Body):
-    model: str | None = Field(None, description="May be left out when the server has one model.")
-
-
-class Conversation(_Addressed):
-    """The fields that turn messages into a prompt."""
-
-    unsupported: ClassVar = {"tools": [[]]}
-
-    messages: Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
-    add_generation_prompt: bool | None = Field(None, description="On, unless continue_final_message is.")
-    continue_final_message: bool = False
-    add_special_tokens: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
 
 
 class StreamOptions(Body):
@@ -73,7 +30,7 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = False
 
 
-class GenerationBody(_Addressed, ConstraintFields):
+class GenerationBody(Addressed, ConstraintFields):
     """What chat and completions share. A sampling field that is left out takes the model's own default."""
 
     ignored = frozenset(
@@ -194,11 +151,11 @@ class CompletionRequest(GenerationBody):
         return self.logprobs
 
 
-class TokenizeRequest(_Addressed):
+class TokenizeRequest(Addressed):
     prompt: str
     add_special_tokens: bool = True
 
 
-class DetokenizeRequest(_Addressed):
+class DetokenizeRequest(Addressed):
     tokens: Items[int]
     skip_special_tokens: bool = False

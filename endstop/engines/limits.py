@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from endstop.errors import RequestError
-from endstop.messages import GenerationRequest
+from endstop.messages import GenerationRequest, PoolingRequest
 
 
 def check_request(request: GenerationRequest, max_length: int, vocabulary_size: int) -> None:
@@ -11,6 +11,14 @@ def check_request(request: GenerationRequest, max_length: int, vocabulary_size: 
     check_token_ids(request.prompt_ids + request.output_ids, vocabulary_size, "prompt")
     if not request.prompt_ids:
         raise RequestError("The prompt has no tokens.", "prompt")
+
+
+def check_inputs(request: PoolingRequest, max_length: int, vocabulary_size: int) -> None:
+    for each in request.inputs:
+        if not 0 < len(each.token_ids) <= max_length:
+            message = f"An input has {len(each.token_ids)} tokens, but this model takes from 1 to {max_length}."
+            raise RequestError(message, "input", "context_length_exceeded")
+        check_token_ids(each.token_ids, vocabulary_size, "input")
 
 
 def check_length(
@@ -34,8 +42,8 @@ def check_length(
         raise RequestError(message, budget_param, "context_length_exceeded")
 
 
-def check_token_ids(token_ids: Collection[int], vocabulary_size: int, param: str) -> None:
+def check_token_ids(token_ids: Collection[int], vocabulary_size: int, param: str, advice: str = "") -> None:
     if token_ids and (min(token_ids) < 0 or max(token_ids) >= vocabulary_size):
         culprit = next(token_id for token_id in token_ids if not 0 <= token_id < vocabulary_size)
         message = f"{param} has the token id {culprit}, but this model's vocabulary is 0 to {vocabulary_size - 1}."
-        raise RequestError(message, param, "invalid_token_id")
+        raise RequestError(message + advice, param, "invalid_token_id")

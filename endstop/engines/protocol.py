@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from endstop.guidance.guide import Guide
-from endstop.messages import GenerationRequest, TokenChunk
+from endstop.messages import GenerationRequest, PoolingRequest, TokenChunk, Vectors
 
 FindGuide = Callable[[GenerationRequest], Awaitable[Guide | None]]  # caught up with the tokens so far
 
@@ -34,13 +34,10 @@ class EngineStats:
     steps: int
 
 
-class Engine(Protocol):
+class Service(Protocol):
     @property
     def max_length(self) -> int:
         """The most tokens, prompt and reply together, that one request may have."""
-
-    def generate(self, request: GenerationRequest) -> AsyncGenerator[TokenChunk, None]:
-        """Yields chunks up to one with a finish reason. Closing the generator aborts the request."""
 
     def stats(self) -> EngineStats:
         """Answers at once, however busy the engine is."""
@@ -49,3 +46,13 @@ class Engine(Protocol):
         """Raises if the engine can no longer serve."""
 
     def close(self) -> None: ...
+
+
+class Engine(Service, Protocol):
+    def generate(self, request: GenerationRequest) -> AsyncGenerator[TokenChunk, None]:
+        """Yields chunks up to one with a finish reason. Closing the generator aborts the request."""
+
+
+class Pooler(Service, Protocol):
+    async def pool(self, request: PoolingRequest) -> Vectors:
+        """Cancelling this drops the inputs that have not begun."""

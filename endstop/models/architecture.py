@@ -1,14 +1,17 @@
 """What a checkpoint is, as plain data."""
 
-import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from endstop.errors import ConfigError
+from endstop.models.checkpoint import read_json
+from endstop.models.pooling import Classifier, Embedder, read_classifier, read_embedder
 
-_LLAMA_FAMILY = {"LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM"}
+_LLAMA_FAMILY = {"llama", "mistral", "qwen2", "qwen3"}
+_CLASSIFIER = "ForSequenceClassification"
 SAMPLING_FIELDS: dict[str, tuple[Callable[[float], bool], str]] = {
     "temperature": (lambda value: value >= 0, "a number from 0 up"),
     "top_p": (lambda value: 0 <= value <= 1, "a number from 0 to 1"),
@@ -26,8 +29,22 @@ class Architecture:
     context_length: int
     is_llama_family: bool  # and with nothing that the fused kernels lack
     sampling_defaults: dict[str, Any]
+    takes_images: bool = False
+    task: str = "generate"
+    embedder: Embedder | None = None
+    classifier: Classifier | None = None
     commit: str | None = None  # on the hub
     draft_commit: str | None = None
+
+    @classmethod
+    def load(cls, fields: dict[str, Any]) -> Self:
+        """From `asdict`, with tuples for its lists."""
+        embedder, classifier = fields["embedder"], fields["classifier"]
+        return replace(
+            cls(**fields),
+            embedder=embedder and Embedder.load(embedder),
+            classifier=classifier and Classifier(**classifier),
+        )
 
     def limit_context(self, max_model_len: int | None) -> int:
         if max_model_len is not None and max_model_len > self.context_length:
@@ -35,24 +52,92 @@ class Architecture:
         return max_model_len or self.context_length
 
 
-def resolve_architecture(folder: Path) -> Architecture:
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
+def resolve_architecture(folder: Path, task: str = "auto", pooling: str | None = None) -> Architecture:
+    """Converting a generative checkpoint to `embed` is choosing its class without the head, and a way to pool."""
     config = load_config(folder)
-    class_name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
-    saved_as = config.architectures or [class_name]
-    is_generative = any(name == class_name or name.endswith("ForConditionalGeneration") for name in saved_as if name)
-    if class_name is None or config.is_encoder_decoder or not is_generative:
-        raise ConfigError(f"The checkpoint is a {saved_as[0] or config.model_type}, not a decoder that generates text.")
-    return Architecture(
-        class_name=class_name,
-        context_length=_context_length(config.get_text_config()),
-        is_llama_family=class_name in _LLAMA_FAMILY
+    text_config = config.get_text_config()
+    generator = _generator_class(config)
+    task = _natural_task(folder, config, generator) if task == "auto" else task
+    if pooling and task != "embed":
+        raise ConfigError(f"pooling is {pooling}, but that is for embeddings, and the model's task is {task}.")
+    takes_images = hasattr(config, "vision_config") and task in ("generate", "embed") and _has_processor(folder)
+    if task == "generate":
+        if generator is None:
+            raise ConfigError(f"The checkpoint is a {_saved_class(config)}, not a decoder that generates text.")
+        is_llama_family = _is_llama_family(text_config)
+        sampling_defaults = _sampling_defaults(generation_settings(folder))
+        return Architecture(generator, _context_length(text_config), is_llama_family, sampling_defaults, takes_images)
+
+    context_length = _context_length(text_config) if generator else _encoder_length(folder, text_config)
+    context_length = read_json(folder / "sentence_bert_config.json", {}).get("max_seq_length") or context_length
+    if task == "embed":
+        embedder = read_embedder(folder, text_config.hidden_size, pooling, "last" if generator else "mean")
+        return Architecture(_headless_class(config), context_length, False, {}, takes_images, task, embedder=embedder)
+    if not _saved_class(config).endswith(_CLASSIFIER):
+        raise ConfigError(f"task is {task}, but the checkpoint is a {_saved_class(config)}, with no head for that.")
+    if task == "rerank" and config.num_labels != 1:
+        raise ConfigError(f"task is rerank, which needs one label, but the checkpoint has {config.num_labels}.")
+    classifier = read_classifier(folder, config)
+    return Architecture(_saved_class(config), context_length, False, {}, False, task, classifier=classifier)
+
+
+def _saved_class(config: Any) -> str:
+    return str((config.architectures or [config.model_type])[0])
+
+
+def _auto_class(kind: str, config: Any) -> str | None:
+    modeling_auto = import_module("transformers.models.auto.modeling_auto")  # its package would ask for torch
+    name: str | tuple[str, ...] | None = getattr(modeling_auto, f"MODEL_{kind}MAPPING_NAMES").get(config.model_type)
+    return name[0] if isinstance(name, tuple) else name
+
+
+def _generator_class(config: Any) -> str | None:
+    name = _auto_class("FOR_IMAGE_TEXT_TO_TEXT_", config) if hasattr(config, "vision_config") else None
+    name = _auto_class("FOR_CAUSAL_LM_", config) or name
+    saved_as = config.architectures or [name]
+    is_generative = any(each == name or each.endswith("ForConditionalGeneration") for each in saved_as if each)
+    return name if is_generative and not config.is_encoder_decoder else None
+
+
+def _natural_task(folder: Path, config: Any, generator: str | None) -> str:
+    saved_as = _saved_class(config)
+    if saved_as.endswith(_CLASSIFIER):
+        return "rerank" if config.num_labels == 1 else "classify"
+    if (folder / "modules.json").exists():
+        return "embed"
+    if generator:
+        return "generate"
+    if saved_as.endswith(("Model", "ForMaskedLM", "ForPreTraining")) and hasattr(config, "vocab_size"):
+        return "embed"
+    raise ConfigError(f"The checkpoint is a {saved_as}, not a decoder, a text encoder or a sequence classifier.")
+
+
+def _headless_class(config: Any) -> str:
+    if _saved_class(config).endswith("EncoderModel"):
+        return _saved_class(config)
+    if config.is_encoder_decoder or (name := _auto_class("", config)) is None:
+        raise ConfigError(f"The checkpoint is a {_saved_class(config)}, which cannot be made to give embeddings.")
+    return name
+
+
+def _has_processor(folder: Path) -> bool:
+    return any((folder / name).exists() for name in ("preprocessor_config.json", "processor_config.json"))
+
+
+def _is_llama_family(config: Any) -> bool:
+    return bool(
+        config.model_type in _LLAMA_FAMILY
         and config.hidden_act == "silu"
         and getattr(config, "quantization_config", None) is None
-        and config.rope_parameters.get("partial_rotary_factor", 1) == 1,
-        sampling_defaults=_sampling_defaults(generation_settings(folder)),
+        and config.rope_parameters.get("partial_rotary_factor", 1) == 1
     )
+
+
+def _encoder_length(folder: Path, config: Any) -> int:
+    """RoBERTa and its kin number their positions from the padding id, and so have fewer than they state."""
+    is_offset = "roberta" in config.model_type or config.model_type in ("camembert", "mpnet", "longformer")
+    length = _context_length(config) - (config.pad_token_id + 1 if is_offset else 0)
+    return int(min(length, read_json(folder / "tokenizer_config.json", {}).get("model_max_length") or length))
 
 
 def load_config(folder: Path) -> Any:
@@ -66,11 +151,7 @@ def load_config(folder: Path) -> Any:
 
 def generation_settings(folder: Path) -> dict[str, Any]:
     """The file's own values. `GenerationConfig` would add defaults, such as a top_k of 50, that nobody chose."""
-    path = folder / "generation_config.json"
-    try:
-        return dict(json.loads(path.read_bytes())) if path.exists() else {}
-    except (TypeError, ValueError) as error:
-        raise ConfigError(f"Cannot read {path}: {error}") from error
+    return dict(read_json(folder / "generation_config.json", {}))
 
 
 def _sampling_defaults(settings: dict[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from endstop.errors import ConfigError
 
@@ -44,6 +45,9 @@ class Checkpoint:
             raise ConfigError(
                 f"The model {self.id} lacks its weights: {' or '.join(_WEIGHTS)}, or all of their shards."
             )
+        for name in _WEIGHTS:  # sentence-transformers keeps each dense layer in a folder of its own
+            if lacking := [f"{path}/{name}" for path in _dense_without_weights(folder)]:
+                folder = self._fetch(lacking, lambda found: not _dense_without_weights(found))
         return folder
 
     def commit(self) -> str | None:
@@ -52,7 +56,8 @@ class Checkpoint:
     def metadata_digests(self) -> dict[str, str]:
         folder = self.metadata_folder()
         paths = {path for pattern in _METADATA for path in folder.glob(pattern)}
-        return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in paths}
+        paths |= {path for module in _modules(folder) for path in (folder / module["path"]).glob("config.json")}
+        return {str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest() for path in paths}
 
     def _has_metadata(self, folder: Path) -> bool:
         has_tokenizer = any(any(folder.glob(pattern)) for pattern in _TOKENIZERS)
@@ -93,6 +98,28 @@ def local_path(setting: str) -> Path:
         return Path(setting).expanduser().absolute()
     except RuntimeError:
         raise ConfigError(f"Cannot find the home folder that {setting} starts with.") from None
+
+
+def read_json(path: Path, default: Any) -> Any:
+    """`default` is for a missing file, and unless it is None, also says what type the file must hold."""
+    try:
+        data = json.loads(path.read_bytes()) if path.exists() else default
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"Cannot read {path}: {error}") from error
+    if default is not None and not isinstance(data, type(default)):
+        raise ConfigError(f"Cannot read {path}: it must hold a {type(default).__name__}.")
+    return data
+
+
+def _modules(folder: Path) -> list[dict[str, str]]:
+    """Those of sentence-transformers that have a folder of their own. Whoever reads them reports the malformed."""
+    modules = (each for each in read_json(folder / "modules.json", []) if isinstance(each, dict))
+    return [each for each in modules if isinstance(path := each.get("path"), str) and Path(path).name == path != ""]
+
+
+def _dense_without_weights(folder: Path) -> list[str]:
+    paths = (module["path"] for module in _modules(folder) if str(module.get("type")).endswith("Dense"))
+    return [path for path in paths if not _has_weights(folder / path)]
 
 
 def _has_weights(folder: Path) -> bool:

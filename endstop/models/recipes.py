@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
-from pathlib import Path
 
 import msgpack
 
@@ -18,8 +17,8 @@ from endstop.text.vocabulary import Vocabulary, read_vocabulary
 _READ_LIMITS = Limits(cpu_s=300)
 
 
-async def _read(reader: Callable[[Path], T], checkpoint: Checkpoint) -> T:
-    return await run_isolated(reader, await asyncio.to_thread(checkpoint.metadata_folder), limits=_READ_LIMITS)
+async def _read(reader: Callable[..., T], checkpoint: Checkpoint, *args: object) -> T:
+    return await run_isolated(reader, await asyncio.to_thread(checkpoint.metadata_folder), *args, limits=_READ_LIMITS)
 
 
 def _sources(checkpoint: Checkpoint) -> dict[str, object]:
@@ -32,17 +31,20 @@ class ArchitectureRecipe(Recipe[Architecture]):
     kind = "architecture"
     checkpoint: Checkpoint
     draft: Checkpoint | None = None
+    task: str = "auto"
+    pooling: str | None = None
 
     def inputs(self) -> object:
-        return [_sources(each) | {"commit": each.commit()} for each in (self.checkpoint, self.draft) if each]
+        sources = [_sources(each) | {"commit": each.commit()} for each in (self.checkpoint, self.draft) if each]
+        return [sources, self.task, self.pooling]
 
     async def build(self, registry: Resolver) -> bytes:
-        architecture = await _read(resolve_architecture, self.checkpoint)
+        architecture = await _read(resolve_architecture, self.checkpoint, self.task, self.pooling)
         commits = {"commit": self.checkpoint.commit(), "draft_commit": self.draft and self.draft.commit()}
         return bytes(msgpack.packb(asdict(architecture) | commits))
 
     def load(self, data: bytes) -> Architecture:
-        return Architecture(**msgpack.unpackb(data))
+        return Architecture.load(msgpack.unpackb(data, use_list=False))
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class ModelFacts:
 
 
 async def model_facts(registry: Resolver, config: ModelConfig) -> ModelFacts:
-    architecture = await registry.get(ArchitectureRecipe(config.checkpoint, config.draft))
+    architecture = await registry.get(ArchitectureRecipe(config.checkpoint, config.draft, config.task, config.pooling))
     return ModelFacts(
         checkpoint=replace(config.checkpoint, revision=architecture.commit),
         draft=config.draft and replace(config.draft, revision=architecture.draft_commit),

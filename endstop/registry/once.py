@@ -1,7 +1,9 @@
 """A bounded cache in which racing callers share one build."""
 
 import asyncio
+import threading
 from collections.abc import Awaitable, Callable, Hashable
+from concurrent.futures import Future
 from typing import Generic, TypeVar
 
 from cachetools import LRUCache
@@ -10,28 +12,38 @@ V = TypeVar("V")
 
 
 class OnceCache(Generic[V]):
-    """For one event loop. A build goes on when its callers give up, and a failed one is not remembered."""
+    """For any threads and event loops. A build goes on when its callers give up, and a failed one is not remembered."""
 
     def __init__(self, capacity: int, size_of: Callable[[V], int] | None = None) -> None:
+        self._lock = threading.Lock()
         self._values: LRUCache[Hashable, V] = LRUCache(capacity, size_of)
-        self._builds: dict[Hashable, asyncio.Task[V]] = {}
+        self._builds: dict[Hashable, tuple[asyncio.Future[V], Future[None]]] = {}  # each with a signal for any loop
 
     def __contains__(self, key: Hashable) -> bool:
-        return key in self._values or key in self._builds
+        with self._lock:
+            return key in self._values or key in self._builds
 
     async def get(self, key: Hashable, build: Callable[[], Awaitable[V]]) -> V:
-        if key in self._values:
-            return self._values[key]
-        if key not in self._builds:
-            task = self._builds[key] = asyncio.create_task(self._build(key, build))
-            task.add_done_callback(lambda done: done.cancelled() or done.exception())  # nobody may be left to read it
-        return await asyncio.shield(self._builds[key])
+        while True:
+            with self._lock:
+                if key in self._values:
+                    return self._values[key]
+                if key not in self._builds:
+                    self._start(key, build)
+                task, ended = self._builds[key]
+            await asyncio.shield(asyncio.wrap_future(ended))
+            if not task.cancelled():  # or else the loop that ran it has closed, and this one takes over
+                return task.result()
 
-    async def _build(self, key: Hashable, build: Callable[[], Awaitable[V]]) -> V:
-        try:
-            value = await build()
-            if self._values.getsizeof(value) <= self._values.maxsize:
-                self._values[key] = value
-            return value
-        finally:
-            del self._builds[key]
+    def _start(self, key: Hashable, build: Callable[[], Awaitable[V]]) -> None:
+        task = asyncio.ensure_future(build())
+        self._builds[key] = task, Future()
+        task.add_done_callback(lambda _: self._finish(key))
+
+    def _finish(self, key: Hashable) -> None:
+        with self._lock:
+            task, ended = self._builds.pop(key)
+            has_value = not task.cancelled() and task.exception() is None
+            if has_value and self._values.getsizeof(task.result()) <= self._values.maxsize:
+                self._values[key] = task.result()
+        ended.set_result(None)

@@ -6,9 +6,11 @@ from contextlib import aclosing
 from typing import Protocol, TypeVar
 
 from endstop.api import replies
-from endstop.api.requests import ChatRequest, CompletionRequest, Conversation, DetokenizeRequest, TokenizeRequest
+from endstop.api.conversation import Conversation
+from endstop.api.pooling_requests import PoolingBody
+from endstop.api.requests import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from endstop.errors import ReplicaLostError, RequestError
-from endstop.messages import ChoiceRequest, TextChunk
+from endstop.messages import ChoiceRequest, PoolingJob, TextChunk, Vectors
 
 T = TypeVar("T")
 Chunks = AsyncGenerator[tuple[int, TextChunk], None]  # each with the index of its choice
@@ -24,6 +26,10 @@ class Graph(Protocol):
     async def prepare(self, body: ChatRequest | CompletionRequest, request_id: str) -> list[ChoiceRequest]: ...
 
     def stream(self, choice: ChoiceRequest) -> AsyncGenerator[TextChunk, None]: ...
+
+    async def prepare_pooling(self, body: PoolingBody, request_id: str) -> PoolingJob: ...
+
+    async def pool(self, job: PoolingJob) -> Vectors: ...
 
     async def tokenize(self, body: TokenizeRequest | Conversation) -> replies.TokenizeReply: ...
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from endstop.config import ModelConfig
 from endstop.engines.choice import choose_engine, is_vllm_installed
-from endstop.engines.protocol import Engine
+from endstop.engines.protocol import Engine, Pooler
 from endstop.guidance.recipes import PackedConstraintRecipe
+from endstop.models.processor import find_processor
 from endstop.models.recipes import ModelFacts, model_facts
 from endstop.registry.recipe import Resolver
 from endstop.stages.constraints import GuideSource
@@ -26,15 +27,15 @@ class Allotment:
     gpus: float
 
 
-async def start_engine(config: ModelConfig, registry: Resolver, allotment: Allotment) -> Engine:
+async def start_engine(config: ModelConfig, registry: Resolver, allotment: Allotment) -> Engine | Pooler:
     choice = choose_engine(config, has_gpu=allotment.gpus > 0, has_vllm=is_vllm_installed())
     logger.info("%s gets the %s engine, because %s.", config.name, choice.engine, choice.reason)
     start = _start_vllm if choice.engine == "vllm" else _start_native
     return await asyncio.to_thread(start, config, await model_facts(registry, config), registry, allotment)
 
 
-def _start_native(config: ModelConfig, facts: ModelFacts, registry: Resolver, allotment: Allotment) -> Engine:
-    from endstop.engines.native.loader import NativeOptions, load_engine
+def _start_native(config: ModelConfig, facts: ModelFacts, registry: Resolver, allotment: Allotment) -> Engine | Pooler:
+    from endstop.engines.native.loader import NativeOptions, load_engine, load_pooler
 
     options = NativeOptions(
         device="cuda" if config.needs_gpu else "auto" if allotment.gpus else "cpu",
@@ -48,18 +49,24 @@ def _start_native(config: ModelConfig, facts: ModelFacts, registry: Resolver, al
         max_model_len=config.max_model_len,
         **config.engine_args.model_dump(exclude_unset=True),
     )
+    folder, architecture, size = facts.checkpoint.weights_folder(), facts.architecture, facts.vocabulary.size
+    process_images = processor.tensors if (processor := find_processor(config, facts)) else None
+    if architecture.task != "generate":
+        return load_pooler(folder, architecture, size, options, process_images)
     guides = GuideSource(registry, facts.checkpoint, facts.vocabulary)
-    folder = facts.checkpoint.weights_folder()
-    return load_engine(folder, facts.architecture, facts.vocabulary.size, options, guides.guide)
+    return load_engine(folder, architecture, size, options, guides.guide, process_images)
 
 
-def _start_vllm(config: ModelConfig, facts: ModelFacts, registry: Resolver, allotment: Allotment) -> Engine:
+def _start_vllm(config: ModelConfig, facts: ModelFacts, registry: Resolver, allotment: Allotment) -> Engine | Pooler:
     from endstop.engines.vllm.loader import load_backend
 
     backend = load_backend(config, facts, allotment.gpus)  # before vLLM is imported, for the sake of its checks
 
     from endstop.engines.vllm.engine import VllmEngine
+    from endstop.engines.vllm.pooler import VllmPooler
 
+    if facts.architecture.task != "generate":
+        return VllmPooler(backend, facts.vocabulary.size, facts.architecture.embedder)
     return VllmEngine(
         backend,
         facts.vocabulary.size,

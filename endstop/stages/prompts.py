@@ -1,12 +1,15 @@
 """One model's way from a request body to the choices that an engine can run."""
 
 import secrets
+from collections.abc import Sequence
 from dataclasses import replace
 
-from endstop.api.requests import ChatRequest, CompletionRequest, Conversation, TokenizeRequest
+from endstop.api.conversation import Conversation
+from endstop.api.requests import ChatRequest, CompletionRequest, TokenizeRequest
 from endstop.engines.limits import check_length, check_token_ids
 from endstop.errors import RequestError
-from endstop.messages import ChoiceRequest, GenerationRequest, SamplingParams, TextOptions
+from endstop.images.placement import ImagePlacer
+from endstop.messages import ChoiceRequest, GenerationRequest, Image, PlacedImage, SamplingParams, TextOptions
 from endstop.models.architecture import SAMPLING_FIELDS, Architecture
 from endstop.text.detokenizer import detokenize
 from endstop.text.encoder import PromptEncoder
@@ -19,7 +22,16 @@ _QUIET_INTERVAL_S = 1.0  # nobody is watching, so chunks only limit what a lost 
 class PromptBuilder:
     """Its methods tokenise, so they belong off the event loop."""
 
-    def __init__(self, name: str, architecture: Architecture, vocabulary: Vocabulary, encoder: PromptEncoder) -> None:
+    def __init__(
+        self,
+        name: str,
+        architecture: Architecture,
+        vocabulary: Vocabulary,
+        encoder: PromptEncoder,
+        placer: ImagePlacer | None = None,
+    ) -> None:
+        self.takes_images = placer is not None
+        self._placer = placer
         self._name = name
         self._sampling_defaults = architecture.sampling_defaults
         self._context_length = architecture.context_length
@@ -27,20 +39,32 @@ class PromptBuilder:
         self._encoder = encoder
         self._longest_token = max(map(len, vocabulary.token_bytes))
 
-    def tokenize(self, body: TokenizeRequest | Conversation) -> list[int]:
-        param, text = ("messages", self._render(body)) if isinstance(body, Conversation) else ("prompt", body.prompt)
+    def tokenize(self, body: TokenizeRequest | Conversation, images: Sequence[Image] = ()) -> list[int]:
+        if isinstance(body, Conversation):
+            return list(self.conversation(body, images, "messages")[0])
+        self._check_characters(body.prompt, self._context_length, "prompt")
+        return self._encoder.encode(body.prompt, body.add_special_tokens)
+
+    def conversation(
+        self, body: Conversation, images: Sequence[Image], param: str
+    ) -> tuple[tuple[int, ...], tuple[PlacedImage, ...]]:
+        text = self._render(body)
         self._check_characters(text, self._context_length, param)
-        return self._encoder.encode(text, body.add_special_tokens)
+        token_ids = self._encoder.encode(text, body.add_special_tokens)
+        return self._placer.place(token_ids, images, param) if self._placer and images else (tuple(token_ids), ())
 
     def detokenize(self, token_ids: list[int], skip_special_tokens: bool) -> str:
         check_token_ids(token_ids, self._vocabulary.size, "tokens")
         return detokenize(self._vocabulary, token_ids, skip_special_tokens)
 
-    def choices(self, body: ChatRequest | CompletionRequest, request_id: str, max_length: int) -> list[ChoiceRequest]:
+    def choices(
+        self, body: ChatRequest | CompletionRequest, request_id: str, max_length: int, images: Sequence[Image] = ()
+    ) -> list[ChoiceRequest]:
         """In the reply's order: each prompt's `n` choices together."""
         is_chat = isinstance(body, ChatRequest)
         echo = isinstance(body, CompletionRequest) and body.echo
-        prompts = [self._render(body)] if isinstance(body, ChatRequest) else body.prompts
+        chat_ids, placed = self.conversation(body, images, "messages") if isinstance(body, ChatRequest) else ((), ())
+        prompts: list[str | list[int]] = [list(chat_ids)] if isinstance(body, ChatRequest) else body.prompts
         sampling = self._sampling(body, echo)
         starts_text = isinstance(body, ChatRequest) and not body.continue_final_message
         text = TextOptions(
@@ -75,13 +99,14 @@ class PromptBuilder:
                     chunk_interval_s=interval_s,
                     constraint=constraint,
                     closes_within_budget=body.on_budget == "close",
+                    images=placed,
                 )
                 choices.append(ChoiceRequest(self._name, generation, text))
         return choices
 
     def _render(self, body: Conversation) -> str:
         return self._encoder.render(
-            [message.for_template() for message in body.messages],
+            [message.for_template(keeps_parts=self.takes_images) for message in body.messages],
             not body.continue_final_message if body.add_generation_prompt is None else body.add_generation_prompt,
             body.continue_final_message,
             body.chat_template_kwargs,

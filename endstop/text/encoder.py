@@ -10,12 +10,15 @@ from endstop.text.vocabulary import load_tokenizer
 
 
 class PromptEncoder:
-    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
+    def __init__(self, folder: Path, chat_template: str | None = None, processor_template: Any = None) -> None:
+        """`chat_template` is the config's. A processor's comes next, and the tokenizer's last."""
         self._tokenizer = tokenizer = load_tokenizer(folder)
         self._bos_id = tokenizer.bos_token_id
         self._adds_bos = tokenizer.encode("")[:1] == [self._bos_id]
         if chat_template is not None:
             tokenizer.chat_template = _checked_template(chat_template)
+        elif processor_template:
+            tokenizer.chat_template = processor_template
         self._template: str | None = tokenizer.get_chat_template() if tokenizer.chat_template else None
         # These would steer the renderer and not the template. One of them would replace the template.
         self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages", "conversations"}

@@ -7,12 +7,14 @@ import yaml
 
 from benchmarks.server import SMALL_MODEL, endstop_serve
 from endstop_cli.serve_config import ServeConfig
+from tests.pictures import ONE_TILE
+from tests.real import POOLING_MODELS, VISION_MODEL
 from tests.tiny import save_checkpoint, tiny_model
 from tests.waiting import eventually
 
 
 @pytest.fixture(scope="session")
-def server(small_folder, tmp_path_factory):
+def server(small_folder, real_folders, tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     tiny = tiny_model("gpt_neox", vocab_size=600)
     tiny.generation_config.update(do_sample=True, top_k=1)
@@ -31,6 +33,8 @@ def server(small_folder, tmp_path_factory):
             for cache in ("radix", "chunk")
             for page_size in (1, 16)
         ),
+        *({"id": model, "name": name} for name, model in POOLING_MODELS.items()),
+        {"id": VISION_MODEL, "name": "vision", "processor_args": ONE_TILE, "kv_cache_tokens": 1024},
     ]
     document["applications"][0]["args"]["compile_timeout_s"] = 3
     (folder / "config.yaml").write_text(yaml.safe_dump(document))

@@ -5,7 +5,7 @@ import pytest
 
 CHAT = ("/v1/chat/completions", {"model": "small", "messages": [{"role": "user", "content": "hi"}], "max_tokens": 2})
 TEXT = ("/v1/completions", {"model": "small", "prompt": "hi", "max_tokens": 2})
-IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+AUDIO = {"type": "input_audio", "input_audio": {"data": "", "format": "wav"}}
 
 
 def error_of(response, status=400):
@@ -43,7 +43,7 @@ def error_of(response, status=400):
         (CHAT, {"messages": []}, "messages", "at least 1"),
         (CHAT, {"messages": None}, "messages", "is required"),
         (CHAT, {"messages": [{"role": "king", "content": ""}]}, "messages[0].role", "'user'"),
-        (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0].type", "image_url"),
+        (CHAT, {"messages": [{"role": "user", "content": [AUDIO]}]}, "messages[0].content[0].type", "input_audio"),
         (CHAT, {"messages": [{"role": "user", "content": "word " * 9000}]}, "messages", "8192"),
         (CHAT, {"model": "org/tiny"}, "messages", "no chat template"),
         (CHAT, {"model": None}, "model", "small, org/tiny"),

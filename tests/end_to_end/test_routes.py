@@ -30,16 +30,16 @@ def test_a_body_past_rays_message_limit_gets_through(http):
 def test_stats_and_the_log_name_each_replicas_device_and_path(server, replica):
     stats = server.stats()
     assert {each["role"] for each in stats["replicas"]} == {"ingress", "preprocess", "model", "postprocess", "registry"}
-    assert len({each["pid"] for each in stats["replicas"]}) == len(stats["replicas"]) == 10
+    assert len({each["pid"] for each in stats["replicas"]}) == len(stats["replicas"]) == 14
     assert (replica("small")["path"], replica("org/tiny")["path"]) == ("fused", "general")
     assert re.search(rf"model-small .* runs on {replica('small')['device']}, on the fused path", server.log.read_text())
 
 
-def test_six_models_of_two_checkpoints_cost_two_builds(server):
+def test_ten_models_of_six_checkpoints_cost_six_builds(server):
     counts = server.stats()["registry"]
     for kind in ("architecture", "vocabulary"):
-        assert counts[kind]["builds"] == 2
-        assert counts[kind]["hits"] >= 6
+        assert counts[kind]["builds"] == 6
+        assert counts[kind]["hits"] >= 10
 
 
 @pytest.mark.parametrize("role", ["ingress", "postprocess", "registry"])

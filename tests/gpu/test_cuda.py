@@ -25,7 +25,7 @@ PROMPTS = [list(range(5, 17)), list(range(40, 28, -1))]
 
 def general_runner(folder, device, dtype="float32"):
     options = NativeOptions(dtype=dtype, fused=False)
-    return load_runner(folder, resolve_architecture(folder), torch.device(device), options)
+    return load_runner(folder, resolve_architecture(folder), torch.device(device), options)[0]
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("float16", 0.02), ("bfloat16", 0.1)])

@@ -77,7 +77,7 @@ def test_a_bad_sampling_default_is_named(folder, settings):
 def test_a_model_that_does_not_generate_is_refused(config, tmp_path):
     config.save_pretrained(tmp_path)
     with pytest.raises(ConfigError, match="not a decoder"):
-        resolve_architecture(tmp_path)
+        resolve_architecture(tmp_path, "generate")
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import transformers
 
 from endstop.api.app import create_app
 from endstop.api.requests import CompletionRequest
-from endstop.config import ModelConfig
+from endstop.config import ModelConfig, ServerConfig
 from endstop.errors import ReplicaLostError
 from endstop.models.recipes import VocabularyRecipe
 from endstop.registry.store import RegistryStore
@@ -57,7 +57,7 @@ async def graph(tiny_folder, tmp_path_factory):
     config = ModelConfig(id=str(tiny_folder), kv_cache_tokens=4096, chat_template="{{ messages[0].content }}")
     store = RegistryStore(cache_dir := tmp_path_factory.mktemp("cache"))
     engine = await start_engine(config, store.client, Allotment(1, 1 << 30, 0))
-    preprocessor = await Preprocessor.load([config], store.client, None)
+    preprocessor = await Preprocessor.load(ServerConfig(models=[config]), store.client, None)
     graph = LocalGraph(store, preprocessor, engine, await store.client.get(VocabularyRecipe(config.checkpoint)))
     graph.config, graph.cache_dir = config, cache_dir
     yield graph
@@ -153,7 +153,7 @@ async def test_a_restarted_registry_builds_no_known_constraint(graph):
     for constraint in constraints:
         await events(graph, prompt="one", **constraint)
     store = RegistryStore(graph.cache_dir)
-    preprocessor = await Preprocessor.load([graph.config], store.client, None)
+    preprocessor = await Preprocessor.load(ServerConfig(models=[graph.config]), store.client, None)
     for constraint in constraints:
         await preprocessor.prepare(CompletionRequest(prompt="one", **constraint), "id")
     assert store.counts()["grammar"] == {"builds": 0, "hits": 0, "disk_hits": 2}

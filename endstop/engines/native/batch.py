@@ -11,6 +11,8 @@ from endstop.engines.native.sequence import Sequence
 Indices = NDArray[np.int64]
 Floats = NDArray[np.float32]
 
+_NO_ROWS = np.zeros((0, 0), np.float32)
+
 
 @dataclass(frozen=True, slots=True)
 class Span:
@@ -29,24 +31,30 @@ class Span:
 class Batch(NamedTuple):
     """Spans packed end to end, with a row for each token."""
 
-    token_ids: Indices  # [rows]
+    token_ids: Indices  # [rows]; negative where the row is part of an image
     positions: Indices  # [rows]
     span_of_row: Indices  # [rows]
     span_starts: Indices  # [spans + 1]: each span's first row, and then the number of rows
     slots: Indices  # [spans, positions]: where in the pool each position is; meaningless past the span's end
     logit_rows: Indices
+    image_rows: Floats  # [negative ids, hidden]: their embeddings
 
     @classmethod
     def pack(cls, spans: list[Span], page_size: int) -> Self:
         token_ids: list[int] = []
         positions: list[int] = []
         logit_rows: list[int] = []
+        image_rows: list[Floats] = []
         span_starts = [0]
         pages = np.zeros((len(spans), max(len(span.sequence.pages) for span in spans)), np.int64)
         for index, span in enumerate(spans):
             token_ids += span.sequence.token_ids[span.start : span.end]
             positions += range(span.start, span.end)
             logit_rows += range(len(token_ids) - len(span.logit_positions), len(token_ids))
+            if embeddings := span.sequence.embeddings:
+                image_rows += (
+                    embeddings[position] for position in range(span.start, span.end) if position in embeddings
+                )
             span_starts.append(len(token_ids))
             pages[index, : len(span.sequence.pages)] = span.sequence.pages
         return cls(
@@ -56,4 +64,5 @@ class Batch(NamedTuple):
             span_starts=np.array(span_starts, np.int64),
             slots=(pages[:, :, None] * page_size + np.arange(page_size)).reshape(len(spans), -1),
             logit_rows=np.array(logit_rows, np.int64),
+            image_rows=np.stack(image_rows) if image_rows else _NO_ROWS,
         )

@@ -9,9 +9,10 @@ from endstop.engines.limits import check_request
 from endstop.engines.mailbox import Mailbox
 from endstop.engines.native.core import EngineCore, is_last
 from endstop.engines.native.generation import Generation
+from endstop.engines.native.vision import ImageEncoder, no_images
 from endstop.engines.protocol import EngineStats, FindGuide
 from endstop.errors import ReplicaLostError, RequestError
-from endstop.messages import GenerationRequest, TokenChunk
+from endstop.messages import GenerationRequest, PlacedImage, TokenChunk
 
 logger = logging.getLogger(__name__)
 
@@ -22,10 +23,18 @@ _Command = tuple[Generation, Mailbox | None] | None
 class NativeEngine:
     """Only the engine's thread touches the core. Others send it commands, and read the stats that it publishes."""
 
-    def __init__(self, core: EngineCore, vocabulary_size: int, max_length: int, find_guide: FindGuide | None) -> None:
+    def __init__(
+        self,
+        core: EngineCore,
+        vocabulary_size: int,
+        max_length: int,
+        find_guide: FindGuide | None,
+        vision: ImageEncoder | None,
+    ) -> None:
         self.max_length = max_length
         self._core = core
         self._find_guide = find_guide
+        self._vision = vision
         self._vocabulary_size = vocabulary_size
         self._commands: SimpleQueue[_Command] = SimpleQueue()
         self._mailboxes: dict[Generation, Mailbox] = {}
@@ -41,6 +50,8 @@ class NativeEngine:
         if request.constraint and not guide:
             raise RequestError("This engine was loaded without guidance, so it cannot enforce a constraint.")
         generation, mailbox = Generation(request, self._vocabulary_size, guide), Mailbox(request.chunk_interval_s)
+        for placed in request.images:
+            await self._embed(generation, placed)
         self._commands.put((generation, mailbox))
         try:
             async for chunk in mailbox.read():
@@ -59,6 +70,17 @@ class NativeEngine:
         self._commands.put(None)
         self._thread.join()
         self._core.close()
+        if self._vision:
+            self._vision.close()
+
+    async def _embed(self, generation: Generation, placed: PlacedImage) -> None:
+        if self._vision is None:
+            raise no_images()
+        try:
+            generation.embed(placed, self._vision.token_id, await self._vision.encode(placed.image))
+        except Exception as error:
+            logger.exception("Request %s failed.", generation.request.request_id)
+            raise RequestError(f"The model failed on an image: {error}", status=500) from error
 
     def _serve(self) -> None:
         try:

@@ -1,4 +1,4 @@
-"""Builds a native engine from a checkpoint: picks the device, the path and the size of the pool."""
+"""Builds a native engine or pooler from a checkpoint: picks the device, the path and the size of the pool."""
 
 import logging
 import os
@@ -7,20 +7,26 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
 from endstop.engines.native.core import EngineCore
 from endstop.engines.native.engine import NativeEngine
 from endstop.engines.native.kv.allocator import PageAllocator
+from endstop.engines.native.pooling.model import PoolingModel
+from endstop.engines.native.pooling.pooler import NativePooler
 from endstop.engines.native.runners.check import checked_general_runner, paged_logits
 from endstop.engines.native.runners.protocol import Runner
+from endstop.engines.native.vision import VISION_CLASSES, ImageEncoder, ProcessImages, detach_decoder
+from endstop.engines.native.weights import choose_device, compute_dtype, load_model
 from endstop.engines.protocol import FindGuide
 from endstop.errors import ConfigError
+from endstop.messages import PoolingInput
 from endstop.models.architecture import Architecture
 
 logger = logging.getLogger(__name__)
 
 _CUDA_POOL_SHARE = 0.8  # of what the weights leave; the rest is for activations
+_STEP_TOKENS = 256
+_POOLING_STEP_TOKENS = {"cpu": 2048, "cuda": 16384}  # on a CPU, larger activations fall out of the caches
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +40,7 @@ class NativeOptions:
     host_pool_bytes: int = 1 << 30
     gpu_share: float = 1.0
     max_model_len: int | None = None
-    max_num_batched_tokens: int = 256
+    max_num_batched_tokens: int | None = None
     max_num_seqs: int = 64
     fused: bool = True
 
@@ -45,10 +51,11 @@ def load_engine(
     vocabulary_size: int,
     options: NativeOptions,
     find_guide: FindGuide | None = None,
+    process_images: ProcessImages | None = None,
 ) -> NativeEngine:
     torch.set_num_threads(options.threads)
-    device = _choose_device(options.device)
-    runner = load_runner(folder, architecture, device, options)
+    device = choose_device(options.device)
+    runner, vision = load_runner(folder, architecture, device, options)
     context_length = architecture.limit_context(options.max_model_len)
     num_tokens = options.kv_cache_tokens or min(
         _pool_bytes(device, options) // runner.kv_layout.bytes_per_token, options.max_num_seqs * context_length
@@ -75,47 +82,56 @@ def load_engine(
             pool.storage.nbytes >> 20,
         ),
     )
-    core = EngineCore(runner, pool, options.prefix_cache, options.max_num_batched_tokens, options.max_num_seqs)
-    return NativeEngine(core, vocabulary_size, min(context_length, num_tokens), find_guide)
+    core = EngineCore(
+        runner, pool, options.prefix_cache, options.max_num_batched_tokens or _STEP_TOKENS, options.max_num_seqs
+    )
+    encoder = ImageEncoder(vision, process_images) if vision and process_images else None
+    return NativeEngine(core, vocabulary_size, min(context_length, num_tokens), find_guide, encoder)
 
 
-def load_runner(folder: Path, architecture: Architecture, device: torch.device, options: NativeOptions) -> Runner:
-    if device.type == "cpu" and architecture.is_llama_family and options.fused:
-        from endstop.engines.native.runners.fused import FusedRunner  # numba is slow to import
-
-        # The kernels sum in float32 whatever the weights are stored as, so widening them would change nothing.
-        model = _load_model(folder, architecture, "auto" if options.dtype == "float32" else options.dtype)
-        runner = FusedRunner(model, options.threads)
-        paged_logits(runner, [[0] * 12] * 2, device)  # compiles the kernels, so that no request waits for that
-        return runner
-    # Most CPUs would emulate 16-bit arithmetic, several times slower.
-    dtype = "float32" if options.dtype == "auto" and device.type == "cpu" else options.dtype
-    return checked_general_runner(_load_model(folder, architecture, dtype).to(device))
-
-
-def _load_model(folder: Path, architecture: Architecture, dtype: str) -> Any:
-    transformers.logging.disable_progress_bar()
-    model_class = getattr(transformers, architecture.class_name)
+def load_pooler(
+    folder: Path,
+    architecture: Architecture,
+    vocabulary_size: int,
+    options: NativeOptions,
+    process_images: ProcessImages | None = None,
+) -> NativePooler:
+    torch.set_num_threads(options.threads)
+    device = choose_device(options.device)
+    model = load_model(folder, architecture, compute_dtype(options.dtype, device)).to(device)
+    process_images = process_images if architecture.class_name in VISION_CLASSES else None
+    pooling = PoolingModel(model, folder, architecture.embedder, process_images)
     try:
-        model, report = model_class.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+        pooling.run([PoolingInput((0, 0))])
     except Exception as error:
-        raise ConfigError(f"Cannot load the weights in {folder}: {error}") from error
-    if missing := sorted(report["missing_keys"]):  # transformers has filled these with random numbers
-        raise ConfigError(
-            f"The checkpoint in {folder} lacks {len(missing)} of the model's weights, such as {missing[0]}."
-        )
-    return model.eval()
+        raise ConfigError(f"The native engine cannot serve {architecture.class_name}: {error}") from error
+    logger.info("%s runs on %s, with %d threads.", architecture.class_name, device, options.threads)
+    max_step_tokens = options.max_num_batched_tokens or _POOLING_STEP_TOKENS[device.type]
+    return NativePooler(pooling, vocabulary_size, architecture.limit_context(options.max_model_len), max_step_tokens)
 
 
-def _choose_device(requested: str) -> torch.device:
-    if requested == "cuda" and not torch.cuda.is_available():
-        raise ConfigError(
-            f"The model needs a GPU, but torch {torch.__version__} finds no CUDA device here. "
-            "Install a CUDA build of torch on a machine with a GPU, or set device to cpu."
-        )
-    if requested == "auto" and not torch.cuda.is_available():
-        logger.warning("torch %s finds no CUDA device, so the model runs on the CPU.", torch.__version__)
-    return torch.device("cuda" if requested != "cpu" and torch.cuda.is_available() else "cpu")
+def load_runner(
+    folder: Path, architecture: Architecture, device: torch.device, options: NativeOptions
+) -> tuple[Runner, Any]:
+    """With it, what is left of a vision-language model."""
+    is_fused = device.type == "cpu" and architecture.is_llama_family and options.fused
+    # The kernels sum in float32 whatever the weights are stored as, so widening them would change nothing.
+    stored_as = "auto" if options.dtype == "float32" else options.dtype
+    model, vision = (
+        load_model(folder, architecture, stored_as if is_fused else compute_dtype(options.dtype, device)),
+        None,
+    )
+    if architecture.class_name in VISION_CLASSES:
+        model, vision = detach_decoder(model), model
+        vision = vision.float() if is_fused else vision.to(device)
+    if not (is_fused and type(model).__name__.endswith("ForCausalLM")):
+        return checked_general_runner(model.to(device, torch.float32 if is_fused else None)), vision
+
+    from endstop.engines.native.runners.fused import FusedRunner  # numba is slow to import
+
+    runner = FusedRunner(model, options.threads)
+    paged_logits(runner, [[0] * 12] * 2, device)  # compiles the kernels, so that no request waits for that
+    return runner, vision
 
 
 def _host_bytes() -> int:

@@ -1,6 +1,9 @@
 """A request's place in the engine."""
 
-from endstop.messages import GenerationRequest, TokenLogprob
+import numpy as np
+from numpy.typing import NDArray
+
+from endstop.messages import GenerationRequest, PlacedImage, TokenLogprob
 
 
 class Sequence:
@@ -13,6 +16,14 @@ class Sequence:
         self.num_computed_tokens = 0
         self.num_cached_tokens: int | None = None  # of the prompt, found when the sequence is first admitted
         self.prompt_logprobs: list[TokenLogprob] = []
+        self.embeddings: dict[int, NDArray[np.float32]] = {}  # by position, where an image's stand in for a token's
+
+    def embed(self, placed: PlacedImage, token_id: int, features: NDArray[np.float32]) -> None:
+        """The image's tokens get negative ids from its digest, by which a prefix cache tells it from any other."""
+        ids = [~int.from_bytes(placed.image.digest[start : start + 7]) for start in (0, 7, 14, 21)]
+        positions = [position for position in range(placed.start, placed.end) if self.token_ids[position] == token_id]
+        for index, (position, row) in enumerate(zip(positions, features, strict=True)):
+            self.token_ids[position], self.embeddings[position] = ids[index % len(ids)], row
 
     @property
     def num_output_tokens(self) -> int:

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from endstop.config import ModelConfig
+from endstop.errors import ConfigError
 from endstop.models.architecture import Architecture
 
 _GPU_MEMORY_SHARE = 0.9  # of the replica's share of each GPU
@@ -18,13 +19,17 @@ def vllm_arguments(
     arguments: dict[str, Any] = {
         "model": str(folder),
         "served_model_name": config.name,
-        "skip_tokenizer_init": True,
+        "skip_tokenizer_init": not architecture.takes_images,  # its image processors need the tokenizer
         "generation_config": "vllm",  # preprocess has applied the model's defaults
         "dtype": config.dtype,
         "max_model_len": config.max_model_len or _FIT_TO_MEMORY,
         "enable_prefix_caching": None if config.prefix_cache else False,  # None: on, where the model allows it
         "tensor_parallel_size": config.tensor_parallel_size,
     }
+    if architecture.takes_images:
+        arguments["mm_processor_kwargs"] = config.processor_args or None
+    if architecture.task != "generate":
+        arguments |= _pooling_arguments(architecture) | {"max_model_len": context}
     if config.num_workers > 1:  # inside a placement group vLLM would ask Ray for GPUs, but the replica holds them
         arguments["distributed_executor_backend"] = "mp"
     if gpus:
@@ -41,3 +46,16 @@ def vllm_arguments(
             "revision": None,
         }
     return arguments
+
+
+def _pooling_arguments(architecture: Architecture) -> dict[str, Any]:
+    """vLLM reads a checkpoint's dense layers itself, and applies them all before it normalises."""
+    if (embedder := architecture.embedder) is None:
+        return {"runner": "pooling"}
+    if embedder.modes not in [("last",), ("mean",), ("cls",)] or None in embedder.layers[:-1]:
+        raise ConfigError(
+            f"vLLM cannot pool as this model does ({' and '.join(embedder.modes)}, then its own order of layers). "
+            "Set engine to native."
+        )
+    pooler = {"task": "embed", "seq_pooling_type": embedder.modes[0].upper()}
+    return {"runner": "pooling", "convert": "embed", "pooler_config": pooler}

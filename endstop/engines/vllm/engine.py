@@ -1,22 +1,20 @@
 """vLLM's `AsyncLLM` behind the `Engine` protocol."""
 
 import asyncio
-import contextlib
 import math
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
 import vllm
-from vllm.exceptions import VLLMClientError
 from vllm.sampling_params import RequestOutputKind
 
 from endstop.engines.limits import check_request
 from endstop.engines.mailbox import Mailbox
-from endstop.engines.protocol import EngineStats
 from endstop.engines.vllm import internals
+from endstop.engines.vllm.process import VllmProcess
 from endstop.engines.vllm.shelf import NotOnShelfError, Ticket
-from endstop.errors import ReplicaLostError, RequestError
+from endstop.errors import RequestError
 from endstop.messages import Constraint, GenerationRequest, TokenChunk, TokenLogprob
 
 FetchCompiled = Callable[[Constraint], Awaitable[bytes]]
@@ -24,40 +22,9 @@ FetchCompiled = Callable[[Constraint], Awaitable[bytes]]
 _MAX_ENCLOSED_BYTES = 64 << 10  # a compiled constraint up to this size goes with every request
 
 
-class VllmProcess:
-    """What an engine and a pooler share."""
-
-    def __init__(self, backend: internals.Backend) -> None:
-        self.max_length = backend.max_length
-        self._backend = backend
-
-    def stats(self) -> EngineStats:
-        return self._backend.stats()
-
-    def check_health(self) -> None:
-        if self._backend.llm.errored:
-            raise ReplicaLostError("vLLM's engine process has died.")
-
-    def close(self) -> None:
-        self._backend.llm.shutdown()
-
-    @contextlib.contextmanager
-    def _translated_failures(self) -> Iterator[None]:
-        try:
-            yield
-        except (NotOnShelfError, RequestError):
-            raise
-        except VLLMClientError as error:
-            raise RequestError(str(error), getattr(error, "parameter", None)) from error
-        except Exception as error:
-            self.check_health()
-            raise RequestError(f"vLLM failed: {error.__cause__ or error!r}", status=500) from error
-
-
 class VllmEngine(VllmProcess):
     def __init__(self, backend: internals.Backend, vocabulary_size: int, fetch_compiled: FetchCompiled) -> None:
-        super().__init__(backend)
-        self._vocabulary_size = vocabulary_size
+        super().__init__(backend, vocabulary_size)
         self._fetch_compiled = fetch_compiled
 
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[TokenChunk, None]:
@@ -85,10 +52,10 @@ class VllmEngine(VllmProcess):
             mailbox.put(error)
 
     async def _run(self, request: GenerationRequest, compiled: bytes | None, mailbox: Mailbox) -> None:
-        prompt = {"type": "token", "prompt_token_ids": list(request.prompt_ids)}
         num_closed = 0
         with self._translated_failures():
-            params = _sampling_params(request, Ticket(replace(request, prompt_ids=()), compiled))
+            prompt = await self._prompt(request.prompt_ids, request.images)
+            params = _sampling_params(request, Ticket(replace(request, prompt_ids=(), images=()), compiled))
             async for output in self._backend.llm.generate(prompt, params, request.request_id):
                 report, completion = internals.read_report(output), output.outputs[0]
                 if report.error or (output.finished and not report.finish_reason):

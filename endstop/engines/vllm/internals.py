@@ -45,6 +45,13 @@ def extra_args(ticket: Ticket) -> dict[str, Any]:
     return {_KEY: pickle.dumps(ticket)}
 
 
+def token_types(type_ids: tuple[int, ...]) -> dict[str, Any] | None:
+    """A pooling request's `extra_kwargs`. vLLM takes the one range of tokens that have type 1."""
+    if 1 not in type_ids:
+        return None
+    return {"compressed_token_type_ids": (type_ids.index(1), type_ids.index(1) + type_ids.count(1))}
+
+
 def read_report(output: RequestOutput) -> Report:
     data = (output.ec_transfer_params or {}).get(_KEY)
     return pickle.loads(data) if data else Report()
@@ -64,6 +71,10 @@ class Backend:
         self._path = "async" if scheduling.async_scheduling else "sync"
         self._page_size: int = config.cache_config.block_size
         self._num_pages = max(0, (config.cache_config.num_gpu_blocks or 0) - 1)  # one is a placeholder
+
+    async def render(self, prompt: dict[str, Any]) -> Any:
+        """Runs vLLM's own processor on a prompt with images, off the event loop."""
+        return (await self.llm.renderer.render_cmpl_async([prompt]))[0]
 
     def stats(self) -> EngineStats:
         counters, total = self._counters, self._num_pages

@@ -41,7 +41,9 @@ class FusedRunner:
         weights, num_rows = self._weights, len(batch.token_ids)
         if num_rows > len(self._activations.rows):
             self._activations = self._new_activations(1 << (num_rows - 1).bit_length())
-        self._activations.residual[:num_rows] = unpack_rows(self._embeddings, batch.token_ids)
+        self._activations.residual[:num_rows] = unpack_rows(self._embeddings, batch.token_ids.clip(0))
+        if len(batch.image_rows):
+            self._activations.residual[np.flatnonzero(batch.token_ids < 0), : weights.hidden_size] = batch.image_rows
         kv = pool.storage.numpy().reshape(len(weights.windows), 2, *pool.keys[0].shape)
         plan = plan_attention(batch, weights.heads, self._frequencies, self._amplitude, self._team.num_threads)
         logits = np.empty((len(batch.logit_rows), padded(self._num_logits)), np.float32)

@@ -18,7 +18,7 @@ class GeneralRunner:
         self._model = model
         model.set_attn_implementation(IMPLEMENTATION)
         recorder, zero = ShapeRecorder(), torch.zeros(1, dtype=torch.int64, device=model.device)
-        self._forward(zero, zero, zero, recorder)
+        self._forward({"input_ids": zero[None]}, zero, zero, recorder)
         if not recorder.layers:
             raise NotImplementedError("it does not use transformers' attention interface")
         self.kv_layout = KVLayout(tuple(recorder.layers), model.dtype)
@@ -27,7 +27,12 @@ class GeneralRunner:
         token_ids, positions, logit_rows = (
             torch.from_numpy(array).to(pool.device) for array in (batch.token_ids, batch.positions, batch.logit_rows)
         )
-        return self._forward(token_ids, positions, logit_rows, PagedAttention(batch, pool)).float().cpu().numpy()
+        inputs = {"input_ids": token_ids[None]}
+        if len(batch.image_rows):
+            embeddings = self._model.get_input_embeddings()(token_ids.clamp(min=0)).detach()
+            embeddings[token_ids < 0] = torch.from_numpy(batch.image_rows).to(embeddings)
+            inputs = {"inputs_embeds": embeddings[None]}
+        return self._forward(inputs, positions, logit_rows, PagedAttention(batch, pool)).float().cpu().numpy()
 
     def close(self) -> None:
         pass
@@ -35,13 +40,13 @@ class GeneralRunner:
     @torch.inference_mode()
     def _forward(
         self,
-        token_ids: torch.Tensor,
+        inputs: dict[str, torch.Tensor],
         positions: torch.Tensor,
         logit_rows: torch.Tensor,
         attention: PagedAttention | ShapeRecorder,
     ) -> torch.Tensor:
         output = self._model(
-            input_ids=token_ids[None],
+            **inputs,
             position_ids=positions[None],
             logits_to_keep=logit_rows,
             use_cache=False,

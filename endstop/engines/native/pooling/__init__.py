@@ -1,0 +1,1 @@
+"""The native engine for models that give one vector for each input."""

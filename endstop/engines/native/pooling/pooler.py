@@ -1,0 +1,131 @@
+"""A pooling model on a thread of its own, behind the `Pooler` protocol."""
+
+import asyncio
+import logging
+import threading
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from endstop.engines.limits import check_inputs
+from endstop.engines.native.pooling.batching import choose_batch
+from endstop.engines.native.pooling.model import PoolingModel
+from endstop.engines.native.vision import no_images
+from endstop.engines.protocol import EngineStats, KVStats
+from endstop.errors import ReplicaLostError, RequestError
+from endstop.messages import PoolingInput, PoolingRequest, Vectors
+
+logger = logging.getLogger(__name__)
+
+_WINDOW = 2048  # of the oldest inputs, among which a batch is chosen
+
+
+@dataclass(eq=False)
+class _Job:
+    size: int
+    rows: dict[int, Vectors] = field(default_factory=dict)
+    result: Future[Vectors] = field(default_factory=Future)
+
+    def finish(self, outcome: Vectors | Exception) -> None:
+        with suppress(InvalidStateError):  # its caller has gone
+            self.result.set_exception(outcome) if isinstance(outcome, Exception) else self.result.set_result(outcome)
+
+
+class _Item(NamedTuple):
+    job: _Job
+    row: int
+    input: PoolingInput
+
+
+class NativePooler:
+    """Runs whatever is waiting, from any request, and never waits for more: a lone request starts at once."""
+
+    def __init__(self, model: PoolingModel, vocabulary_size: int, max_length: int, max_step_tokens: int) -> None:
+        self.max_length = max_length
+        self._model = model
+        self._vocabulary_size = vocabulary_size
+        self._max_step_tokens = max_step_tokens
+        self._changed = threading.Condition()
+        self._waiting: list[_Item] = []
+        self._is_closed = False
+        self._num_running = self._num_steps = 0
+        self._thread = threading.Thread(target=self._serve, name="pooler", daemon=True)
+        self._thread.start()
+
+    async def pool(self, request: PoolingRequest) -> Vectors:
+        check_inputs(request, self.max_length, self._vocabulary_size)
+        if not self._model.takes_images and any(each.images for each in request.inputs):
+            raise no_images()
+        job = _Job(len(request.inputs))
+        with self._changed:
+            self.check_health()
+            self._waiting += (_Item(job, row, each) for row, each in enumerate(request.inputs))
+            self._changed.notify()
+        return await asyncio.wrap_future(job.result)
+
+    def stats(self) -> EngineStats:
+        return EngineStats(
+            engine="native",
+            device=str(self._model.device),
+            path="pooling",
+            running=self._num_running,
+            waiting=len(self._waiting),
+            kv=KVStats(0, 0, 0, 0),
+            page_size=0,
+            preemptions=0,
+            generated_tokens=0,
+            steps=self._num_steps,
+        )
+
+    def check_health(self) -> None:
+        if self._is_closed or not self._thread.is_alive():
+            raise ReplicaLostError("The engine has stopped.")
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify()
+        self._thread.join()
+        for item in self._waiting:
+            item.job.finish(ReplicaLostError("The engine was closed."))
+
+    def _serve(self) -> None:
+        while batch := self._next_batch():
+            self._run(batch)
+
+    def _next_batch(self) -> list[_Item]:
+        with self._changed:
+            self._num_running = 0
+            while not self._is_closed:
+                self._waiting = [item for item in self._waiting if not item.job.result.done()]
+                if not self._waiting:
+                    self._changed.wait()
+                    continue
+                head = self._waiting[0]
+                texts = [head] if head.input.images else [it for it in self._waiting[:_WINDOW] if not it.input.images]
+                indices = choose_batch([len(item.input.token_ids) for item in texts], self._max_step_tokens)
+                taken = {id(texts[index]) for index in indices}
+                self._waiting = [item for item in self._waiting if id(item) not in taken]
+                self._num_running = len(indices)
+                return [texts[index] for index in indices]
+        return []
+
+    def _run(self, batch: list[_Item]) -> None:
+        try:
+            vectors = self._model.run([item.input for item in batch])
+        except Exception as error:
+            if len(batch) == 1:
+                logger.exception("An input failed.")
+                batch[0].job.finish(RequestError(f"The model failed on input {batch[0].row}: {error}", status=500))
+                return
+            for item in batch:  # so that only the request at fault fails
+                self._run([item])
+            return
+        self._num_steps += 1
+        for (job, row, _), vector in zip(batch, vectors, strict=True):
+            job.rows[row] = vector
+            if len(job.rows) == job.size:
+                job.finish(np.stack([job.rows[index] for index in range(job.size)]))

@@ -1,0 +1,58 @@
+"""What an engine and a pooler on vLLM share."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from vllm.exceptions import VLLMClientError
+
+from endstop.engines.protocol import EngineStats
+from endstop.engines.vllm import internals
+from endstop.engines.vllm.shelf import NotOnShelfError
+from endstop.errors import ReplicaLostError, RequestError
+from endstop.messages import PlacedImage
+from endstop.models.processor import as_picture
+
+
+class VllmProcess:
+    def __init__(self, backend: internals.Backend, vocabulary_size: int) -> None:
+        self._vocabulary_size = vocabulary_size
+        self.max_length = backend.max_length
+        self._backend = backend
+
+    def stats(self) -> EngineStats:
+        return self._backend.stats()
+
+    def check_health(self) -> None:
+        if self._backend.llm.errored:
+            raise ReplicaLostError("vLLM's engine process has died.")
+
+    def close(self) -> None:
+        self._backend.llm.shutdown()
+
+    async def _prompt(self, token_ids: Sequence[int], images: Sequence[PlacedImage]) -> Any:
+        if not images:
+            return {"type": "token", "prompt_token_ids": list(token_ids)}
+        collapsed = list(token_ids)
+        for placed in reversed(images):  # vLLM expands each placeholder itself
+            collapsed[placed.start : placed.end] = [placed.placeholder_id]
+        return await self._backend.render(
+            {
+                "prompt_token_ids": collapsed,
+                "multi_modal_data": {"image": await asyncio.to_thread(lambda: [as_picture(it.image) for it in images])},
+                "multi_modal_uuids": {"image": [placed.image.digest.hex() for placed in images]},
+            }
+        )
+
+    @contextlib.contextmanager
+    def _translated_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except (NotOnShelfError, RequestError):
+            raise
+        except VLLMClientError as error:
+            raise RequestError(str(error), getattr(error, "parameter", None)) from error
+        except Exception as error:
+            self.check_health()
+            raise RequestError(f"vLLM failed: {error.__cause__ or error!r}", status=500) from error

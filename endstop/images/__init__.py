@@ -1,0 +1,1 @@
+"""From an `image_url` part to pixels, and to their place in a prompt."""
