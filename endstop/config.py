@@ -27,6 +27,7 @@ _RESERVED_ARGS = {
     "pooler_config": "set the model's pooling",
     "mm_processor_kwargs": "set the model's processor_args",
     "data_parallel_size": "add replicas with autoscaling",
+    "prefill_context_parallel_size": "its GPUs would not be reserved",
     "distributed_executor_backend": "a replica's workers are its own child processes",
     "trust_remote_code": "code that comes with a model is never run",
     **dict.fromkeys(("tokenizer", "skip_tokenizer_init", "generation_config"), "preprocess sees to that"),
@@ -60,6 +61,7 @@ class EngineArgs(_Section):
     fused: bool = True
     pipeline_parallel_size: Count = 1
     speculative_config: dict[str, Any] | None = None
+    hf_overrides: dict[str, JsonValue] = {}
 
     @model_validator(mode="after")
     def _check_reserved(self) -> Self:

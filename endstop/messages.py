@@ -22,6 +22,7 @@ class SamplingParams:
 
     max_tokens: int
     seed: int = 0
+    is_seed_given: bool = True  # by the client
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0  # 0 or -1 keeps every token

@@ -100,13 +100,16 @@ def _are_alive(processes: list[psutil.Process]) -> bool:
 
 def _check_gpus(server: ServerConfig, resources: dict[str, float]) -> None:
     """This cluster will never grow, so Ray would wait for a missing GPU for ever."""
-    from graphs.placement import ACCELERATOR_PREFIX, place_models
+    from graphs.placement import ACCELERATOR_PREFIX, fit_together, place_models
 
     num_gpus = resources.get("GPU", 0)
-    wanted = sum(each.gpus * max(1, each.min_replicas) for each in place_models(server.models, num_gpus).values())
-    if round(wanted, 4) > num_gpus:
+    placements = place_models(server.models, num_gpus)
+    if not fit_together(placements.values(), num_gpus):
+        needs = ", ".join(
+            f"{name}: {max(1, it.min_replicas)} x {it.gpus:g}" for name, it in placements.items() if it.gpus
+        )
         raise ConfigError(
-            f"The models need {wanted:g} GPU(s), but this machine has {num_gpus:g}. Lower gpus, tensor_parallel_size "
+            f"The models need more GPUs than this machine's {num_gpus:g} ({needs}). Lower gpus, tensor_parallel_size "
             "or min_replicas. To use none, leave out gpus and accelerator_type, and set device and engine to auto."
         )
     kinds = [name.removeprefix(ACCELERATOR_PREFIX) for name in resources if name.startswith(ACCELERATOR_PREFIX)]

@@ -1,6 +1,7 @@
 """How many replicas each model gets, and what each asks of Ray."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from endstop.config import ModelConfig
@@ -26,8 +27,8 @@ class Placement:
 def place_models(models: list[ModelConfig], cluster_gpus: float) -> dict[str, Placement]:
     """Models that state no need share the GPUs that the others leave, down to fractions of one if those are too few."""
     on_gpu = [model for model in models if model.needs_gpu or (model.device == "auto" and cluster_gpus)]
-    spare = cluster_gpus - sum(_stated_gpus(model) * _num_at_start(model) for model in on_gpu)
-    share = _equal_share(spare, sum(_num_at_start(model) for model in on_gpu if not _stated_gpus(model)))
+    stated = [_stated_gpus(model) for model in on_gpu for _ in range(_num_at_start(model))]
+    share = _equal_share(_room_left(stated, cluster_gpus) or [], stated.count(0))
 
     placements = {}
     for model in models:
@@ -39,6 +40,12 @@ def place_models(models: list[ModelConfig], cluster_gpus: float) -> dict[str, Pl
     return placements
 
 
+def fit_together(placements: Iterable[Placement], cluster_gpus: float) -> bool:
+    """Whether every model can have its first replicas at once."""
+    demands = [each.gpus for each in placements for _ in range(max(1, each.min_replicas))]
+    return _room_left(demands, cluster_gpus) is not None
+
+
 def _stated_gpus(model: ModelConfig) -> float:
     return model.num_workers if model.num_workers > 1 else model.gpus or 0
 
@@ -47,12 +54,20 @@ def _num_at_start(model: ModelConfig) -> int:
     return max(1, model.autoscaling.min_replicas)
 
 
-def _equal_share(gpus: float, num_replicas: int) -> float:
-    """A replica cannot straddle two GPUs. With none spare, each asks for a whole one, and waits for a new node."""
-    if gpus <= 0 or num_replicas <= gpus:
-        return 1.0
-    each_gpu, num_gpus = (1.0, int(gpus)) if gpus >= 1 else (round(gpus, 2), 1)
-    return max(1, math.floor(100 * each_gpu / math.ceil(num_replicas / num_gpus))) / 100
+def _room_left(demands: list[float], cluster_gpus: float) -> list[float] | None:
+    """On each GPU, with the largest demands packed first; None if they do not fit. A fraction lies on one GPU."""
+    room = [1.0] * int(cluster_gpus)
+    for piece in sorted((min(1.0, gpus) for gpus in demands for _ in range(math.ceil(gpus))), reverse=True):
+        if (index := next((index for index, left in enumerate(room) if left >= piece), None)) is None:
+            return None
+        room[index] = round(room[index] - piece, 4)
+    return room
+
+
+def _equal_share(room: list[float], num_replicas: int) -> float:
+    """The largest that fits. If none does, each replica asks for a whole GPU, and waits for a new node."""
+    fitting = (size for size in range(100, 0, -1) if sum(round(100 * left, 2) // size for left in room) >= num_replicas)
+    return next(fitting, 100) / 100
 
 
 def _num_that_fit(gpus: float, cluster_gpus: float) -> int:

@@ -39,7 +39,7 @@ def image_urls(parts: Sequence[Part], param: str) -> dict[str, str]:
 def _as_parts(content: Any) -> Any:
     if not isinstance(content, str | list):
         raise PydanticCustomError("union", "must be a string or a list of parts")
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return content if content and isinstance(content, list) else [{"type": "text", "text": content or ""}]
 
 
 class Message(Body):

@@ -60,7 +60,7 @@ class ScoreReply(PoolingReply):
 class Ranked(BaseModel):
     index: int
     relevance_score: float
-    document: Omitted[dict[str, str]] = None
+    document: Omitted[dict[str, Any]] = None
 
 
 class RerankReply(PoolingReply):
@@ -101,7 +101,7 @@ def write_ranking(body: RerankRequest, job: PoolingJob, logits: Vectors) -> Rera
         Ranked(
             index=index,
             relevance_score=scores[index],
-            document={"text": body.documents[index].text} if body.return_documents else None,
+            document=body.documents[index].model_dump() if body.return_documents else None,
         )
         for index in np.argsort(-logits[:, 0], kind="stable")[: body.top_n or None].tolist()
     ]

@@ -2,7 +2,8 @@
 
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic_core import PydanticCustomError
 
 from endstop.api.conversation import Conversation, Message, Messages, Part, image_urls
 from endstop.api.fields import Addressed, Body, Items
@@ -10,6 +11,7 @@ from endstop.errors import RequestError
 from endstop.validation import one_message
 
 MAX_INPUTS = 2048
+_SCORE_NAMES = {"queries": "text_1", "data_1": "text_1", "documents": "text_2", "data_2": "text_2"}
 
 Texts = Annotated[str | Items[str], one_message("must be a string or a list of strings")]
 Inputs = Annotated[
@@ -26,13 +28,16 @@ class Input(NamedTuple):
     param: str
     value: str | list[int] | Pair | Conversation
     image_urls: dict[str, str] = {}
+    first_param: str = ""  # of a pair; `param` holds the second
 
 
 class PoolingBody(Addressed):
     route: ClassVar[str]
     task: ClassVar[str]  # of the models that serve it
     ignored = frozenset({"user"})
+    unsupported: ClassVar = {"priority": [0]}
 
+    add_special_tokens: bool | None = Field(None, description="On for text, and off for messages.")
     truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = Field(None, description="-1 is the model's limit.")
 
     def inputs(self) -> list[Input]:
@@ -57,7 +62,7 @@ def _paired(firsts: list[Input], seconds: list[Input]) -> list[Input]:
         )
         raise RequestError(message, "text_1")
     pairs = zip(firsts * (len(seconds) // len(firsts)), seconds, strict=True)
-    return [Input(second.param, Pair(str(first.value), str(second.value))) for first, second in pairs]
+    return [Input(second.param, Pair(str(first.value), str(second.value)), {}, first.param) for first, second in pairs]
 
 
 class _Parts(Body):
@@ -70,7 +75,6 @@ class EmbeddingRequest(PoolingBody):
     input: Inputs | None = Field(None, description="Or a list of content parts, which make one user message.")
     messages: Messages | None = Field(None, description="In place of input: one conversation, for the chat template.")
     add_generation_prompt: bool = False
-    add_special_tokens: bool | None = Field(None, description="On for text, and off for messages.")
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[int, Field(ge=1)] | None = None
     _parts: list[Part] | None = None
@@ -82,6 +86,8 @@ class EmbeddingRequest(PoolingBody):
         given = data.get("input") if isinstance(data, dict) else None
         if not (isinstance(given, list) and given and isinstance(given[0], dict)):
             return handler(data)
+        if all(isinstance(each, dict) and each.keys() == {"text"} for each in given):  # as Jina writes several texts
+            return handler(data | {"input": [each["text"] for each in given]})
         parts, body = _Parts.model_validate({"input": given}).input, handler(data | {"input": ""})
         body._parts = parts
         return body
@@ -102,6 +108,9 @@ class EmbeddingRequest(PoolingBody):
             add_generation_prompt=self.add_generation_prompt,
             add_special_tokens=bool(self.add_special_tokens),
         )
+        if not any(part.text or part.image_url for message in conversation.messages for part in message.content):
+            param = "input" if self._parts else "messages"
+            raise RequestError(f"{param} is empty.", param)
         if self._parts:
             return [Input("input", conversation, image_urls(self._parts, "input"))]
         return [Input("messages", conversation, conversation.image_urls)]
@@ -122,30 +131,45 @@ class ClassifyRequest(ScoringBody):
 
 class ScoreRequest(ScoringBody):
     route, task = "/v1/score", "rerank"
-    unsupported: ClassVar = {"encoding_format": ["float"]}
+    unsupported: ClassVar = PoolingBody.unsupported | {"encoding_format": ["float"]}
 
-    text_1: Texts
-    text_2: Texts
+    text_1: Texts = Field(description="Also taken as queries or data_1.")
+    text_2: Texts = Field(description="Also taken as documents or data_2.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _rename(cls, data: Any) -> Any:
+        if not isinstance(data, dict) or "text_1" in data or "text_2" in data:
+            return data
+        return {_SCORE_NAMES.get(name, name): value for name, value in data.items()}
 
     def inputs(self) -> list[Input]:
         return _paired(_listed(self.text_1, "text_1"), _listed(self.text_2, "text_2"))
 
 
-class Document(Body):
+class Document(BaseModel):
+    """Its other fields are not ranked, and come back as they were."""
+
+    model_config = ConfigDict(extra="allow", strict=True)
+
     text: str
 
 
 def _as_document(document: Any) -> Any:
+    if not isinstance(document, str | dict):
+        raise PydanticCustomError("union", "must be a string, or an object with a text")
     return {"text": document} if isinstance(document, str) else document
 
 
 class RerankRequest(ScoringBody):
     route, task = "/v1/rerank", "rerank"
+    unsupported: ClassVar = PoolingBody.unsupported | {"rank_fields": [["text"]], "max_chunks_per_doc": [1]}
 
     query: str
     documents: Items[Annotated[Document, BeforeValidator(_as_document, json_schema_input_type=str | Document)]]
     top_n: Annotated[int, Field(ge=0)] = Field(0, description="0 is all of them.")
     return_documents: bool = True
+    max_tokens_per_doc: Annotated[int, Field(ge=1)] | None = Field(None, description="It also turns truncation on.")
 
     def inputs(self) -> list[Input]:
         return _paired(_listed(self.query, "query"), _listed([each.text for each in self.documents], "documents"))

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 
 import numpy as np
 import PIL.Image
-from PIL import ImageOps
+from PIL import ExifTags
+from PIL.Image import Transpose
 
 from endstop.config import ImageConfig
 from endstop.errors import RequestError
@@ -16,6 +17,15 @@ from endstop.images.sources import ImageError, ImageSource
 from endstop.messages import Image
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # of Pillow's others, some run outside programs
+_TURNS = {  # by EXIF orientation
+    2: Transpose.FLIP_LEFT_RIGHT,
+    3: Transpose.ROTATE_180,
+    4: Transpose.FLIP_TOP_BOTTOM,
+    5: Transpose.TRANSPOSE,
+    6: Transpose.ROTATE_270,
+    7: Transpose.TRANSVERSE,
+    8: Transpose.ROTATE_90,
+}
 _MAX_DECODING = 4  # requests at once; each may hold several copies of its pixels
 
 
@@ -77,7 +87,7 @@ def _decode(picture: PIL.Image.Image) -> Image:
         picture.load()
         upright = _as_rgb(_upright(picture))
     except Exception as error:
-        raise ImageError(f"The {picture.format} is broken: {error}.") from None
+        raise ImageError(f"The {picture.format} cannot be decoded: {error}.") from None
     pixels = upright.tobytes()
     digest = hashlib.sha256(b"%d,%d," % upright.size)
     digest.update(pixels)
@@ -85,15 +95,19 @@ def _decode(picture: PIL.Image.Image) -> Image:
 
 
 def _upright(picture: PIL.Image.Image) -> PIL.Image.Image:
+    """Pillow's `exif_transpose` also rewrites the other tags, and fails on those that cameras and editors damage."""
     try:
-        return ImageOps.exif_transpose(picture)
-    except Exception:  # cameras and editors leave damaged tags in sound pictures
+        turn = _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:
         return picture
+    return picture if turn is None else picture.transpose(turn)
 
 
 def _as_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
-    if picture.mode.startswith("I"):  # 16-bit grey, which Pillow would clip and not scale
-        return PIL.Image.fromarray((np.asarray(picture).clip(0, 0xFFFF) >> 8).astype(np.uint8)).convert("RGB")
+    if picture.mode in ("I", "F"):
+        raise ValueError("its 32-bit samples have no set range")
+    if picture.mode.startswith("I;16"):  # grey, which Pillow would clip and not scale
+        return PIL.Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8)).convert("RGB")
     if picture.has_transparency_data:
         page = PIL.Image.new("RGBA", picture.size, "white")
         return PIL.Image.alpha_composite(page, picture.convert("RGBA")).convert("RGB")

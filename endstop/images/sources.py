@@ -54,6 +54,8 @@ class ImageSource:
         raise ImageError(f"It redirects more than {_MAX_REDIRECTS} times.")
 
     def _check(self, url: httpx.URL, subject: str) -> None:
+        if not 0 <= (url.port or 0) <= 0xFFFF:
+            raise httpx.InvalidURL("its port is out of range.")
         hosts = self._config.allowed_hosts
         if url.scheme not in _DEFAULT_PORTS or not any(name in hosts for name in _names(url)):
             rule = "data: URLs, and http(s) URLs on the hosts in" if hosts else "data: URLs only. No host is listed in"

@@ -52,9 +52,12 @@ class Architecture:
         return max_model_len or self.context_length
 
 
-def resolve_architecture(folder: Path, task: str = "auto", pooling: str | None = None) -> Architecture:
+def resolve_architecture(
+    folder: Path, task: str = "auto", pooling: str | None = None, overrides: dict[str, Any] | None = None
+) -> Architecture:
     """Converting a generative checkpoint to `embed` is choosing its class without the head, and a way to pool."""
     config = load_config(folder)
+    _override(config, overrides or {})
     text_config = config.get_text_config()
     generator = _generator_class(config)
     task = _natural_task(folder, config, generator) if task == "auto" else task
@@ -79,6 +82,15 @@ def resolve_architecture(folder: Path, task: str = "auto", pooling: str | None =
         raise ConfigError(f"task is rerank, which needs one label, but the checkpoint has {config.num_labels}.")
     classifier = read_classifier(folder, config)
     return Architecture(_saved_class(config), context_length, False, {}, False, task, classifier=classifier)
+
+
+def _override(config: Any, changes: dict[str, Any]) -> None:
+    """As vLLM's `hf_overrides` does, which is how a context is extended."""
+    for name, value in changes.items():
+        if name in config.sub_configs and isinstance(value, dict):
+            _override(getattr(config, name), value)
+        else:
+            setattr(config, name, value)
 
 
 def _saved_class(config: Any) -> str:

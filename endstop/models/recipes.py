@@ -1,6 +1,7 @@
 """The registry's entries about a model."""
 
 import asyncio
+import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
@@ -33,13 +34,16 @@ class ArchitectureRecipe(Recipe[Architecture]):
     draft: Checkpoint | None = None
     task: str = "auto"
     pooling: str | None = None
+    overrides: str = "{}"  # of the config, as JSON
 
     def inputs(self) -> object:
         sources = [_sources(each) | {"commit": each.commit()} for each in (self.checkpoint, self.draft) if each]
-        return [sources, self.task, self.pooling]
+        return [sources, self.task, self.pooling, self.overrides]
 
     async def build(self, registry: Resolver) -> bytes:
-        architecture = await _read(resolve_architecture, self.checkpoint, self.task, self.pooling)
+        architecture = await _read(
+            resolve_architecture, self.checkpoint, self.task, self.pooling, json.loads(self.overrides)
+        )
         commits = {"commit": self.checkpoint.commit(), "draft_commit": self.draft and self.draft.commit()}
         return bytes(msgpack.packb(asdict(architecture) | commits))
 
@@ -75,7 +79,10 @@ class ModelFacts:
 
 
 async def model_facts(registry: Resolver, config: ModelConfig) -> ModelFacts:
-    architecture = await registry.get(ArchitectureRecipe(config.checkpoint, config.draft, config.task, config.pooling))
+    overrides = json.dumps(config.engine_args.hf_overrides, sort_keys=True)
+    architecture = await registry.get(
+        ArchitectureRecipe(config.checkpoint, config.draft, config.task, config.pooling, overrides)
+    )
     return ModelFacts(
         checkpoint=replace(config.checkpoint, revision=architecture.commit),
         draft=config.draft and replace(config.draft, revision=architecture.draft_commit),

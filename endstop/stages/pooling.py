@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from endstop.api.conversation import Conversation
-from endstop.api.pooling_requests import EmbeddingRequest, Input, Pair, PoolingBody
+from endstop.api.pooling_requests import EmbeddingRequest, Input, Pair, PoolingBody, RerankRequest
 from endstop.engines.limits import check_token_ids
 from endstop.errors import RequestError
 from endstop.messages import Image, PoolingInput, PoolingJob, PoolingRequest
 from endstop.models.architecture import Architecture
 from endstop.stages.prompts import PromptBuilder
-from endstop.text.batches import BatchEncoder, Text
+from endstop.text.batches import BatchEncoder, Tokens
 
 _CHARACTERS_PER_TOKEN = 128  # no vocabulary's average comes near, and tokenising megabytes would take seconds
 _FOREIGN_IDS = " They may be another tokenizer's: send text (in LangChain, set check_embedding_ctx_length=False)."
@@ -31,16 +31,13 @@ class PoolingBuilder:
         self, body: PoolingBody, inputs: list[Input], images: Sequence[Image], request_id: str, max_length: int
     ) -> PoolingJob:
         """`images` are those of the first input, for only a lone input may have any."""
-        adds_special = not (isinstance(body, EmbeddingRequest) and body.add_special_tokens is False)
         if isinstance(body, EmbeddingRequest) and self._embedder and (body.dimensions or 0) > self._embedder.dimensions:
             message = f"dimensions is {body.dimensions}, but this model's embeddings have {self._embedder.dimensions}."
             raise RequestError(message, "dimensions")
-        cut = self._cut_length(body, max_length, isinstance(inputs[0].value, Pair))
-
         if isinstance(inputs[0].value, str | Pair):
-            encoded = self._encode_texts(inputs, adds_special, cut, max_length)
+            encoded = self._encode_texts(body, inputs, max_length)
         else:
-            encoded = [self._encode_other(each, images, cut, max_length) for each in inputs]
+            encoded = [self._encode_other(each, images, _cut_length(body, 1, max_length)) for each in inputs]
         for (param, *_), each in zip(inputs, encoded, strict=True):
             if not each.token_ids:
                 raise RequestError(f"{param} has no tokens.", param)
@@ -53,46 +50,49 @@ class PoolingBuilder:
             return PoolingJob(self._name, request, self._classifier.labels, self._classifier.activation)
         return PoolingJob(self._name, request, is_normalised=bool(self._embedder and self._embedder.is_normalised))
 
-    def _cut_length(self, body: PoolingBody, max_length: int, is_pair: bool) -> int | None:
-        if (length := body.truncate_prompt_tokens) is None:
-            return None
-        least = self._encoder.num_special_tokens(is_pair) + 1 + is_pair
-        if length != -1 and not least <= length <= max_length:
-            message = (
-                f"truncate_prompt_tokens is {length}, but must be from {least} to {max_length}, or -1 for the most."
-            )
-            raise RequestError(message, "truncate_prompt_tokens")
-        return max_length if length == -1 else length
+    def _encode_texts(self, body: PoolingBody, inputs: list[Input], max_length: int) -> list[PoolingInput]:
+        texts = [list(each.value) if isinstance(each.value, Pair) else [str(each.value)] for each in inputs]
+        adds_special = body.add_special_tokens is not False
+        num_special = self._encoder.num_special_tokens(len(texts[0])) * adds_special
+        cut = _cut_length(body, num_special + len(texts[0]), max_length)
+        max_characters = max_length * _CHARACTERS_PER_TOKEN
+        prepared = {text: self._prepared(text, max_characters) for text in {text for each in texts for text in each}}
+        tokens = self._encoder.tokenize(prepared.values(), max_length)
 
-    def _encode_texts(
-        self, inputs: list[Input], adds_special: bool, cut: int | None, max_length: int
-    ) -> list[PoolingInput]:
-        def prepared(text: str, param: str) -> str:
-            if len(text) > max_length * _CHARACTERS_PER_TOKEN:
-                if cut is None:
-                    raise _too_long(param, f"{len(text)} characters", max_length)
-                text = self._encoder.shorten(text, max_length * _CHARACTERS_PER_TOKEN)
-            text = self._embedder.prefix + text if self._embedder else text
-            return text.lower() if self._embedder and self._embedder.lowers_case else text
+        encoded = []
+        for given, each in zip(inputs, texts, strict=True):
+            parts = [tokens[prepared[text]] for text in each]
+            if isinstance(body, RerankRequest) and (most := body.max_tokens_per_doc):
+                parts[1] = Tokens(self._encoder.shorten(parts[1].ids, most), min(parts[1].length, most))
+            length, longest = num_special + sum(part.length for part in parts), max(map(len, each))
+            if cut is None and (length > max_length or longest > max_characters):
+                param = given.first_param if len(each) == 2 and parts[0].length > parts[1].length else given.param
+                size = f"{longest} characters" if longest > max_characters else f"{length} tokens"
+                raise _too_long(param, size + " with its pair" * (len(each) == 2), max_length)
+            encoded.append(self._encoder.join(parts, (cut or max_length) - num_special, adds_special))
+        return encoded
 
-        texts: list[Text] = [
-            (prepared(value[0], param), prepared(value[1], param))
-            if isinstance(value, Pair)
-            else prepared(str(value), param)
-            for param, value, _ in inputs
-        ]
-        return [
-            self._encoder.encode_cut(text, adds_special, cut) if cut and len(whole.token_ids) > cut else whole
-            for text, whole in zip(texts, self._encoder.encode(texts, adds_special), strict=True)
-        ]
+    def _prepared(self, text: str, max_characters: int) -> str:
+        text = str(self._encoder.shorten(text, max_characters))
+        text = self._embedder.prefix + text if self._embedder else text
+        return text.lower() if self._embedder and self._embedder.lowers_case else text
 
-    def _encode_other(self, given: Input, images: Sequence[Image], cut: int | None, max_length: int) -> PoolingInput:
+    def _encode_other(self, given: Input, images: Sequence[Image], cut: int | None) -> PoolingInput:
         if not isinstance(given.value, Conversation):
             return PoolingInput(tuple(map(int, given.value[:cut])))
         token_ids, placed = self._prompts.conversation(given.value, images, given.param)
         if cut and placed and placed[-1].end > cut:
             raise _too_long(given.param, f"images up to token {placed[-1].end}", cut, can_cut=False)
         return PoolingInput(token_ids[:cut], images=placed)
+
+
+def _cut_length(body: PoolingBody, least: int, max_length: int) -> int | None:
+    if (length := body.truncate_prompt_tokens) is None:
+        return max_length if isinstance(body, RerankRequest) and body.max_tokens_per_doc else None
+    if length != -1 and not least <= length <= max_length:
+        message = f"truncate_prompt_tokens is {length}, but must be from {least} to {max_length}, or -1 for the most."
+        raise RequestError(message, "truncate_prompt_tokens")
+    return max_length if length == -1 else length
 
 
 def _too_long(param: str, size: str, max_length: int, can_cut: bool = True) -> RequestError:

@@ -137,6 +137,7 @@ class PromptBuilder:
         return SamplingParams(
             max_tokens=0,
             **self._sampling_defaults | given,
+            is_seed_given=body.seed is not None,
             presence_penalty=body.presence_penalty,
             frequency_penalty=body.frequency_penalty,
             logit_bias=body.logit_bias,

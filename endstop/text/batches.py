@@ -1,42 +1,73 @@
-"""Texts and pairs of texts to token ids, many at once, for pooling models."""
+"""Texts and pairs of texts to token ids, many at once, for pooling models.
 
-import copy
-import threading
-from collections.abc import Sequence
+Each text is tokenised alone, once, and pairs are put together here. The tokenizer's own truncation would build every
+pairing of the pieces that it cuts off, which can take gigabytes.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from endstop.messages import PoolingInput
 from endstop.text.vocabulary import load_tokenizer
 
-Text = str | tuple[str, str]
+_TEXTS_AT_ONCE = 64  # the tokenizer's record of a token takes far more memory than its id
+
+
+class Tokens(NamedTuple):
+    ids: list[int]  # as many as any input could keep
+    length: int
+
+
+class _Segment(NamedTuple):
+    text: int | None  # which of the texts goes here, or else these special tokens do
+    special_ids: list[int]
+    type_id: int
 
 
 class BatchEncoder:
     def __init__(self, folder: Path) -> None:
         tokenizer = load_tokenizer(folder)
         self._has_types = "token_type_ids" in tokenizer.model_input_names
-        self._side = tokenizer.truncation_side
-        self._whole = tokenizer.backend_tokenizer
-        self._whole.no_truncation()
-        self._whole.no_padding()
-        self._cutting, self._lock = copy.deepcopy(self._whole), threading.Lock()  # its length is a setting
+        self._keeps_start = tokenizer.truncation_side == "right"
+        self._backend = backend = tokenizer.backend_tokenizer
+        backend.no_truncation()
+        backend.no_padding()
+        self._layouts = {1: _layout(backend.encode("a")), 2: _layout(backend.encode("a", "a"))}
 
-    def num_special_tokens(self, is_pair: bool) -> int:
-        return int(self._whole.num_special_tokens_to_add(is_pair))
+    def num_special_tokens(self, num_texts: int) -> int:
+        return sum(len(segment.special_ids) for segment in self._layouts[num_texts])
 
-    def encode(self, texts: Sequence[Text], add_special_tokens: bool) -> list[PoolingInput]:
-        return [self._input(each) for each in self._whole.encode_batch_fast(list(texts), False, add_special_tokens)]
+    def tokenize(self, texts: Iterable[str], max_length: int) -> dict[str, Tokens]:
+        distinct, found = list(dict.fromkeys(texts)), {}
+        for start in range(0, len(distinct), _TEXTS_AT_ONCE):
+            batch = distinct[start : start + _TEXTS_AT_ONCE]
+            for text, encoding in zip(batch, self._backend.encode_batch_fast(batch, False, False), strict=True):
+                found[text] = Tokens(self.shorten(encoding.ids, max_length), len(encoding))
+        return found
 
-    def encode_cut(self, text: Text, add_special_tokens: bool, length: int) -> PoolingInput:
-        """The special tokens stay, and of a pair the longer text is cut first."""
-        with self._lock:
-            self._cutting.enable_truncation(length, direction=self._side)
-            return self._input(self._cutting.encode_batch_fast([text], False, add_special_tokens)[0])
+    def join(self, texts: Sequence[Tokens], room: int, add_special_tokens: bool) -> PoolingInput:
+        """One text or a pair, cut to `room` tokens besides the special ones. Of a pair, the longer is cut first."""
+        lengths = [room]
+        if len(texts) == 2:
+            shorter = min(texts[0].length, texts[1].length, room // 2)
+            lengths = [shorter, room - shorter] if texts[0].length <= texts[1].length else [room - shorter, shorter]
+        token_ids: list[int] = []
+        type_ids: list[int] = []
+        for text, special_ids, type_id in self._layouts[len(texts)]:
+            ids = special_ids * add_special_tokens if text is None else self.shorten(texts[text].ids, lengths[text])
+            token_ids += ids
+            type_ids += [type_id] * len(ids)
+        return PoolingInput(tuple(token_ids), tuple(type_ids) if self._has_types and any(type_ids) else ())
 
-    def shorten(self, text: str, num_characters: int) -> str:
-        return text[:num_characters] if self._side == "right" else text[-num_characters:]
+    def shorten(self, items: Any, length: int) -> Any:
+        return items[:length] if self._keeps_start else items[max(0, len(items) - length) :]
 
-    def _input(self, encoding: Any) -> PoolingInput:
-        types = encoding.type_ids if self._has_types else []
-        return PoolingInput(tuple(encoding.ids), tuple(types) if any(types) else ())
+
+def _layout(probe: Any) -> list[_Segment]:
+    tokens = zip(probe.sequence_ids, probe.type_ids, probe.ids, strict=True)
+    return [
+        _Segment(text, [token[2] for token in run] if text is None else [], type_id)
+        for (text, type_id), run in groupby(tokens, lambda token: token[:2])
+    ]

@@ -40,7 +40,7 @@ class PromptEncoder:
         if self._template is None:
             raise RequestError(
                 "This model has no chat template, so it cannot take messages. "
-                "Use /v1/completions, or set chat_template in the model's config.",
+                "Send plain text as a prompt or an input, or set chat_template in the model's config.",
                 "messages",
                 "no_chat_template",
             )

@@ -56,6 +56,24 @@ def test_rerank_gives_the_best_documents_first(http, real_folders, route):
     assert "document" not in http.post(route, json=body | {"return_documents": False}).json()["results"][0]
 
 
+def test_other_clients_spellings_mean_the_same(http):
+    def post(route, **body):
+        response = http.post(f"/v1/{route}", json=body | {"priority": 0})
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    (score,) = post("score", queries=QUERY, documents=["a b c"])["data"]
+    document = {"text": "a b c " * 400, "id": 7}
+    (result,) = post("rerank", query=QUERY, documents=[document], rank_fields=["text"], max_tokens_per_doc=3)["results"]
+    assert result == {"index": 0, "relevance_score": pytest.approx(score["score"], abs=1e-4), "document": document}
+    assert len(post("embeddings", input=[{"text": "a"}, {"text": "b"}])["data"]) == 2
+
+
+def test_long_pairs_cut_short_cost_only_what_is_kept(http):
+    body = {"query": "w " * 30_000, "documents": ["x " * 3000] * 256, "truncate_prompt_tokens": 5}
+    assert http.post("/v1/rerank", json=body).json()["usage"]["prompt_tokens"] == 5 * 256
+
+
 def test_score_takes_texts_in_pairs(http, real_folders):
     reply = http.post("/v1/score", json={"text_1": TEXTS[:4], "text_2": TEXTS[4:8]}).json()
     expected = reference_head(real_folders["ranker"], TEXTS[:4], TEXTS[4:8])[:, 0]
@@ -110,6 +128,10 @@ CHAT, IMAGE = "chat/completions", "messages[0].content[0].image_url"
         ("embeddings", {"input": BROKEN}, "input[0].image_url", "does not take images"),
         ("embeddings", {"input": [{"type": "text"}]}, "input[0]", "must have the field text"),
         ("embeddings", {"input": "a", "model": "small"}, "model", "task embed, of which this server has: embedder"),
+        ("embeddings", {"input": content([""])}, "input", "is empty"),
+        ("embeddings", {"messages": [{"role": "user", "content": []}]}, "messages", "is empty"),
+        ("rerank", {"query": "w " * 600, "documents": ["a"]}, "query", "604 tokens with its pair"),
+        ("rerank", {"query": "a", "documents": [1]}, "documents[0]", "must be a string, or an object"),
         ("rerank", {"query": "", "documents": ["a"]}, "query", "is empty"),
         ("rerank", {"query": "a", "documents": []}, "documents", "is empty"),
         ("rerank", {"query": "a", "documents": ["b " * 600]}, "documents[0]", "limit for this model is 512"),

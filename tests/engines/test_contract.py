@@ -255,6 +255,13 @@ async def test_every_kind_of_constraint_holds_against_min_tokens(engine, text_of
         assert tuple(entry.token_id for entry in result.logprobs) == result.token_ids
 
 
+@pytest.mark.parametrize("penalty", [1e39, 1e-300])
+async def test_no_penalty_is_too_extreme_for_a_document(engine, text_of, penalty):
+    assert_valid(
+        text_of(await complete(engine, guided(SCHEMA, 24, temperature=0.5, repetition_penalty=penalty))), RECORD
+    )
+
+
 async def test_a_first_token_that_is_refused_keeps_the_prompts_logprobs(engine, text_of, tiny_vocabulary):
     favourite = tiny_vocabulary.content_bytes.index(b"a")
     result = await complete(

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from endstop.config import parse_config
-from graphs.placement import place_models
+from graphs.placement import Placement, fit_together, place_models
 
 
 @pytest.mark.parametrize(
@@ -23,12 +23,19 @@ from graphs.placement import place_models
         ([{"tensor_parallel_size": 2, "gpus": 4, "engine_args": {"pipeline_parallel_size": 2}}], 9, [(4, 2)]),
         ([{"tensor_parallel_size": 2}, {}, {}], 3, [(2, 1), (0.5, 2), (0.5, 2)]),
         ([{"gpus": 0.8}, {}], 1, [(0.8, 1), (0.2, 2)]),
+        ([{"gpus": 0.6}, {"gpus": 0.6}, {}], 2, [(0.6, 1), (0.6, 1), (0.4, 1)]),
+        ([{"gpus": 0.7}, {"gpus": 0.2}, {"gpus": 0.1}, {}], 1, [(0.7, 1), (0.2, 1), (0.1, 2), (1, 1)]),
         ([{"autoscaling": {"min_replicas": 3}}], 0, [(0, 3)]),
     ],
 )
 def test_gpus_and_most_replicas(models, cluster_gpus, expected):
     config = parse_config({"models": [{"id": f"m{index}"} | model for index, model in enumerate(models)]})
     assert [(each.gpus, each.max_replicas) for each in place_models(config.models, cluster_gpus).values()] == expected
+
+
+@pytest.mark.parametrize(("shares", "fits"), [([0.6, 0.6, 0.4, 0.4], True), ([0.6] * 3, False), ([2, 0.1], False)])
+def test_a_fraction_does_not_straddle_two_gpus(shares, fits):
+    assert fit_together([Placement(share, None, 1, 1) for share in shares], 2) == fits
 
 
 @pytest.mark.parametrize(

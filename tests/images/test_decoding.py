@@ -1,6 +1,9 @@
+import io
+import struct
+
 import numpy as np
 import pytest
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 from endstop.config import ImageConfig
 from endstop.errors import RequestError
@@ -53,6 +56,21 @@ async def test_a_photo_is_read_as_a_person_sees_it(name):
     assert np.abs(np.frombuffer(image.pixels, np.uint8) - np.array(expected.convert("RGB"), int).ravel()).mean() < 4
 
 
+@pytest.mark.parametrize("kind", ["JPEG", "TIFF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+async def test_every_orientation_is_pillows(orientation, kind):
+    tags = Image.Exif()
+    tags[ExifTags.Base.Orientation] = orientation
+    data = as_file(DISC.crop((0, 0, 90, 40)), kind, exif=tags)
+    assert (await read(data_url(data)))[0].pixels == ImageOps.exif_transpose(Image.open(io.BytesIO(data))).tobytes()
+
+
+async def test_a_mistyped_tag_does_not_leave_a_photo_sideways():
+    entries = struct.pack(">HHIHH", 274, 3, 1, 6, 0) + struct.pack(">HHI4s", 282, 2, 3, b"72")  # a resolution, as text
+    (image,) = await read(data_url(as_file(DISC, "JPEG", exif=b"Exif\0\0MM\0*\0\0\0\x08\0\x02" + entries + bytes(4))))
+    assert (image.height, image.width) == DISC.size
+
+
 async def test_the_digest_follows_the_pixels_however_they_were_written():
     url, white = data_url(PNG), Image.new("RGB", (2, 3), "white")
     wrapped = url[:60] + "\r\n" + url[60:].rstrip("=").replace("+", "%2B").replace("/", "_")
@@ -66,7 +84,8 @@ async def test_the_digest_follows_the_pixels_however_they_were_written():
     [
         (data_url(b"not an image"), "12 bytes are not an image"),
         (data_url(b""), "0 bytes are not an image"),
-        (data_url(PNG[: len(PNG) // 2]), "The PNG is broken"),
+        (data_url(PNG[: len(PNG) // 2]), "The PNG cannot be decoded"),
+        (data_url(as_file(GREY.convert("F"), "TIFF")), "32-bit samples"),
         (data_url(as_file(DISC, "EPS")), "not an image in JPEG"),
         (data_url(as_file(Image.new("1", (8000, 8000)))), "8000 x 8000 pixels, but the limit is"),
         (data_url(as_file(Image.new("1", (20000, 20000)))), "far too many pixels"),

@@ -53,6 +53,7 @@ async def test_a_host_with_no_port_allows_any(hosts):
         ("http://127.0.0.1:{other}/file", "images.allowed_hosts"),
         ("{listed}@127.0.0.1:{other}/file", "images.allowed_hosts"),
         ("http://127.0.0.1:port/", "cannot be fetched"),
+        ("http://127.0.0.1:99999/", "port is out of range"),
     ],
 )
 async def test_what_is_refused(hosts, url, cause):

@@ -38,6 +38,7 @@ def vllm_arguments(
         arguments["block_size"] = config.page_size
     if config.kv_cache_tokens != "auto":
         arguments["num_gpu_blocks_override"] = -(-config.kv_cache_tokens // config.page_size) + 1  # one is never used
+        arguments["disable_hybrid_kv_cache_manager"] = True  # or a page would hold only some of the layers
         arguments["max_model_len"] = min(context, config.kv_cache_tokens)
     arguments |= config.vllm_args
     if draft_folder:

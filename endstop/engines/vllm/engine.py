@@ -9,7 +9,7 @@ from typing import Any
 import vllm
 from vllm.sampling_params import RequestOutputKind
 
-from endstop.engines.limits import check_request
+from endstop.engines.limits import check_length, check_request
 from endstop.engines.mailbox import Mailbox
 from endstop.engines.vllm import internals
 from endstop.engines.vllm.process import VllmProcess
@@ -20,6 +20,7 @@ from endstop.messages import Constraint, GenerationRequest, TokenChunk, TokenLog
 FetchCompiled = Callable[[Constraint], Awaitable[bytes]]
 
 _MAX_ENCLOSED_BYTES = 64 << 10  # a compiled constraint up to this size goes with every request
+_MAX_PENALTY = 1e9  # vLLM's float32 logits would overflow on a far larger one, and end every request
 
 
 class VllmEngine(VllmProcess):
@@ -30,6 +31,9 @@ class VllmEngine(VllmProcess):
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[TokenChunk, None]:
         self.check_health()
         check_request(request, self.max_length, self._vocabulary_size)
+        check_length(
+            len(request.prompt_ids), None, self.max_length
+        )  # vLLM needs room for a token even to score a prompt
         if (count := len(request.sampling.logit_bias)) > internals.MAX_LOGIT_BIASES:
             message = f"logit_bias has {count} entries, but vLLM takes at most {internals.MAX_LOGIT_BIASES}."
             raise RequestError(message, "logit_bias")
@@ -92,14 +96,15 @@ def _sampling_params(request: GenerationRequest, ticket: Ticket) -> vllm.Samplin
     return vllm.SamplingParams(
         max_tokens=max(sampling.max_tokens, len(request.output_ids) + 1),
         ignore_eos=True,
-        seed=(sampling.seed + 2**63) % 2**64 - 2**63,
+        # One seed in a batch turns off vLLM's fastest sampler.
+        seed=(sampling.seed + 2**63) % 2**64 - 2**63 if sampling.is_seed_given else None,
         temperature=sampling.temperature if sampling.top_p else 0,  # vLLM refuses a top_p of 0
         top_p=sampling.top_p or 1,
         top_k=min(max(0, sampling.top_k), 2**31 - 1),
         min_p=sampling.min_p,
         presence_penalty=sampling.presence_penalty,
         frequency_penalty=sampling.frequency_penalty,
-        repetition_penalty=sampling.repetition_penalty,
+        repetition_penalty=min(max(sampling.repetition_penalty, 1 / _MAX_PENALTY), _MAX_PENALTY),
         logit_bias=dict(sampling.logit_bias) or None,
         logprobs=sampling.logprobs,
         prompt_logprobs=None if request.output_ids else sampling.prompt_logprobs,

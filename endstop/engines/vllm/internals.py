@@ -18,6 +18,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from vllm import AsyncEngineArgs, RequestOutput
+from vllm.config import LoggingConfig
+from vllm.logger import DEFAULT_LOGGING_CONFIG
 from vllm.platforms import current_platform
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -28,6 +30,7 @@ from vllm.v1.structured_output.request import StructuredOutputRequest
 from endstop.engines.protocol import EngineStats, KVStats
 from endstop.engines.vllm.gate import Gate, Report
 from endstop.engines.vllm.shelf import Shelf, Ticket
+from endstop.engines.vllm.startup import ErrorLog
 from endstop.guidance.lexicon import Lexicon
 from endstop.text.encoder import content_encoder
 from endstop.text.vocabulary import Vocabulary
@@ -39,6 +42,14 @@ _KEY = "endstop"
 def device_type() -> str:
     """Empty where vLLM finds nothing that it can run on."""
     return str(current_platform.device_type)
+
+
+def log_errors(args: AsyncEngineArgs, folder: Path) -> ErrorLog:
+    """It stays empty if the user has set up vLLM's logging."""
+    errors, default = ErrorLog(folder, DEFAULT_LOGGING_CONFIG), LoggingConfig()
+    if args.logging_config is None and default.configure_logging and not default.pylogging_config_file:
+        args.logging_config = LoggingConfig(pylogging_config_file=str(errors.config_file))
+    return errors
 
 
 def extra_args(ticket: Ticket) -> dict[str, Any]:

@@ -5,11 +5,14 @@ import difflib
 import logging
 import os
 import sys
+import tempfile
 from importlib.metadata import version
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from endstop.config import ModelConfig
 from endstop.engines.vllm.arguments import vllm_arguments
+from endstop.engines.vllm.startup import turn_on_gpu
 from endstop.errors import ConfigError
 from endstop.models.recipes import ModelFacts
 
@@ -38,7 +41,7 @@ def load_backend(config: ModelConfig, facts: ModelFacts, gpus: float) -> "Backen
     try:
         from vllm import AsyncEngineArgs
 
-        from endstop.engines.vllm.internals import Backend, device_type
+        from endstop.engines.vllm.internals import Backend, device_type, log_errors
     except Exception as error:
         raise ConfigError(f"vLLM cannot be imported: {error!r}. Reinstall it, or set engine to native.") from error
 
@@ -47,15 +50,18 @@ def load_backend(config: ModelConfig, facts: ModelFacts, gpus: float) -> "Backen
     folder = facts.checkpoint.weights_folder()
     draft_folder = facts.draft.weights_folder() if facts.draft else None
     arguments = vllm_arguments(config, facts.architecture, folder, draft_folder, gpus)
-    try:
-        backend = Backend(AsyncEngineArgs(**arguments), facts.vocabulary, folder)
-    except Exception as error:
-        cause = " ".join(str(error).split())
-        raise ConfigError(f"vLLM could not start {config.name}: {cause} (vLLM's own log lines say more.)") from error
+    with tempfile.TemporaryDirectory(prefix="endstop-vllm-") as scratch, turn_on_gpu(gpus):
+        errors = None
+        try:
+            errors = log_errors(args := AsyncEngineArgs(**arguments), Path(scratch))
+            backend = Backend(args, facts.vocabulary, folder)
+        except Exception as error:
+            cause = (errors and errors.cause()) or " ".join(str(error).split())
+            raise ConfigError(f"vLLM could not start {config.name}: {cause}") from error
     stats = backend.stats()
     logger.info(
-        "%s runs on %s, in vLLM %s with its %s scheduler. Its KV pool holds %d tokens.",
-        *(facts.architecture.class_name, stats.device, found, stats.path, stats.kv.total * stats.page_size),
+        "%s runs on %s, in vLLM %s with its %s scheduler. Its KV pool has %d pages of %d tokens.",
+        *(facts.architecture.class_name, stats.device, found, stats.path, stats.kv.total, stats.page_size),
     )
     return backend
 

@@ -1,6 +1,9 @@
 import os
 import subprocess
 import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -8,15 +11,18 @@ import pytest
 from endstop.config import ModelConfig
 from endstop.engines.vllm.arguments import vllm_arguments
 from endstop.engines.vllm.loader import load_backend
+from endstop.engines.vllm.startup import turn_on_gpu
 from endstop.errors import ConfigError
 from endstop.models.recipes import model_facts
 from endstop.registry.store import RegistryStore
+from tests.tiny import save_checkpoint, tiny_model
 
 
 @pytest.fixture
-async def facts(tiny_folder, tmp_path_factory):
+async def facts(tmp_path, tmp_path_factory):
+    folder = save_checkpoint(tmp_path / "model", tiny_model("llama", head_dim=32))
     registry = RegistryStore(tmp_path_factory.getbasetemp() / "arguments").client
-    return await model_facts(registry, ModelConfig(id=str(tiny_folder)))
+    return await model_facts(registry, ModelConfig(id=str(folder)))
 
 
 @pytest.mark.parametrize(
@@ -46,6 +52,27 @@ def test_vllm_gets_the_draft_that_the_registry_saw(facts):
     assert arguments["speculative_config"] == speculation | {"model": "pinned", "revision": None}
 
 
+async def test_overrides_may_extend_the_context(tiny_folder, tmp_path):
+    rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256, "rope_theta": 1e4}
+    config = ModelConfig(id=str(tiny_folder), max_model_len=1024, engine_args={"hf_overrides": {"rope_scaling": rope}})
+    architecture = (await model_facts(RegistryStore(tmp_path).client, config)).architecture
+    assert vllm_arguments(config, architecture, tiny_folder, None, 1)["max_model_len"] == 1024
+
+
+def test_replicas_that_share_a_gpu_load_in_turn(monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    loading = []
+
+    def load(_):
+        with turn_on_gpu(0.25):
+            loading.append(None)
+            time.sleep(0.02)
+            return len(loading), loading.pop()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(load, range(4))) == [(1, None)] * 4
+
+
 @pytest.mark.vllm
 @pytest.mark.parametrize(
     ("settings", "message"),
@@ -53,6 +80,10 @@ def test_vllm_gets_the_draft_that_the_registry_saw(facts):
         ({"device": "cuda"}, "vLLM finds no GPU on this node. Install"),
         ({"engine_args": {"quantisation": "fp8"}}, "engine_args.quantisation is not .* Did you mean quantization"),
         ({"engine_args": {"quantization": "fp3"}}, "vLLM could not start a: .*fp3"),
+        (
+            {"engine_args": {"kv_cache_memory_bytes": 1 << 50, "enforce_eager": True}},
+            "Decrease --kv-cache-memory",
+        ),  # in its own process
     ],
 )
 def test_what_vllm_cannot_do_is_said_plainly(facts, settings, message):

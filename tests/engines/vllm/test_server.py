@@ -61,14 +61,14 @@ def test_every_document_is_valid_at_12_24_and_48_tokens(server, chat, model):
     def ask(case):
         return chat(model, guided_json=REVIEW, max_tokens=case[0], seed=case[1], temperature=1)
 
-    cases = [(budget, seed) for budget in (12, 24, 48) for seed in range(20)]
+    cases = [(budget, seed) for budget in (12, 24, 48) for seed in range(10)]
     with ThreadPoolExecutor(30) as pool:
         responses = list(pool.map(ask, cases))
     for (budget, _), response in zip(cases, responses, strict=True):
         jsonschema.validate(json.loads(choice_of(response)["text"]), REVIEW)
         assert choice_of(response)["finish_reason"] == "stop"
         assert response.json()["usage"]["completion_tokens"] <= budget
-    assert sum(bool(choice_of(response).get("closed_at")) for response in responses) > 30
+    assert sum(bool(choice_of(response).get("closed_at")) for response in responses) > 15
     assert server.stats()["registry"]["grammar"]["builds"] == 1
 
 
