@@ -10,16 +10,18 @@ from functools import cache
 from typing import Self
 
 from llguidance import LLMatcher, LLTokenizer
-from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from endstop.errors import bad_constraint
+from endstop.guidance.gbnf import to_lark
 from endstop.guidance.lexicon import llguidance_tokenizer
 from endstop.guidance.matcher import new_matcher
 from endstop.guidance.prefix import Prefix
 
 _END = 256
 _MAX_STEPS = 200  # in one search; a run of forced bytes is one
-_MAX_MEETINGS = (2, 40)  # the second is for counted repeats and deep nesting
+# Most meetings, and whether every letter is tried. The second is for counted repeats and deep nesting, and the third
+# for a word that only one suffix ends.
+_SEARCHES = ((2, False), (40, False), (1, True))
 _MAX_ENDING_BYTES = 4096
 _MAX_SKIPPED = 8
 _CLOSERS = "\"')]}>/`;.\n"
@@ -33,13 +35,16 @@ _GBNF_RULE = re.compile(r"^\s*[\w-]+\s*::=", re.M)
 def compile_grammar(source: str) -> str:
     """In llguidance's own form."""
     try:
-        lark = gbnf_to_lark(source) if _GBNF_RULE.search(source) else _without_tree_marks(source)
-    except Exception as error:  # the converter raises bare exceptions
+        lark = to_lark(source) if _GBNF_RULE.search(source) else _without_tree_marks(source)
+    except Exception as error:  # llguidance's parser raises bare exceptions
         raise bad_constraint(f"The GBNF grammar cannot be read: {str(error)[:300]}") from None
     grammar = LLMatcher.grammar_from_lark(lark)
     matcher = new_matcher(_byte_tokenizer(), grammar)
     if not any(matcher.compute_bitmask()) or matcher.is_error():
         raise bad_constraint(f"The grammar cannot be used: {matcher.get_error()[:300].strip() or 'it matches nothing'}")
+    first = next(byte for byte, bias in enumerate(matcher.compute_logit_bias()) if bias)
+    if first != _END and matcher.consume_token(first) and not matcher.rollback(1):  # as every search for an ending must
+        raise bad_constraint("The grammar cannot be used: max_tokens=, stop= and suffix= on a rule are not supported.")
     return grammar
 
 
@@ -108,7 +113,7 @@ class GrammarPrefix(Prefix):
             self._hint = known
             yield known
         for tails in ([b"", self._hint], [b""]) if self._hint else ([b""],):
-            searches = (_Search(self._parser, self._text, tails, limit) for limit in _MAX_MEETINGS)
+            searches = (_Search(self._parser, self._text, tails, *settings) for settings in _SEARCHES)
             if (
                 found := next((ending for search in searches if (ending := search.run()) is not None), None)
             ) is not None:
@@ -123,11 +128,12 @@ class _Search:
     to go in circles, and the choice made last is changed.
     """
 
-    def __init__(self, parser: _Parser, text: bytes, tails: list[bytes], max_meetings: int) -> None:
+    def __init__(self, parser: _Parser, text: bytes, tails: list[bytes], max_meetings: int, is_wide: bool) -> None:
         self._parser = parser
         self._text = text
         self._tails = tails  # endings to try at each step
         self._max_meetings = max_meetings
+        self._is_wide = is_wide
         self._steps = iter(range(_MAX_STEPS))
 
     def run(self, ending: bytes = b"", habits: dict[bytes, bytes] | None = None) -> bytes | None:
@@ -143,7 +149,7 @@ class _Search:
                 continue
             offer = parser.matcher.compute_logit_bias()
             if offer not in habits:
-                choices = (bytes([byte]) for byte in _distinct_choices(offer))
+                choices = (bytes([byte]) for byte in _choices(offer, self._is_wide))
                 return next(filter(None, (self.run(ending + byte, habits | {offer: byte}) for byte in choices)), None)
             meetings[offer] += 1
             if meetings[offer] > self._max_meetings:
@@ -152,10 +158,10 @@ class _Search:
         return None
 
 
-def _distinct_choices(allowed: bytes) -> list[int]:
-    """Where any digit or letter will do, one of each kind is enough to try."""
+def _choices(allowed: bytes, is_wide: bool) -> list[int]:
+    """Where any digit or letter will do, one of each kind is usually enough to try."""
     choices = [byte for byte in _PREFERENCE if allowed[byte]]
     for kind in (string.digits.encode(), string.ascii_lowercase.encode(), string.ascii_uppercase.encode()):
-        if all(allowed[byte] for byte in kind):
+        if not is_wide and all(allowed[byte] for byte in kind):
             choices = [byte for byte in choices if byte not in kind[1:]]
     return [byte for byte in choices if byte < 0x80] or choices

@@ -8,10 +8,14 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from endstop.errors import RequestError
+
 if TYPE_CHECKING:
     from endstop.guidance.lexicon import Lexicon
 
 Mask = NDArray[np.bool_]
+
+MAX_REFUSALS = 64  # in a row. A sound guide needs under half as many, and an engine must never be held in a loop.
 
 
 class Guide(ABC):
@@ -27,6 +31,7 @@ class Guide(ABC):
         self._lexicon = lexicon
         self._num_left = budget
         self._has_ended = False
+        self._num_refusals = 0
         self._closed_at: dict[str, None] = {}
 
     @property
@@ -49,12 +54,13 @@ class Guide(ABC):
     def accept(self, token_id: int) -> bool:
         """Takes a token from the mask, or refuses it."""
         if self._lexicon.is_end(token_id):
-            self._has_ended = self.is_complete
-            return self._has_ended
-        if not self._offer(token_id):
-            return False
-        self._spend()
-        return True
+            is_taken = self._has_ended = self.is_complete
+        elif is_taken := self._offer(token_id):
+            self._spend()
+        self._num_refusals = 0 if is_taken else self._num_refusals + 1
+        if self._num_refusals > MAX_REFUSALS:
+            raise RequestError("Generation failed: the constraint accepts no token that the model offers.", status=500)
+        return is_taken
 
     def take_forced(self, limit: int) -> list[int]:
         """Takes up to `limit` tokens about which the model has no say, spelled as it would spell them."""

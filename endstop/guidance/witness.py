@@ -46,7 +46,7 @@ class WitnessGuide(Guide):
         self._plan_room(budget)
         self._mask: Mask | None = None
         self._refusals: list[Refusal] = []  # at this position
-        self._wanted: bytes | None = None  # the model's choice here, if closing overruled it
+        self._wanted: bytes | None = None  # the model's choice, or what is left of it, if closing overruled it
 
     @property
     def is_complete(self) -> bool:
@@ -89,8 +89,9 @@ class WitnessGuide(Guide):
         if isinstance(step, Refusal):
             self._narrow(token_id, step)
             return False
-        if self._wanted is not None:
-            self._mark_overruled(self._wanted, self._lexicon.content[token_id])
+        written = self._lexicon.content[token_id]
+        if self._wanted is not None and (self._refusals or not written.startswith(self._wanted)):
+            self._mark_overruled(self._wanted, written)
         self._commit(token_id, step)
         return True
 
@@ -136,15 +137,18 @@ class WitnessGuide(Guide):
         self._matcher.consume(token_id)
         self._prefix, self._witness = step
         self._plan_room(self._num_left - 1)
-        self._mask, self._refusals, self._wanted = None, [], None
+        self._mask, self._refusals = None, []
+        # A token may be only the start of the one wanted, as `}` is of `},`. Then it is the next that overrules.
+        wanted, written = self._wanted or b"", self._lexicon.content[token_id]
+        self._wanted = wanted[len(written) :] or None if wanted.startswith(written) else None
 
     def _narrow(self, token_id: int, refusal: Refusal) -> None:
         lexicon, mask, data = self._lexicon, self.mask(), self._lexicon.content[token_id]
         self._refusals.append(refusal)
         is_last_try = len(self._refusals) >= _MAX_INVALID or self._refusals.count(Refusal.TOO_LONG) >= _MAX_TOO_LONG
         is_last_try &= self._witness is not None
-        if self._wanted is None and (refusal is Refusal.TOO_LONG or is_last_try):
-            self._wanted = data
+        if refusal is Refusal.TOO_LONG or is_last_try:
+            self._wanted = data if self._wanted is None else self._wanted
             if self.is_complete:
                 self._mark([""])
         mask[token_id] = False

@@ -99,3 +99,14 @@ def test_a_guide_that_replays_some_tokens_is_where_the_first_guide_was(small_lex
         guide.replay(whole.token_ids[:count])
         rest = scripted_reply(guide, small_lexicon, 40 - count, lambda text, done=done: author_of(ADA)(done + text))
         assert done + rest.text == whole.text
+
+
+@pytest.mark.parametrize("budget", range(8, 30))
+def test_an_array_that_loses_members_is_always_listed(budget, small_lexicon):
+    item = {"properties": {"a": {"type": "integer"}}, "required": ["a"], "additionalProperties": False}
+    guide, whole = schema_guides({"items": item}, small_lexicon)[0].new(budget), compact([{"a": 1}] * 20)
+    reply = scripted_reply(
+        guide, small_lexicon, budget, lambda text: whole.removeprefix(text) if text[-1:] != "}" else "]"
+    )
+    assert len(json.loads(reply.text)) < 20
+    assert "" in reply.closed_at

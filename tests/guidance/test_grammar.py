@@ -1,3 +1,5 @@
+import re
+
 import lark
 import pytest
 
@@ -50,6 +52,27 @@ def test_replies_are_closed_and_parse(source, judge, sentence, lexicon):
     assert passes_unchanged(guides, lexicon.encode(sentence.encode()), budget=60)
 
 
+@pytest.mark.parametrize(
+    ("source", "pattern", "sentence"),
+    [
+        ('root ::= w "s."\nw ::= [a-z]+', r"[a-z]+s\.", "cats."),
+        ('root ::= pair+ "\\n"\npair ::= n ws n\nn ::= [0-9]{1,2}\nws ::= " "?', r"(\d{1,2} ?\d{1,2})+\n", "12 34\n"),
+        ('root ::= start a-b a_b A-B\nstart ::= "w" | ""\na-b ::= "x"\na_b ::= "y"\nA-B ::= "é"*', "w?xyé*", "xyéé"),
+        ('root ::= text ("," text)*\ntext ::= "\\"" [^"]* "\\""', '"[^"]*"(,"[^"]*")*', '"a,b",""'),
+    ],
+)
+def test_a_gbnf_rule_is_not_greedy_and_may_have_any_name(source, pattern, sentence, lexicon):
+    guides, required = prepare(Constraint("grammar", source), lexicon)
+    assert all(re.fullmatch(pattern, reply.text) for reply in random_replies(guides, required, lexicon))
+    assert passes_unchanged(guides, lexicon.encode(sentence.encode()), budget=60)
+
+
+def test_a_guide_that_refuses_for_ever_fails_its_request(tiny_lexicon):
+    guide = prepare(Constraint("regex", "a"), tiny_lexicon)[0].new(5)
+    with pytest.raises(RequestError, match="accepts no token"):
+        any(guide.accept(tiny_lexicon.content.index(b"b")) for _ in range(100))
+
+
 def test_a_budget_that_holds_no_sentence_ends_unfinished_but_within_the_grammar(small_lexicon):
     guides, _ = prepare(Constraint("grammar", QUERY), small_lexicon)
     reply = random_reply(guides.new(3), small_lexicon, 3, seed=0)
@@ -57,7 +80,16 @@ def test_a_budget_that_holds_no_sentence_ends_unfinished_but_within_the_grammar(
 
 
 @pytest.mark.parametrize(
-    ("source", "cause"), [("start: absent", "absent"), ("root ::= (", "GBNF"), ("", "grammar"), ('other: "a"', "start")]
+    ("source", "cause"),
+    [
+        ("start: absent", "absent"),
+        ("root ::= (", "GBNF"),
+        ("root ::= absent", "no rule named absent"),
+        ("", "grammar"),
+        ('other: "a"', "start"),
+        ('start: x "."\nx[max_tokens=2]: /[a-z ]+/', "max_tokens="),
+        ('start: "<" x "."\nx[stop="e"]: /[a-z ]+/', "stop="),
+    ],
 )
 def test_a_bad_grammar_is_refused(source, cause, tiny_lexicon):
     with pytest.raises(RequestError, match=cause):

@@ -8,10 +8,8 @@ from typing import Self
 import numpy as np
 
 from endstop.errors import RequestError
-from endstop.guidance.guide import Guide, Mask
+from endstop.guidance.guide import MAX_REFUSALS, Guide, Mask
 from endstop.messages import FinishReason, GenerationRequest
-
-_MAX_REFUSALS = 64  # in a row. A guide needs under half as many, so more means that the sampler ignores its mask.
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +89,7 @@ class Gate:
     def _take(self, token_id: int) -> bool:
         if not self._accepts(token_id):
             self._num_refusals += 1
-            if self._num_refusals > _MAX_REFUSALS:
+            if self._num_refusals > MAX_REFUSALS:  # the sampler ignores its mask, as it does when the logits are NaN
                 raise RequestError("Generation failed: no token can be chosen.", status=500)
             return False
         self._num_tokens, self._num_refusals, self._forced = self._num_tokens + 1, 0, []

@@ -1,4 +1,4 @@
-"""A pattern for each `format` that JSON Schema defines. Any other format is an annotation, as the standard says.
+"""A pattern for each `format` that JSON Schema defines, and pydantic's for UUIDs. Any other is an annotation.
 
 Each pattern keeps to what every validator accepts: no leap seconds, no quoted names in addresses.
 """
@@ -15,7 +15,8 @@ _DAYS = rf"(?:{_COUNT}Y(?:{_COUNT}M(?:{_COUNT}D)?)?|{_COUNT}M(?:{_COUNT}D)?|{_CO
 
 _OCTET = r"(?:25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
 _IPV4 = rf"{_OCTET}(?:\.{_OCTET}){{3}}"
-_GROUP = r"[0-9a-fA-F]{1,4}"
+_HEX = "[0-9a-fA-F]"
+_GROUP = rf"{_HEX}{{1,4}}"
 _IPV6 = "|".join(
     [
         rf"{_GROUP}(?::{_GROUP}){{7}}",
@@ -54,6 +55,9 @@ FORMATS = {
         "ipv4": _IPV4,
         "ipv6": _IPV6,
         "uuid": r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+        **{
+            f"uuid{n}": rf"{_HEX}{{8}}-{_HEX}{{4}}-{n}{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}" for n in range(1, 9)
+        },
         "uri": _URI,
         "iri": _URI,
         "uri-reference": _REFERENCE,

@@ -75,6 +75,7 @@ def _runs(shape: Number, sign: str, digits: str) -> Iterator[Iterator[str]]:
     bounds = (-shape.high, -shape.low) if sign else (shape.low, shape.high)
     low, high = (_exact(max(-1, min(bound, _LARGEST))) for bound in bounds)
     steps = [_exact(step) for step in shape.steps]
+    avoided = {_exact(value) for value in shape.avoided}
     finest = max(_num_decimals(value) for value in (low, high, *steps))
     least_decimals = len(fraction) + 1 if point else 0
     for num_more in range(not whole, 1 if point or whole == "0" else _MAX_DIGITS - len(whole)):
@@ -91,6 +92,8 @@ def _runs(shape: Number, sign: str, digits: str) -> Iterator[Iterator[str]]:
             scale = 10**decimals
             stride = math.lcm(*((step * scale).numerator for step in steps))
             first = math.ceil(max(start, low) * scale / stride) * stride
+            while Fraction(-first if sign else first, scale) in avoided:  # or a run might hold nothing else
+                first += stride
             units = range(first, min(math.floor(high * scale) + 1, int(end * scale)), stride)
             if units:
                 yield (sign + _with_point(unit, decimals) for unit in units)

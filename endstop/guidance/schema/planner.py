@@ -17,6 +17,8 @@ _ATTEMPTS = [(False, True), (True, True), (True, False)]  # is_thorough, implies
 
 def plan_schema(schema: Any, is_spaced: bool) -> tuple[Plan, bytes]:
     """The plan, and a short valid document."""
+    if isinstance(schema, dict) and "schema" in schema and schema.keys() <= {"name", "description", "strict", "schema"}:
+        raise bad_constraint("The schema is wrapped, and as it stands would allow anything. Send what is at #/schema.")
     try:
         schema, draft, validator = _pin_draft(schema)
         rules = read_rules(schema, draft)

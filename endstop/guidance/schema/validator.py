@@ -21,21 +21,28 @@ DRAFTS = tuple(_CLASSES)
 
 
 class Validator:
-    """Fetches nothing. Formats are left to the shapes. Raises `jsonschema_rs.ValidationError` for a bad schema."""
+    """Fetches nothing. Raises `jsonschema_rs.ValidationError` for a bad schema.
+
+    A client's validator may or may not check formats, so a document must be valid either way.
+    """
 
     def __init__(self, schema: Any, draft: str) -> None:
         keywords = {"pattern": _Pattern, "multipleOf": _MultipleOf}
-        self._validator = _CLASSES[draft](schema, validate_formats=False, offline=True, keywords=keywords)
+        self._validators = [
+            _CLASSES[draft](schema, validate_formats=checks_formats, offline=True, keywords=keywords)
+            for checks_formats in ((False, True) if '"format"' in json.dumps(schema) else (False,))
+        ]
 
     def accepts(self, document: bytes) -> bool:
         try:
-            return bool(self._validator.is_valid(json.loads(document)))
+            value = json.loads(document)
+            return all(validator.is_valid(value) for validator in self._validators)
         except (ValueError, RecursionError):
             return False
 
     def objections(self, document: bytes) -> Iterator[list[str | int]]:
         """The path in the schema of each keyword that the document fails."""
-        return (error.schema_path for error in self._validator.iter_errors(json.loads(document)))
+        return (error.schema_path for each in self._validators for error in each.iter_errors(json.loads(document)))
 
 
 class _Pattern:

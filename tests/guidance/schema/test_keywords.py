@@ -207,3 +207,9 @@ def test_spaced_json_is_what_json_dumps_writes(lexicon):
 def test_a_schema_that_cannot_be_kept_is_refused_with_its_keyword_and_path(schema, message, tiny_lexicon):
     with pytest.raises(RequestError, match=re.escape(message)):
         schema_guides(schema, tiny_lexicon)
+
+
+def test_a_narrow_range_beside_an_excluded_bound_has_a_value(tiny_lexicon):
+    schema = {"type": "number", "exclusiveMinimum": 0, "maximum": 1e-9}
+    for reply in random_replies(*schema_guides(schema, tiny_lexicon), tiny_lexicon):
+        assert_valid(reply.text, schema)
