@@ -15,7 +15,7 @@ import psutil
 from endstop_cli.environment import free_ports
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_START_TIMEOUT_S = 300
+_START_TIMEOUT_S = 600
 
 
 @dataclass(frozen=True)

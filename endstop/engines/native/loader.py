@@ -18,6 +18,7 @@ from endstop.engines.native.runners.protocol import Runner
 from endstop.engines.native.vision import VISION_CLASSES, ImageEncoder, ProcessImages, detach_decoder
 from endstop.engines.native.weights import choose_device, compute_dtype, load_model
 from endstop.engines.protocol import FindGuide
+from endstop.engines.turns import turn_at
 from endstop.errors import ConfigError
 from endstop.messages import PoolingInput
 from endstop.models.architecture import Architecture
@@ -130,7 +131,8 @@ def load_runner(
     from endstop.engines.native.runners.fused import FusedRunner  # numba is slow to import
 
     runner = FusedRunner(model, options.threads)
-    paged_logits(runner, [[0] * 12] * 2, device)  # compiles the kernels, so that no request waits for that
+    with turn_at("kernels"):  # the first replica leaves them in numba's cache for the others
+        paged_logits(runner, [[0] * 12] * 2, device)  # compiles them, so that no request waits for that
     return runner, vision
 
 

@@ -1,28 +1,20 @@
 """What surrounds vLLM's start: a turn on a shared GPU, and the cause of a failure in one of its processes."""
 
 import contextlib
-import fcntl
 import json
 import os
 import re
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from endstop.engines.turns import turn_at
 
 _EXCEPTION = re.compile(r"^[\w.]*(?:Error|Exception): (.+)", re.M)
 
 
-@contextlib.contextmanager
-def turn_on_gpu(gpus: float) -> Iterator[None]:
+def turn_on_gpu(gpus: float) -> contextlib.AbstractContextManager[None]:
     """vLLM sizes its pool by how far the GPU's free memory falls as it loads, so neighbours must load one by one."""
-    if not 0 < gpus < 1:
-        yield
-        return
-    device = re.sub(r"\W", "-", os.environ.get("CUDA_VISIBLE_DEVICES", ""))
-    with (Path(tempfile.gettempdir()) / f"endstop-{os.getuid()}-gpu-{device}.lock").open("a") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        yield
+    return turn_at(f"gpu-{os.environ.get('CUDA_VISIBLE_DEVICES')}") if 0 < gpus < 1 else contextlib.nullcontext()
 
 
 class ErrorLog:

@@ -35,7 +35,7 @@ async def test_preempted_sequences_match_their_solo_run(prefix_cache, page_size,
 
 
 async def test_one_sequences_fault_spares_the_others(engine):
-    doomed = request([1], 5, min_tokens=5, stop_token_ids=frozenset(range(330)))
+    doomed = request([1], 5, logit_bias={5: float("nan")})
     results = await asyncio.gather(complete(engine, doomed), complete(engine, request([1], 5)), return_exceptions=True)
     assert results[0].status == 500
     assert len(results[1].token_ids) == 5

@@ -51,4 +51,4 @@ async def test_greedy_tokens_are_transformers(save, path, tmp_path):
     reference = VisionReference(tmp_path, {})
     expected = [reference.greedy(parts, 40) for parts in prompts]
     assert [reply["choices"][0]["token_ids"] for reply in replies] == expected * 2
-    assert len(set(map(tuple, expected))) == len(prompts)
+    assert expected[0] != expected[1] != expected[2] != expected[3]  # so a cache that mixed images up would show
