@@ -43,7 +43,18 @@ def launch(config: ServeConfig) -> None:
             signal.signal(number, signal.default_int_handler)
         # Ray puts the working folder first on every import path, where a stray graphs.py would replace ours.
         with contextlib.chdir(home):
-            _run(path, config, server)
+            try:
+                _run(path, config, server)
+            finally:
+                _end_haproxy(home)
+
+
+def _end_haproxy(home: Path) -> None:
+    """If Ray has died, its HAProxy would hold our port for ever. Ours is the one whose config is in our own folder."""
+    for process in psutil.process_iter(["name", "cmdline"]):
+        if process.info["name"] == "haproxy" and f"{home}{os.sep}" in " ".join(process.info["cmdline"] or ()):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 def _check_ray_keys(config: ServeConfig) -> None:
