@@ -1,5 +1,6 @@
 """A vision-language model's transformers processor, built once in each process."""
 
+import copy
 import json
 import logging
 import threading
@@ -50,7 +51,7 @@ class Processor:
             images=[pictures],
             add_special_tokens=False,
             return_tensors="pt",
-            **json.loads(json.dumps(self._settings)),  # some processors write into theirs
+            **copy.deepcopy(self._settings),  # some processors write into theirs
         )
 
 

@@ -41,14 +41,15 @@ class _Model:
     config: ModelConfig
     task: str
     builder: PromptBuilder
-    admission: Admission
-    pooling: PoolingBuilder | None
+    admission: Admission | None  # if it generates
+    pooling: PoolingBuilder | None  # if it does not
     max_length: int
     is_length_final: bool  # with `kv_cache_tokens: auto`, only a replica knows whether its pool lowers it
 
     async def choices(
         self, body: ChatRequest | CompletionRequest, request_id: str, images: list[Image]
     ) -> list[ChoiceRequest]:
+        assert self.admission
         choices = await asyncio.to_thread(self.builder.choices, body, request_id, self.max_length, images)
         tightest = min((choice.generation for choice in choices), key=lambda request: request.sampling.max_tokens)
         await self.admission.check(
@@ -157,5 +158,5 @@ def _build_model(config: ModelConfig, facts: ModelFacts, registry: Resolver) -> 
     elif config.kv_cache_tokens != "auto":
         max_length = min(max_length, config.kv_cache_tokens)
     is_length_final = pooling is not None or config.kv_cache_tokens != "auto"
-    admission = Admission(registry, facts.checkpoint, vocabulary)
+    admission = None if pooling else Admission(registry, facts.checkpoint, vocabulary)
     return _Model(config, architecture.task, builder, admission, pooling, max_length, is_length_final)

@@ -118,10 +118,8 @@ def load_runner(
     is_fused = device.type == "cpu" and architecture.is_llama_family and options.fused
     # The kernels sum in float32 whatever the weights are stored as, so widening them would change nothing.
     stored_as = "auto" if options.dtype == "float32" else options.dtype
-    model, vision = (
-        load_model(folder, architecture, stored_as if is_fused else compute_dtype(options.dtype, device)),
-        None,
-    )
+    model = load_model(folder, architecture, stored_as if is_fused else compute_dtype(options.dtype, device))
+    vision = None
     if architecture.class_name in VISION_CLASSES:
         model, vision = detach_decoder(model), model
         vision = vision.float() if is_fused else vision.to(device)

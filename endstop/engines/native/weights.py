@@ -27,9 +27,8 @@ def load_model(folder: Path, architecture: Architecture, dtype: str) -> Any:
     except Exception as error:
         raise ConfigError(f"Cannot load the weights in {folder}: {error}") from error
     unused = ("pooler.",) if architecture.embedder else ()
-    if missing := sorted(
-        key for key in report["missing_keys"] if not key.startswith(unused)
-    ):  # transformers has filled these with random numbers
+    # transformers has filled these with random numbers.
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
         raise ConfigError(
             f"The checkpoint in {folder} lacks {len(missing)} of the model's weights, such as {missing[0]}."
         )

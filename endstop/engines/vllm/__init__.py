@@ -1,1 +1,1 @@
-"""vLLM behind the `Engine` protocol. Only `internals`, `engine` and `loader` need it installed."""
+"""vLLM behind the `Engine` and `Pooler` protocols."""

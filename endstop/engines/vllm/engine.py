@@ -31,9 +31,8 @@ class VllmEngine(VllmProcess):
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[TokenChunk, None]:
         self.check_health()
         check_request(request, self.max_length, self._vocabulary_size)
-        check_length(
-            len(request.prompt_ids), None, self.max_length
-        )  # vLLM needs room for a token even to score a prompt
+        # vLLM needs room for a token even to score a prompt.
+        check_length(len(request.prompt_ids), None, self.max_length)
         if (count := len(request.sampling.logit_bias)) > internals.MAX_LOGIT_BIASES:
             message = f"logit_bias has {count} entries, but vLLM takes at most {internals.MAX_LOGIT_BIASES}."
             raise RequestError(message, "logit_bias")
@@ -66,10 +65,11 @@ class VllmEngine(VllmProcess):
                     raise report.error or RuntimeError(f"it ended the request with {completion.finish_reason}")
                 token_ids = tuple(completion.token_ids[: len(completion.token_ids) - report.ends_with_filler])
                 prompt_logprobs = (output.prompt_logprobs or [])[1:]
+                scored_ids = request.prompt_ids[1 : 1 + len(prompt_logprobs)]  # none, but in the first output
                 chunk = TokenChunk(
                     token_ids=token_ids,
                     logprobs=self._logprobs(token_ids, completion.logprobs, request.sampling.logprobs),
-                    prompt_logprobs=self._logprobs(request.prompt_ids[1:], prompt_logprobs, params.prompt_logprobs),
+                    prompt_logprobs=self._logprobs(scored_ids, prompt_logprobs, params.prompt_logprobs),
                     num_cached_tokens=output.num_cached_tokens or 0,
                     finish_reason=report.finish_reason,
                     closed_at=report.closed_at[num_closed:],
