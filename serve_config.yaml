@@ -11,6 +11,10 @@ controller_options:
       RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
       RAY_SERVE_ENABLE_HA_PROXY: "1"
       RAY_SERVE_HAPROXY_NBTHREAD: "1"
+      # HAProxy reloads when ingress scales, and would cut the streams that it has after 120 s.
+      RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"
+      # A replica that has stopped answering is killed, and not given time to finish its streams.
+      RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
 
 logging_config:
   enable_access_log: false

@@ -1,6 +1,7 @@
 """An Endstop server in a child process, for benchmarks and end-to-end tests."""
 
 import contextlib
+import os
 import subprocess
 import sys
 import time
@@ -11,8 +12,11 @@ from typing import Any
 
 import httpx
 import psutil
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
 
 from endstop_cli.environment import free_ports
+from endstop_cli.serve_config import ServeConfig
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _START_TIMEOUT_S = 600
@@ -24,13 +28,30 @@ class Server:
     process: psutil.Process
     log: Path
     startup_s: float
+    headers: dict[str, str]
 
     def stats(self) -> Any:
-        return httpx.get(f"{self.url}/stats", timeout=30, trust_env=False).json()
+        return httpx.get(f"{self.url}/stats", headers=self.headers, timeout=30, trust_env=False, verify=False).json()
+
+    def replicas(self, name: str) -> list[Any]:
+        """The entries in /stats of a model, or of another role."""
+        return [each for each in self.stats()["replicas"] if each.get("model", each["role"]) == name]
+
+    def await_replicas(self, name: str, count: int) -> None:
+        deadline = time.monotonic() + _START_TIMEOUT_S
+        while len(self.replicas(name)) != count:
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"{name} never had {count} replicas.")
+            time.sleep(0.5)
+
+    def metric(self, name: str, **labels: str) -> float:
+        """Summed over the samples that have these labels."""
+        text = httpx.get(f"{self.url}/metrics", headers=self.headers, timeout=30, trust_env=False, verify=False).text
+        samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
+        return sum(each.value for each in samples if each.name == name and each.labels.items() >= labels.items())
 
     def replica(self, name: str) -> Any:
-        """The entry in /stats of a model, or of another role."""
-        return next(each for each in self.stats()["replicas"] if each.get("model", each["role"]) == name)
+        return next(iter(self.replicas(name)))
 
     def memory_gib(self, measure: str) -> float:
         """Summed over every process: "pss" counts a shared page once, and "rss" once for each process that maps it."""
@@ -39,6 +60,15 @@ class Server:
             with contextlib.suppress(psutil.NoSuchProcess):
                 total += getattr(process.memory_full_info(), measure)
         return total / 2**30
+
+
+def config_file(folder: Path, deployments: Sequence[Any] = (), **args: Any) -> str:
+    """The default config with these `args`, and these overrides by deployment."""
+    document = ServeConfig.read(None).document
+    document["applications"][0]["args"] |= args
+    document["applications"][0]["deployments"] = list(deployments)
+    (folder / "config.yaml").write_text(yaml.safe_dump(document))
+    return str(folder / "config.yaml")
 
 
 @contextlib.contextmanager
@@ -61,7 +91,8 @@ def running(command: Sequence[str], port: int, log: Path, **options: Any) -> Ite
             if process.poll() is not None or time.perf_counter() - start > _START_TIMEOUT_S:
                 raise RuntimeError(f"The server did not start:\n{log.read_text()}")
             time.sleep(0.25)
-        yield Server(url, process, log, time.perf_counter() - start)
+        key = options.get("env", os.environ).get("ENDSTOP_API_KEY", "").partition(",")[0]
+        yield Server(url, process, log, time.perf_counter() - start, {"Authorization": f"Bearer {key}"} if key else {})
     finally:
         if process.poll() is None:
             family = [process, *process.children(recursive=True)]

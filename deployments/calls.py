@@ -5,38 +5,45 @@ A refusal travels as a value. Raised, Ray would log it with a traceback and coun
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import AsyncGenerator, Awaitable, Iterator
 from typing import Any, TypeVar
 
 from grpc import RpcError
 from ray.exceptions import RayActorError
-from ray.serve.exceptions import DeploymentUnavailableError
+from ray.serve.context import _get_serve_request_context
+from ray.serve.exceptions import DeploymentUnavailableError, RequestCancelledError
 
-from endstop.errors import ConfigError, ReplicaLostError, RequestError
+from endstop.errors import ConfigError, ReplicaLostError, RequestError, internal_error
+from endstop.logs import current_request, log_failure
 
 T = TypeVar("T")
 Handle = Any  # a DeploymentHandle, or one of its methods
 Failure = ConfigError | ReplicaLostError | RequestError
+
+logger = logging.getLogger("endstop")
 
 _FAILURES = (ConfigError, ReplicaLostError, RequestError)
 
 
 async def answer(work: Awaitable[T]) -> T | Failure:
     """The callee's side of `call`."""
+    _adopt_request_id()
     try:
         return await work
-    except _FAILURES as failure:
-        return failure
+    except Exception as error:
+        return _as_failure(error)
 
 
 async def answers(items: AsyncGenerator[T, None]) -> AsyncGenerator[T | Failure, None]:
     """The callee's side of `stream`."""
+    _adopt_request_id()
     try:
         async with contextlib.aclosing(items):
             async for item in items:
                 yield item
-    except _FAILURES as failure:
-        yield failure
+    except Exception as error:
+        yield _as_failure(error)
 
 
 async def call(method: Handle, *args: Any) -> Any:
@@ -75,6 +82,19 @@ async def ask_every_replica(handle: Handle, method_name: str, timeout_s: float) 
     return [reply for reply in replies if not isinstance(reply, BaseException)]
 
 
+def _adopt_request_id() -> None:
+    """Ray carries it from one deployment to the next."""
+    current_request.set(_get_serve_request_context().request_id or "-")
+
+
+def _as_failure(error: Exception) -> Failure:
+    """Ray would log any other error with its message, which may quote a prompt."""
+    if isinstance(error, _FAILURES):
+        return error
+    log_failure(logger, error)
+    return internal_error()
+
+
 def _unwrap(item: T | Failure) -> T:
     if isinstance(item, _FAILURES):
         raise item
@@ -87,5 +107,9 @@ def _translated_failures() -> Iterator[None]:
         yield
     except (RayActorError, RpcError) as error:
         raise ReplicaLostError(str(error)) from error
+    except (asyncio.CancelledError, RequestCancelledError) as error:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise asyncio.CancelledError from None
+        raise ReplicaLostError("The router hung up on a dead replica.") from error
     except DeploymentUnavailableError as error:
         raise RequestError(f"{error} The server's log has the cause.", code="unavailable", status=503) from error

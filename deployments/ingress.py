@@ -1,15 +1,20 @@
 """The ingress deployment: the HTTP routes, over handles to the other stages."""
 
 import asyncio
-from collections.abc import AsyncGenerator
-from typing import Any, cast
+import contextvars
+import logging
+import time
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from typing import Any, TypeVar, cast
 
 from fastapi import FastAPI
 from ray import serve
 
 from deployments.calls import Handle, ask_every_replica, call, stream
 from deployments.replica import Replica
+from endstop import metrics
 from endstop.api import replies
+from endstop.api.access import KEY_VARIABLE, keys_from_environment
 from endstop.api.app import create_app
 from endstop.api.conversation import Conversation
 from endstop.api.pooling_requests import PoolingBody
@@ -17,7 +22,14 @@ from endstop.api.requests import ChatRequest, CompletionRequest, DetokenizeReque
 from endstop.config import ServerConfig
 from endstop.messages import ChoiceRequest, PoolingJob, TextChunk, Vectors
 
+T = TypeVar("T")
+
+logger = logging.getLogger("endstop")
+
 _ANSWER_TIMEOUT_S = 2.0
+_HEALTH_TIMEOUT_S = 8.0  # a busy replica is still a healthy one
+_REPLACEMENT_TIMEOUT_S = 60.0  # the cluster may have no room for one
+_REPLACEMENT_POLL_S = 1.0
 
 
 @serve.ingress()
@@ -27,7 +39,10 @@ class Ingress(Replica):
     def __init__(self, config: ServerConfig, handles: dict[str, Handle]) -> None:
         """`handles` has every other deployment, by name."""
         super().__init__()
-        self._app = create_app(RayGraph(config, handles), config.max_body_bytes)
+        keys = keys_from_environment(config.require_api_key)
+        if keys:
+            logger.info("Requests need one of the %d keys in %s.", len(keys), KEY_VARIABLE)
+        self._app = create_app(RayGraph(config, handles), config.max_body_bytes, config, keys)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app
@@ -45,6 +60,7 @@ class RayGraph:
         # Warm requests do not need the registry.
         self._needed = ["preprocess", "postprocess"]
         self._needed += [model.deployment_name for model in config.models if model.autoscaling.min_replicas > 0]
+        self._surveys: dict[str, asyncio.Future[Any]] = {}
 
     async def prepare(self, body: ChatRequest | CompletionRequest, request_id: str) -> list[ChoiceRequest]:
         return cast(list[ChoiceRequest], await call(self._preprocess["prepare"], body, request_id))
@@ -68,16 +84,42 @@ class RayGraph:
         return cast(list[replies.ModelCard], await call(self._preprocess["describe"], model))
 
     async def unavailable(self) -> list[str]:
-        reports = await _reports([self._handles[name] for name in self._needed])
+        needed = [self._handles[name] for name in self._needed]
+        reports = await self._shared("health", lambda: _ask(needed, "stats", _HEALTH_TIMEOUT_S))
         return [name for name, answers in zip(self._needed, reports, strict=True) if not answers]
 
     async def stats(self) -> replies.Stats:
-        context = serve.get_replica_context()
-        own = serve.get_deployment_handle(context.deployment, context.app_name, _check_exists=False)
-        replicas = [report for answers in await _reports([own, *self._handles.values()]) for report in answers]
+        replicas = await self._ask_everyone("stats")
         counts: Any = next((report.pop("counts") for report in replicas if report["role"] == "registry"), {})
         return replies.Stats(replicas=replicas, registry=counts)
 
+    async def metrics(self) -> bytes:
+        return await asyncio.to_thread(metrics.exposition, await self._ask_everyone("metrics"))
 
-async def _reports(handles: list[Handle]) -> list[list[dict[str, Any]]]:
-    return await asyncio.gather(*(ask_every_replica(handle, "stats", _ANSWER_TIMEOUT_S) for handle in handles))
+    async def await_replacements(self, count: int, since: float) -> None:
+        async def survey() -> list[dict[str, Any]]:
+            await asyncio.sleep(_REPLACEMENT_POLL_S)
+            return await self._ask_everyone("stats")
+
+        deadline = time.monotonic() + _REPLACEMENT_TIMEOUT_S
+        while time.monotonic() < deadline:
+            reports = await self._shared("replacements", survey)
+            if sum(report["uptime_s"] <= time.monotonic() - since for report in reports) >= count:
+                return
+
+    async def _ask_everyone(self, method_name: str) -> list[Any]:
+        context = serve.get_replica_context()
+        own = serve.get_deployment_handle(context.deployment, context.app_name, _check_exists=False)
+        answers = await _ask([own, *self._handles.values()], method_name, _ANSWER_TIMEOUT_S)
+        return [answer for each in answers for answer in each]
+
+    async def _shared(self, name: str, survey: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Callers that overlap share one run. It has a context of its own, or Ray would cancel it with the first."""
+        if name not in self._surveys or self._surveys[name].done():
+            self._surveys[name] = asyncio.create_task(survey(), context=contextvars.Context())
+        result: T = await asyncio.shield(self._surveys[name])
+        return result
+
+
+async def _ask(handles: list[Handle], method_name: str, timeout_s: float) -> list[list[Any]]:
+    return await asyncio.gather(*(ask_every_replica(handle, method_name, timeout_s) for handle in handles))

@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
+import os
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import asdict
-from typing import Any, cast
+from typing import Any
 
 import psutil
 import ray
@@ -14,12 +14,14 @@ from deployments.calls import Failure, Handle, answer, answers
 from deployments.registry import connect
 from deployments.replica import Replica
 from endstop.config import ModelConfig
-from endstop.engines.protocol import Engine, Pooler
-from endstop.errors import ConfigError, RequestError
+from endstop.errors import ConfigError, ReplicaLostError, RequestError
 from endstop.messages import GenerationRequest, PoolingRequest, TokenChunk, Vectors
 from endstop.stages.model import Allotment, start_engine
+from endstop.stages.served_model import ServedModel
 
 logger = logging.getLogger("endstop")
+
+_EXIT_DELAY_S = 1.0
 
 
 class Model(Replica):
@@ -30,47 +32,59 @@ class Model(Replica):
         super().__init__()
         self._name = config.name
         self._gpu_ids = ray.get_runtime_context().get_accelerator_ids().get("GPU", [])
-        self._engine: Engine | Pooler | RequestError
+        self._model: ServedModel | RequestError
         try:
-            self._engine = await start_engine(config, connect(registry), _allotment(gpus, num_neighbours))
+            engine = await start_engine(config, connect(registry), _allotment(gpus, num_neighbours))
+            self._model = ServedModel(engine, config.step_timeout_s)
         except ConfigError as error:
             if config.autoscaling.min_replicas > 0:
                 raise
             # A request woke this replica. If it died, Ray would leave that request waiting for another, for ever.
             message = f"The model {config.name} cannot be loaded: {error}"
             logger.error(message)
-            self._engine = RequestError(message, code="unavailable", status=503)
+            self._model = RequestError(message, code="unavailable", status=503)
 
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[TokenChunk | Failure, None]:
-        if isinstance(self._engine, RequestError):
-            yield self._engine
+        if isinstance(self._model, RequestError):
+            yield self._model
             return
-        async with aclosing(answers(cast(Engine, self._engine).generate(request))) as chunks:
+        async with aclosing(answers(self._model.generate(request))) as chunks:
             async for chunk in chunks:
                 yield chunk
 
     async def pool(self, request: PoolingRequest) -> Vectors | Failure:
-        """Preprocess has seen to it that a model gets only the requests of its task."""
-        if isinstance(self._engine, RequestError):
-            return self._engine
-        return await answer(cast(Pooler, self._engine).pool(request))
+        return self._model if isinstance(self._model, RequestError) else await answer(self._model.pool(request))
 
     async def max_length(self) -> int | Failure:
-        return self._engine if isinstance(self._engine, RequestError) else self._engine.max_length
+        return self._model if isinstance(self._model, RequestError) else self._model.engine.max_length
 
     async def stats(self) -> dict[str, Any]:
-        engine = self._engine
-        state = {"error": engine.message} if isinstance(engine, RequestError) else asdict(engine.stats())
+        state = {"error": self._model.message} if isinstance(self._model, RequestError) else self._model.report()
         return await super().stats() | {"model": self._name, "gpu_ids": self._gpu_ids} | state
 
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return {"load": 0, "requests": 0} if isinstance(self._model, RequestError) else self._model.demand()
+
+    async def record_routing_stats(self) -> dict[str, Any]:
+        if isinstance(self._model, RequestError):
+            return {}
+        return {"max_running": self._model.engine.max_running, "prefixes": self._model.prefixes.keys()}
+
     async def check_health(self) -> None:
-        if not isinstance(self._engine, RequestError):
-            self._engine.check_health()
+        if isinstance(self._model, RequestError):
+            return
+        try:
+            self._model.check_health()
+        except ReplicaLostError as failure:
+            if self._model.is_hung:  # only the end of the process frees its requests, so Ray must not wait for them
+                logger.error("%s This replica will exit.", failure)
+                asyncio.get_running_loop().call_later(_EXIT_DELAY_S, os._exit, 1)
+            raise
 
     async def __del__(self) -> None:
         """Serve awaits this once the replica has drained."""
-        if (engine := getattr(self, "_engine", None)) and not isinstance(engine, RequestError):
-            await asyncio.to_thread(engine.close)
+        if isinstance(model := getattr(self, "_model", None), ServedModel):
+            await asyncio.to_thread(model.engine.close)
 
 
 def _allotment(gpus: float, num_neighbours: int) -> Allotment:

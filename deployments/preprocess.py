@@ -9,6 +9,7 @@ from endstop.api.pooling_requests import PoolingBody
 from endstop.api.requests import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from endstop.config import ServerConfig
 from endstop.messages import ChoiceRequest, PoolingJob
+from endstop.metrics import STAGE_TIME
 from endstop.stages.preprocess import Preprocessor
 
 
@@ -20,10 +21,12 @@ class Preprocess(Replica):
         self._stage = await Preprocessor.load(config, connect(registry), lambda name: call(models[name].max_length))
 
     async def prepare(self, body: ChatRequest | CompletionRequest, request_id: str) -> list[ChoiceRequest] | Failure:
-        return await answer(self._stage.prepare(body, request_id))
+        with STAGE_TIME.labels("preprocess").time():
+            return await answer(self._stage.prepare(body, request_id))
 
     async def prepare_pooling(self, body: PoolingBody, request_id: str) -> PoolingJob | Failure:
-        return await answer(self._stage.prepare_pooling(body, request_id))
+        with STAGE_TIME.labels("preprocess").time():
+            return await answer(self._stage.prepare_pooling(body, request_id))
 
     async def tokenize(self, body: TokenizeRequest | Conversation) -> replies.TokenizeReply | Failure:
         return await answer(self._stage.tokenize(body))

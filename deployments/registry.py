@@ -7,11 +7,9 @@ from deployments.calls import Failure, Handle, answer, call
 from deployments.replica import Replica
 from endstop.config import ServerConfig
 from endstop.errors import ReplicaLostError
-from endstop.guidance import compiler
 from endstop.registry.client import RegistryClient
 from endstop.registry.recipe import Recipe
-from endstop.registry.store import RegistryStore
-from endstop.registry.workers import Limits, WorkerPool
+from endstop.stages.registry import open_registry
 
 _RESTART_POLL_S = 0.5
 _RESTART_POLLS = 60
@@ -22,9 +20,7 @@ class Registry(Replica):
 
     def __init__(self, config: ServerConfig) -> None:
         super().__init__()
-        compilers = WorkerPool(Limits(config.compile_timeout_s, config.compile_memory_bytes), (compiler.__name__,))
-        compilers.warm_up()
-        self._store = RegistryStore(config.cache_path, compilers)
+        self._store = open_registry(config)
 
     async def fetch(self, recipe: Recipe[Any]) -> bytes | Failure:
         return await answer(self._store.fetch(recipe))

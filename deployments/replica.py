@@ -1,12 +1,16 @@
 """What every replica has in common."""
 
-import logging
 import os
 import sys
+import time
 from typing import Any, ClassVar
 
 import ray
+from prometheus_client import Metric
 from ray import serve
+
+from endstop.logs import log_to
+from endstop.metrics import collect
 
 
 class Replica:
@@ -14,11 +18,8 @@ class Replica:
 
     def __init__(self) -> None:
         # Ray forwards the real stderr to whoever started the server. Serve has pointed `sys.stderr` at a file.
-        handler = logging.StreamHandler(sys.__stderr__)
-        handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s %(message)s"))
-        logger = logging.getLogger("endstop")
-        logger.handlers, logger.propagate = [handler], False
-        logger.setLevel(logging.INFO)
+        log_to(sys.__stderr__)
+        self._started = time.monotonic()
 
     async def stats(self) -> dict[str, Any]:
         context = serve.get_replica_context()
@@ -28,4 +29,8 @@ class Replica:
             "replica": context.replica_id.unique_id,
             "node": ray.get_runtime_context().get_node_id(),
             "pid": os.getpid(),
+            "uptime_s": round(time.monotonic() - self._started, 1),
         }
+
+    async def metrics(self) -> tuple[dict[str, Any], list[Metric]]:
+        return await self.stats(), collect()

@@ -13,7 +13,11 @@ from endstop.registry.workers import COMPILE_LIMITS
 from endstop.validation import describe, one_message
 
 Count = Annotated[int, Field(ge=1)]
+Seconds = Annotated[float, Field(gt=0, le=7 * 86400)]
+Delay = Annotated[float, Field(ge=0, le=7 * 86400)]
 CountOrAuto = Annotated[Count | Literal["auto"], one_message('must be a positive integer or "auto"')]
+
+MAX_OPEN_REQUESTS = 1 << 16
 
 _RESERVED_ARGS = {
     **{key: f"set the model's own {key}" for key in ("revision", "dtype", "max_model_len", "tensor_parallel_size")},
@@ -29,7 +33,7 @@ _RESERVED_ARGS = {
     "data_parallel_size": "add replicas with autoscaling",
     "prefill_context_parallel_size": "its GPUs would not be reserved",
     "distributed_executor_backend": "a replica's workers are its own child processes",
-    "trust_remote_code": "code that comes with a model is never run",
+    "trust_remote_code": "set the model's own trust_remote_code",
     **dict.fromkeys(("tokenizer", "skip_tokenizer_init", "generation_config"), "preprocess sees to that"),
     **dict.fromkeys(("scheduler_cls", "ec_transfer_config", "stream_interval"), "Endstop needs it for itself"),
 }
@@ -40,15 +44,34 @@ class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
 
-class Autoscaling(_Section):
-    min_replicas: Annotated[int, Field(ge=0)] = 1
+class Scaling(_Section):
+    min_replicas: Count = 1
     max_replicas: CountOrAuto = "auto"
+    upscale_delay_s: Delay = 10
+    downscale_delay_s: Delay = 600
 
     @model_validator(mode="after")
     def _check_order(self) -> Self:
         if self.max_replicas != "auto" and self.max_replicas < self.min_replicas:
             raise ValueError(f"max_replicas is {self.max_replicas}, below min_replicas of {self.min_replicas}")
         return self
+
+
+class Autoscaling(Scaling):
+    min_replicas: Annotated[int, Field(ge=0)] = 1
+    target_load: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 0.8
+
+
+class StageAutoscaling(Scaling):
+    target_requests: Count | None = None
+
+
+class Stages(_Section):
+    """The registry is not among them: there is one for the cluster."""
+
+    ingress: StageAutoscaling = StageAutoscaling()
+    preprocess: StageAutoscaling = StageAutoscaling()
+    postprocess: StageAutoscaling = StageAutoscaling()
 
 
 class EngineArgs(_Section):
@@ -75,6 +98,7 @@ class ModelConfig(_Section):
     id: Annotated[str, Field(min_length=1)]
     name: str = ""  # the id, unless given
     revision: str | None = None
+    trust_remote_code: bool = False
     task: Literal["auto", "generate", "embed", "classify", "rerank"] = "auto"
     pooling: Literal["last", "mean", "cls"] | None = None
     engine: Literal["auto", "native", "vllm"] = "auto"
@@ -90,6 +114,7 @@ class ModelConfig(_Section):
     gpus: Annotated[float, Field(ge=0.01, allow_inf_nan=False)] | None = None
     accelerator_type: Annotated[str, Field(min_length=1)] | None = None
     tensor_parallel_size: Count = 1
+    step_timeout_s: Seconds = 120
     engine_args: EngineArgs = EngineArgs()
     autoscaling: Autoscaling = Autoscaling()
 
@@ -153,7 +178,7 @@ class ModelConfig(_Section):
 
     @property
     def checkpoint(self) -> Checkpoint:
-        return Checkpoint(self.id, self.revision)
+        return Checkpoint(self.id, self.revision, trusts_code=self.trust_remote_code)
 
     @property
     def deployment_name(self) -> str:
@@ -177,13 +202,35 @@ class ImageConfig(_Section):
         return [host.lower() for host in hosts]
 
 
-class ServerConfig(_Section):
+class IngressConfig(_Section):
+    """The top-level keys that the routes need."""
+
+    max_open_requests: Annotated[int, Field(ge=1, le=MAX_OPEN_REQUESTS)] = 2048
+    max_queued_requests: Count = 1024
+    max_resumes: Annotated[int, Field(ge=0)] = 3
+    request_timeout_s: Seconds = 3600
+    reader_timeout_s: Seconds = 60
+    cors_origins: list[str] = []
+    require_api_key: bool = False
+    log_requests: bool = False
+
+    @field_validator("cors_origins")
+    @classmethod
+    def _check_origins(cls, origins: list[str]) -> list[str]:
+        for origin in origins:
+            if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+", origin):
+                raise ValueError(f"{origin!r} is neither * nor an origin, such as https://example.com with no path")
+        return [origin.lower() for origin in origins]
+
+
+class ServerConfig(IngressConfig):
     version: Literal[1] = 1
     cache_dir: str = "~/.cache/endstop"
     max_body_bytes: Count = 8 << 20
     compile_timeout_s: Annotated[float, Field(gt=0, le=3600)] = COMPILE_LIMITS.cpu_s
     compile_memory_bytes: Annotated[int, Field(ge=1 << 29)] | None = COMPILE_LIMITS.memory_bytes
     images: ImageConfig = ImageConfig()
+    autoscaling: Stages = Stages()
     models: Annotated[list[ModelConfig], Field(min_length=1)]
 
     @field_validator("models")

@@ -28,10 +28,27 @@ class BudgetError(RequestError):
         self.required_tokens = required_tokens
 
 
+class OverloadError(RequestError):
+    """A queue is full."""
+
+    def __init__(self, message: str, retry_after_s: int) -> None:
+        super().__init__(message, code="overloaded", status=429)
+        self.args = message, retry_after_s
+        self.headers = {"Retry-After": str(retry_after_s)}
+
+
 def bad_constraint(message: str) -> RequestError:
     """For code that does not know which field held the constraint. Preprocess adds that."""
     return RequestError(message, code="invalid_constraint")
 
 
+def internal_error() -> RequestError:
+    return RequestError("The server failed on this request. Its log has the cause.", status=500)
+
+
 class ReplicaLostError(Exception):
     """The replica that held a request is gone. Another one can resume it."""
+
+
+class ReplicaUnreadyError(ReplicaLostError):
+    """The replica had failed before the request came, so the request is not to blame."""

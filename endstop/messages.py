@@ -76,6 +76,8 @@ class GenerationRequest:
     constraint: Constraint | None = None
     closes_within_budget: bool = True  # or else a constrained reply is cut off
     images: tuple[PlacedImage, ...] = ()
+    cache_salt: str | None = field(default=None, repr=False)  # a prefix is shared only under the same one
+    prefix_keys: tuple[int, ...] = ()  # for the router
 
 
 @dataclass(frozen=True, slots=True)
@@ -178,6 +180,7 @@ class PoolingRequest:
 
     request_id: str
     inputs: tuple[PoolingInput, ...]
+    cache_salt: str | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,6 +16,7 @@ import psutil
 import yaml
 from pydantic import ValidationError
 
+from endstop.api.access import keys_from_environment
 from endstop.config import ServerConfig
 from endstop.errors import ConfigError
 from endstop.validation import describe
@@ -28,6 +29,7 @@ _POLL_S = 0.25
 def launch(config: ServeConfig) -> None:
     """Returns after SIGINT or SIGTERM. Raises `ConfigError` if the application cannot start."""
     server = config.localise()
+    keys_from_environment(server.require_api_key)
     with tempfile.TemporaryDirectory(prefix="endstop-") as folder:
         home = Path(folder)
         os.environ.update(quiet_environment(home))

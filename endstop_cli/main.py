@@ -1,15 +1,27 @@
 """The commands and their flags."""
 
+import contextlib
 from pathlib import Path
+from typing import Any
 
 import click
 
 from endstop.errors import ConfigError
 from endstop_cli.launch import launch
+from endstop_cli.remote import DEFAULT_URL
 from endstop_cli.serve_config import ServeConfig
+from endstop_cli.top import top as show_top
 
 
-@click.group()
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except ConfigError as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(cls=_Commands)
 @click.version_option(package_name="endstop")
 def main() -> None:
     """Endstop, an OpenAI-compatible model server."""
@@ -40,9 +52,16 @@ def serve(
 
     Each MODEL is a Hugging Face id or a local folder. Given any, they replace the config's models.
     """
-    try:
-        config = ServeConfig.read(config_path)
-        config.override(models=models, host=host, port=port, cache_dir=cache_dir, settings=settings)
-        launch(config)
-    except ConfigError as error:
-        raise click.ClickException(str(error)) from None
+    config = ServeConfig.read(config_path)
+    config.override(models=models, host=host, port=port, cache_dir=cache_dir, settings=settings)
+    launch(config)
+
+
+@main.command()
+@click.option("--url", default=DEFAULT_URL, show_default=True, help="The server. Its key is read from ENDSTOP_API_KEY.")
+@click.option("--interval", type=click.FloatRange(0.1, 3600), default=1, show_default=True, help="In seconds.")
+@click.option("--once", is_flag=True, help="Print once and exit, as when the output is not a terminal.")
+def top(url: str, interval: float, once: bool) -> None:
+    """Show a server's replicas, load, KV use and cache hits, live."""
+    with contextlib.suppress(KeyboardInterrupt):
+        show_top(url, interval, once)

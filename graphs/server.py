@@ -11,11 +11,15 @@ from deployments.model import Model
 from deployments.postprocess import Postprocess
 from deployments.preprocess import Preprocess
 from deployments.registry import Registry
-from endstop.config import ModelConfig, ServerConfig, parse_config
+from endstop.config import MAX_OPEN_REQUESTS, ModelConfig, ServerConfig, StageAutoscaling, parse_config
+from graphs.autoscaling import LoadPolicy, scaling_options
 from graphs.placement import Placement, place_models
+from graphs.routing import Router
 
 _HEAD_NODE = {"node:__internal_head__": 0.001}
-_MAX_ONGOING_REQUESTS = 8192  # Ray's default of 5 would starve the batch; the engine keeps its own queue
+# Ray's default of 5 would starve the batch. Ingress bounds the queues, and /health and /stats must always get through.
+_MAX_ONGOING_REQUESTS = 2 * MAX_OPEN_REQUESTS
+_TARGET_REQUESTS = {"ingress": 256, "preprocess": 4, "postprocess": 256}  # about what one core keeps up with
 _MESSAGE_BYTES_PER_BODY_BYTE = 4
 
 
@@ -33,25 +37,27 @@ def build(args: dict[str, Any]) -> Application:
         for model in config.models
     }
     stages = {
-        "preprocess": _deployment(Preprocess, "preprocess", config).bind(config, registry, models),
-        "postprocess": _deployment(Postprocess, "postprocess", config).bind(config, registry, models),
+        "preprocess": _stage(Preprocess, config.autoscaling.preprocess, config).bind(config, registry, models),
+        "postprocess": _stage(Postprocess, config.autoscaling.postprocess, config).bind(config, registry, models),
         **{model.deployment_name: models[model.name] for model in config.models},
         "registry": registry,
     }
-    application: Application = _deployment(Ingress, "ingress", config).bind(config, stages)
+    # Ingress holds all that a resume needs, so it must outlive any worker node.
+    ingress = _stage(Ingress, config.autoscaling.ingress, config, {"resources": _HEAD_NODE})
+    application: Application = ingress.bind(config, stages)
     return application
 
 
+def _stage(cls: Any, scaling: StageAutoscaling, config: ServerConfig, actor: dict[str, Any] | None = None) -> Any:
+    most = scaling.min_replicas if scaling.max_replicas == "auto" else scaling.max_replicas
+    target = scaling.target_requests or _TARGET_REQUESTS[cls.role]
+    return _deployment(cls, cls.role, config, actor, **scaling_options(scaling, most, target_ongoing_requests=target))
+
+
 def _model_deployment(model: ModelConfig, config: ServerConfig, placement: Placement) -> Any:
-    scaling: dict[str, Any] = {"num_replicas": placement.min_replicas}
-    if placement.min_replicas < placement.max_replicas:
-        scaling = {
-            "autoscaling_config": {
-                "min_replicas": placement.min_replicas,
-                "max_replicas": placement.max_replicas,
-                "target_ongoing_requests": model.engine_args.max_num_seqs,
-            }
-        }
+    targets = {"target_load": model.autoscaling.target_load, "max_num_seqs": model.engine_args.max_num_seqs}
+    policy = {"policy_function": LoadPolicy, "policy_kwargs": targets}
+    scaling = scaling_options(model.autoscaling, placement.max_replicas, policy=policy)
     actor: dict[str, Any] = {"num_gpus": placement.gpus}
     if placement.accelerator_type:
         actor["accelerator_type"] = placement.accelerator_type
@@ -72,12 +78,20 @@ def _deployment(cls: Any, name: str, config: ServerConfig, actor: dict[str, Any]
             )
         ),
     }
+    if cls is not Ingress:  # HAProxy or Ray's proxy chooses among those
+        options["request_router_config"] = {
+            "request_router_class": Router,
+            "request_routing_stats_period_s": 2 if cls is Model else 3600,
+            "max_backoff_s": 0.05,
+        }
     return serve.deployment(
         cls,
         name=name,
         ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": environment}, **(actor or {})},
         max_ongoing_requests=_MAX_ONGOING_REQUESTS,
         health_check_period_s=1,
+        health_check_timeout_s=10,
+        graceful_shutdown_timeout_s=config.request_timeout_s,  # so scaling down cuts no stream
         graceful_shutdown_wait_loop_s=0.2,
         max_constructor_retry_count=1,
         logging_config={"enable_access_log": False},

@@ -5,25 +5,19 @@ import contextlib
 import httpx
 
 from endstop.api.app import create_app
-from endstop.config import ModelConfig, ServerConfig
-from endstop.models.recipes import model_facts
-from endstop.registry.store import RegistryStore
-from endstop.stages.model import Allotment, start_engine
-from endstop.stages.postprocess import postprocess
-from endstop.stages.preprocess import Preprocessor
+from endstop.config import IngressConfig, ModelConfig, ServerConfig
+from endstop.stages.local import LocalGraph
+from endstop.stages.model import Allotment
+
+
+def client_for(graph, api_keys=(), **limits):
+    app = create_app(graph, 8 << 20, IngressConfig(**limits), api_keys)
+    return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://local")
 
 
 class Local:
-    def __init__(self, store, preprocessor, engine, vocabulary):
-        self.store, self.engine, self._vocabulary = store, engine, vocabulary
-        self.prepare, self.prepare_pooling = preprocessor.prepare, preprocessor.prepare_pooling
-        self.http = httpx.AsyncClient(transport=httpx.ASGITransport(create_app(self, 8 << 20)), base_url="http://local")
-
-    def stream(self, choice):
-        return postprocess(choice, self._vocabulary, self.engine.generate(choice.generation))
-
-    async def pool(self, job):
-        return await self.engine.pool(job.request)
+    def __init__(self, graph):
+        self.graph, self.store, self.engine, self.http = graph, graph.store, graph.model.engine, client_for(graph)
 
     async def post(self, route, **body):
         response = await self.http.post(f"/v1/{route}", json=body)
@@ -36,11 +30,6 @@ class Local:
 
 @contextlib.asynccontextmanager
 async def serving(folder, cache_dir, **settings):
-    config, store = ModelConfig(id=str(folder), device="cpu", **settings), RegistryStore(cache_dir)
-
-    async def ask_max_length(_):
-        return engine.max_length
-
-    preprocessor = await Preprocessor.load(ServerConfig(models=[config]), store.client, ask_max_length)
-    with contextlib.closing(await start_engine(config, store.client, Allotment(2, 2 << 30, 0))) as engine:
-        yield Local(store, preprocessor, engine, (await model_facts(store.client, config)).vocabulary)
+    config = ServerConfig(models=[ModelConfig(id=str(folder), device="cpu", **settings)], cache_dir=str(cache_dir))
+    with contextlib.closing(await LocalGraph.start(config, Allotment(2, 2 << 30, 0))) as graph:
+        yield Local(graph)

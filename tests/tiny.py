@@ -1,5 +1,7 @@
 """Random-weight checkpoints, small tokenizers, and transformers as the judge."""
 
+import json
+
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
@@ -71,3 +73,37 @@ def reference_greedy(model, prompt_ids, count, **options):
     prompt = torch.tensor([list(prompt_ids)], device=model.device)
     output = model.generate(prompt, attention_mask=torch.ones_like(prompt), generation_config=config)
     return output[0, len(prompt_ids) :].tolist()
+
+
+HANG = 300
+_OWN_CODE = f"""
+import os, pathlib, time
+import transformers
+
+
+class OwnConfig(transformers.LlamaConfig):
+    model_type = "own"
+
+
+class OwnForCausalLM(transformers.LlamaForCausalLM):
+    config_class = OwnConfig
+
+    def forward(self, input_ids=None, **options):
+        marker = pathlib.Path(self.config.name_or_path) / "has-hung"
+        if input_ids[0, :3].tolist() == [{HANG}] * 3 and not marker.exists():
+            marker.touch()
+            time.sleep(3600)
+        if input_ids[0, :3].tolist() == [{HANG}] * 3:
+            os._exit(1)
+        return super().forward(input_ids=input_ids, **options)
+"""
+
+
+def save_with_own_code(folder):
+    """A Llama whose class comes with it. Three HANG tokens hang it once, and end its process after that."""
+    save_checkpoint(folder, tiny_model("llama"))
+    (folder / "own.py").write_text(_OWN_CODE)
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnForCausalLM"}
+    changes = {"model_type": "own", "architectures": ["OwnForCausalLM"], "auto_map": classes}
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+    return folder

@@ -1,30 +1,30 @@
 """The routes."""
 
-import asyncio
-import uuid
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import PlainTextResponse
 
 from endstop.api import pooling_replies, replies
-from endstop.api.bodies import parse_body, read_body
+from endstop.api.answers import Answers
+from endstop.api.bodies import parse_body
 from endstop.api.conversation import Conversation
-from endstop.api.errors import error_reply
+from endstop.api.errors import error_response
 from endstop.api.openapi import documented, new_app
 from endstop.api.pooling_requests import ClassifyRequest, EmbeddingRequest, PoolingBody, RerankRequest, ScoreRequest
 from endstop.api.requests import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
-from endstop.api.transport import EventStream, encode_events, json_response, while_connected
-from endstop.api.writers import ChatWriter, CompletionWriter, ReplyWriter
+from endstop.api.transport import json_response
+from endstop.api.visit import Visits
+from endstop.api.writers import ChatWriter, CompletionWriter
+from endstop.config import IngressConfig
 from endstop.errors import RequestError
-from endstop.stages.ingress import Chunks, Graph, generate, with_retries
+from endstop.stages.ingress import Graph
 
-_CLIENT_CLOSED = 499
-_INLINE_NUMBERS = 1 << 15  # writing more than this would hold up the streams on the event loop
 _POOLING_ROUTES: list[tuple[type[PoolingBody], type[pooling_replies.PoolingReply], Any, list[str]]] = [
     (EmbeddingRequest, pooling_replies.EmbeddingReply, pooling_replies.write_embeddings, []),
     (ClassifyRequest, pooling_replies.ClassifyReply, pooling_replies.write_classes, ["/classify"]),
@@ -33,53 +33,73 @@ _POOLING_ROUTES: list[tuple[type[PoolingBody], type[pooling_replies.PoolingReply
 ]
 
 
-def create_app(graph: Graph, max_body_bytes: int) -> FastAPI:
-    app = new_app()
-    for failure in (RequestError, HTTPException, Exception):
-        app.add_exception_handler(failure, _on_error)
-    app.add_exception_handler(ClientDisconnect, lambda request, error: Response(status_code=_CLIENT_CLOSED))
+def create_app(
+    graph: Graph, max_body_bytes: int, config: IngressConfig | None = None, api_keys: Sequence[str] = ()
+) -> FastAPI:
+    app, config = new_app(), config or IngressConfig()
+    app.add_exception_handler(HTTPException, _on_error)
+    app.add_middleware(Visits, config, api_keys)
+    if config.cors_origins:  # outermost: a preflight has no key, and a page must be able to read a refusal
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=config.cors_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After", "X-Request-ID"],
+        )
+    answers = Answers(graph, max_body_bytes, config)
+    _add_inference_routes(app, answers)
+    _add_lookup_routes(app, answers, graph)
+    _add_watching_routes(app, graph)
+    return app
 
-    async def answer(request: Request, shape: type[ChatRequest | CompletionRequest], writer_type: Any) -> Response:
-        body = await read_body(request, max_body_bytes, partial(parse_body, shape))
-        reply_id = f"{writer_type.id_prefix}-{uuid.uuid4().hex}"
-        choices = await while_connected(request.receive, with_retries(lambda: graph.prepare(body, reply_id)))
-        writer, chunks = writer_type(body, reply_id, choices), generate(graph, choices)
-        if body.stream:
-            return EventStream(_events(writer, chunks))
-        return json_response(await while_connected(request.receive, _whole(writer, chunks)))
 
+def _add_inference_routes(app: FastAPI, answers: Answers) -> None:
     @app.post("/v1/chat/completions", **documented(replies.ChatReply, ChatRequest, streams=True))
     async def chat_completions(request: Request) -> Response:
-        return await answer(request, ChatRequest, ChatWriter)
+        body = await answers.read(request, partial(parse_body, ChatRequest))
+        return await answers.generate(request, body, ChatWriter)
 
     @app.post("/v1/completions", **documented(replies.CompletionReply, CompletionRequest, streams=True))
     async def completions(request: Request) -> Response:
-        return await answer(request, CompletionRequest, CompletionWriter)
+        body = await answers.read(request, partial(parse_body, CompletionRequest))
+        return await answers.generate(request, body, CompletionWriter)
 
     for shape, reply, write, aliases in _POOLING_ROUTES:
-        route = _pooling_route(graph, max_body_bytes, shape, write)
+        route = _pooling_route(answers, shape, write)
         app.post(shape.route, name=shape.route.removeprefix("/v1/"), **documented(reply, shape))(route)
         for alias in aliases:  # where vLLM's and Cohere's clients look
             app.post(alias, include_in_schema=False)(route)
 
+
+def _pooling_route(answers: Answers, shape: type[PoolingBody], write: Any) -> Any:
+    async def route(request: Request) -> Response:
+        return await answers.pool(request, shape, write)
+
+    return route
+
+
+def _add_lookup_routes(app: FastAPI, answers: Answers, graph: Graph) -> None:
     @app.get("/v1/models", **documented(replies.ModelList))
-    async def models() -> Response:
-        return json_response(replies.ModelList(data=await with_retries(lambda: graph.describe(None))))
+    async def models(request: Request) -> Response:
+        return json_response(replies.ModelList(data=await answers.preprocess(request, partial(graph.describe, None))))
 
     @app.get("/v1/models/{model:path}", **documented(replies.ModelCard))
-    async def model(model: str) -> Response:
-        return json_response((await with_retries(lambda: graph.describe(model)))[0])
+    async def model(request: Request, model: str) -> Response:
+        return json_response((await answers.preprocess(request, partial(graph.describe, model)))[0])
 
     @app.post("/tokenize", **documented(replies.TokenizeReply, TokenizeRequest, Conversation))
     async def tokenize(request: Request) -> Response:
-        body = await read_body(request, max_body_bytes, _parse_tokenize)
-        return json_response(await with_retries(lambda: graph.tokenize(body)))
+        body = await answers.read(request, _parse_tokenize)
+        return json_response(await answers.preprocess(request, partial(graph.tokenize, body)))
 
     @app.post("/detokenize", **documented(replies.DetokenizeReply, DetokenizeRequest))
     async def detokenize(request: Request) -> Response:
-        body = await read_body(request, max_body_bytes, partial(parse_body, DetokenizeRequest))
-        return json_response(await with_retries(lambda: graph.detokenize(body)))
+        body = await answers.read(request, partial(parse_body, DetokenizeRequest))
+        return json_response(await answers.preprocess(request, partial(graph.detokenize, body)))
 
+
+def _add_watching_routes(app: FastAPI, graph: Graph) -> None:
     @app.head("/health", include_in_schema=False)
     @app.get("/health", response_model=replies.Health, responses={503: {"model": replies.Health}})
     async def health() -> Response:
@@ -93,23 +113,10 @@ def create_app(graph: Graph, max_body_bytes: int) -> FastAPI:
         """Every replica that answers in time, and the registry's work since it started."""
         return json_response(await graph.stats())
 
-    return app
-
-
-def _pooling_route(graph: Graph, max_body_bytes: int, shape: type[PoolingBody], write: Any) -> Any:
-    async def answer(body: PoolingBody) -> Response:
-        reply_id = f"{shape.task}-{uuid.uuid4().hex}"
-        job = await with_retries(lambda: graph.prepare_pooling(body, reply_id))
-        vectors = await with_retries(lambda: graph.pool(job))
-        if vectors.size <= _INLINE_NUMBERS:
-            return json_response(write(body, job, vectors))
-        return await asyncio.to_thread(lambda: json_response(write(body, job, vectors)))
-
-    async def route(request: Request) -> Response:
-        body = await read_body(request, max_body_bytes, partial(parse_body, shape))
-        return await while_connected(request.receive, answer(body))
-
-    return route
+    @app.get("/metrics", response_class=PlainTextResponse)
+    async def metrics() -> Response:
+        """The whole cluster's, in Prometheus's text format."""
+        return Response(await graph.metrics(), media_type=CONTENT_TYPE_LATEST)
 
 
 def _parse_tokenize(data: Any) -> TokenizeRequest | Conversation:
@@ -121,26 +128,4 @@ def _parse_tokenize(data: Any) -> TokenizeRequest | Conversation:
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
-    status, body = error_reply(error)
-    response = json_response(body, status)
-    response.headers.update(getattr(error, "headers", None) or {})
-    return response
-
-
-async def _whole(writer: ReplyWriter, chunks: Chunks) -> replies.Reply:
-    async with aclosing(chunks):
-        async for index, chunk in chunks:
-            writer.add(index, chunk)
-    return writer.whole()
-
-
-async def _events(writer: ReplyWriter, chunks: Chunks) -> AsyncGenerator[str, None]:
-    async with aclosing(chunks):
-        yield encode_events(writer.events(*await anext(chunks)))
-        try:
-            async for index, chunk in chunks:
-                yield encode_events(writer.events(index, chunk))
-            ending = encode_events(writer.closing_events())
-        except Exception as error:  # the status has gone out, so the failure must be told in the stream
-            ending = encode_events([error_reply(error)[1]])
-    yield ending + "data: [DONE]\n\n"
+    return error_response(error)

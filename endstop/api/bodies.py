@@ -8,6 +8,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 from starlette.requests import Request
 
+from endstop import metrics
 from endstop.errors import RequestError
 from endstop.validation import describe, quote
 
@@ -17,8 +18,10 @@ Body = TypeVar("Body", bound=BaseModel)
 _INLINE_BYTES = 64 << 10  # validating more than this would hold up the streams on the event loop
 
 
-async def read_body(request: Request, max_bytes: int, parse: Callable[[Any], T]) -> T:
-    """`parse` is given the JSON data."""
+async def read_body(
+    request: Request, max_bytes: int, parse: Callable[[Any], T], reserve: Callable[[int], object] | None = None
+) -> T:
+    """`parse` is given the JSON data, and `reserve` the size of each piece of a large body as it comes."""
     too_large = RequestError(
         f"The request body is over the limit of {max_bytes} bytes.", code="body_too_large", status=413
     )
@@ -29,9 +32,12 @@ async def read_body(request: Request, max_bytes: int, parse: Callable[[Any], T])
         data += piece
         if len(data) > max_bytes:
             raise too_large
-    if len(data) <= _INLINE_BYTES:
-        return parse(_decode(data))
-    return await asyncio.to_thread(lambda: parse(_decode(data)))
+        if reserve and len(data) > _INLINE_BYTES:
+            reserve(len(piece))
+    with metrics.STAGE_TIME.labels("parse").time():
+        if len(data) <= _INLINE_BYTES:
+            return parse(_decode(data))
+        return await asyncio.to_thread(lambda: parse(_decode(data)))
 
 
 def _decode(data: bytearray) -> Any:

@@ -3,22 +3,36 @@
 import logging
 
 from starlette.exceptions import HTTPException
+from starlette.responses import Response
 
+from endstop import metrics
 from endstop.api.replies import ErrorDetail, ErrorReply
-from endstop.errors import BudgetError, RequestError
+from endstop.errors import BudgetError, RequestError, internal_error
+from endstop.logs import log_failure
 
 logger = logging.getLogger(__name__)
 
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+
 
 def error_reply(error: Exception) -> tuple[int, ErrorReply]:
-    """The HTTP status and the body."""
+    """The HTTP status and the body. Each call counts as one refusal."""
     if isinstance(error, HTTPException):
         error = RequestError(f"{error.detail}. /docs lists the routes.", status=error.status_code)
     if not isinstance(error, RequestError):
-        logger.error("A request failed.", exc_info=error)
-        error = RequestError("The server failed on this request. Its log has the cause.", status=500)
-    kind = "invalid_request_error" if error.status < 500 else "server_error"
+        log_failure(logger, error)
+        error = internal_error()
+    elif error.status >= 500:
+        logger.warning("The request ended with %d (%s).", error.status, error.code or "no code")
+    metrics.REFUSALS.labels(error.code or str(error.status)).inc()
+    kind = _TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
     detail = ErrorDetail(message=error.message, type=kind, param=error.param, code=error.code)
     if isinstance(error, BudgetError):
         detail.required_tokens = error.required_tokens
     return error.status, ErrorReply(error=detail)
+
+
+def error_response(error: Exception) -> Response:
+    status, body = error_reply(error)
+    headers = {"WWW-Authenticate": "Bearer"} if status == 401 else getattr(error, "headers", None)
+    return Response(body.model_dump_json(), status, headers, "application/json")

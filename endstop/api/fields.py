@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]  # an error for each of a million items would take seconds
+CacheSalt = Annotated[str, Field(min_length=1, max_length=1024, description="Keeps cached prefixes apart.")]
 
 
 class Body(BaseModel):

@@ -6,7 +6,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from pydantic_core import PydanticCustomError
 
 from endstop.api.conversation import Conversation, Message, Messages, Part, image_urls
-from endstop.api.fields import Addressed, Body, Items
+from endstop.api.fields import Addressed, Body, CacheSalt, Items
 from endstop.errors import RequestError
 from endstop.validation import one_message
 
@@ -39,6 +39,7 @@ class PoolingBody(Addressed):
 
     add_special_tokens: bool | None = Field(None, description="On for text, and off for messages.")
     truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = Field(None, description="-1 is the model's limit.")
+    cache_salt: CacheSalt | None = None
 
     def inputs(self) -> list[Input]:
         raise NotImplementedError

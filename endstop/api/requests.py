@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from endstop.api.constraints import ConstraintFields
 from endstop.api.conversation import Conversation
-from endstop.api.fields import Addressed, Body, Items
+from endstop.api.fields import Addressed, Body, CacheSalt, Items
 from endstop.errors import RequestError
 from endstop.validation import one_message
 
@@ -73,6 +73,7 @@ class GenerationBody(Addressed, ConstraintFields):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     return_token_ids: bool = False
+    cache_salt: CacheSalt | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 

@@ -1,16 +1,22 @@
-"""HTTP responses that stop their work when the client goes away."""
+"""HTTP responses: JSON, and streams of events."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Coroutine, Iterable
-from contextlib import aclosing
-from typing import Any, TypeVar
+import contextlib
+import logging
+import time
+from collections.abc import AsyncGenerator, Callable, Iterable
 
 from pydantic import BaseModel
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
-T = TypeVar("T")
+from endstop import metrics
+from endstop.api.visit import Visit
+
+logger = logging.getLogger(__name__)
+
+KEEP_ALIVE_S = 15.0  # a stream that waits for a new replica must not look dead to the proxies on its way
 
 
 def json_response(body: BaseModel, status: int = 200) -> Response:
@@ -21,45 +27,65 @@ def encode_events(events: Iterable[BaseModel]) -> str:
     return "".join(f"data: {event.model_dump_json()}\n\n" for event in events)
 
 
-async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
-    """Runs `work`, and cancels it if the client hangs up first. The request's body must have been read."""
-    task = asyncio.ensure_future(work)
-    hangup = asyncio.ensure_future(_hangup(receive))
-    try:
-        await asyncio.wait([task, hangup], return_when=asyncio.FIRST_COMPLETED)
-        if not task.done():
-            raise ClientDisconnect
-        return task.result()
-    finally:
-        task.cancel()
-        hangup.cancel()
-
-
-async def _hangup(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-
-
 class EventStream(Response):
-    """Server-sent events. Headers wait for the first event, so a failure before it still gets its own status."""
+    """Server-sent events. Headers wait for the first event, so a failure before it still gets its own status.
 
-    def __init__(self, events: AsyncGenerator[str, None]) -> None:
+    A later failure is told in the stream, in the words of `failure_events`.
+    """
+
+    def __init__(
+        self, events: AsyncGenerator[str, None], failure_events: Callable[[Exception], str], reader_timeout_s: float
+    ) -> None:
         super().__init__()
         self.raw_headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
         self._events = events
+        self._failure_events = failure_events
+        self._reader_timeout_s = reader_timeout_s
+        self._last_sent: float | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        ending = ""
         try:
-            await while_connected(receive, self._send(send))
+            await Visit.of(scope).run(self._relay(send))
         except ClientDisconnect:
-            return
+            raise
+        except Exception as error:
+            if self._last_sent is None:
+                raise
+            ending = self._failure_events(error)
+        await self._send(send, {"type": "http.response.body", "body": ending.encode()})
 
-    async def _send(self, send: Send) -> None:
-        async with aclosing(self._events) as events:
+    async def _relay(self, send: Send) -> None:
+        async with contextlib.aclosing(self._events) as events:
             text: str | None = await anext(events)
-            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            while text is not None:
-                if text:
-                    await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
-                text = await anext(events, None)
-        await send({"type": "http.response.body", "body": b""})
+            await self._send(send, {"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            comments = asyncio.create_task(self._keep_alive(send))
+            try:
+                while text is not None:
+                    if text:
+                        await self._send(send, _part(text))
+                    text = await anext(events, None)
+            finally:
+                comments.cancel()
+
+    async def _keep_alive(self, send: Send) -> None:
+        with contextlib.suppress(ClientDisconnect):
+            while self._last_sent is not None:
+                if (wait_s := self._last_sent + KEEP_ALIVE_S - time.monotonic()) > 0:
+                    await asyncio.sleep(wait_s)
+                else:
+                    await self._send(send, _part(": keep-alive\n\n"))
+
+    async def _send(self, send: Send, message: Message) -> None:
+        self._last_sent = time.monotonic()
+        try:
+            async with asyncio.timeout(self._reader_timeout_s):
+                await send(message)
+        except TimeoutError:
+            logger.warning("The client read nothing for %g s, and was dropped.", self._reader_timeout_s)
+            metrics.REFUSALS.labels("slow_reader").inc()
+            raise ClientDisconnect from None
+
+
+def _part(text: str) -> Message:
+    return {"type": "http.response.body", "body": text.encode(), "more_body": True}

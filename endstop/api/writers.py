@@ -2,18 +2,21 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
 from endstop.api import replies
+from endstop.api.errors import error_reply
 from endstop.api.requests import ChatRequest, CompletionRequest
+from endstop.api.transport import encode_events
 from endstop.messages import ChoiceRequest, TextChunk, TextLogprob
 
+_DONE = "data: [DONE]\n\n"
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 class ReplyWriter(ABC):
-    """Give each chunk to `add` and end with `whole`, or to `events` and end with `closing_events`."""
+    """Give each chunk to `add` and end with `whole`, or to `events` and end with `ending` or `failure`."""
 
     id_prefix: ClassVar[str]
     reply_object: ClassVar[str]
@@ -48,6 +51,15 @@ class ReplyWriter(ABC):
     def closing_events(self) -> Iterator[replies.Reply]:
         if self._body.stream_options.include_usage:
             yield replies.Reply(**self._envelope, object=self.event_object, choices=[], usage=self._usage())
+
+    def encode(self, events: Iterable[replies.Reply]) -> str:
+        return encode_events(events)
+
+    def ending(self) -> str:
+        return self.encode(self.closing_events()) + _DONE
+
+    def failure(self, error: Exception) -> str:
+        return encode_events([error_reply(error)[1]]) + _DONE
 
     @abstractmethod
     def _choice(self, index: int, chunk: TextChunk) -> replies.Choice: ...

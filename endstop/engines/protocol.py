@@ -39,6 +39,10 @@ class Service(Protocol):
     def max_length(self) -> int:
         """The most tokens, prompt and reply together, that one request may have."""
 
+    @property
+    def max_running(self) -> int:
+        """The most requests that it works on at once."""
+
     def stats(self) -> EngineStats:
         """Answers at once, however busy the engine is."""
 

@@ -12,6 +12,7 @@ from endstop.models.pooling import Classifier, Embedder, read_classifier, read_e
 
 _LLAMA_FAMILY = {"llama", "mistral", "qwen2", "qwen3"}
 _CLASSIFIER = "ForSequenceClassification"
+_AUTO_CLASSES = {"": "AutoModel", "FOR_CAUSAL_LM_": "AutoModelForCausalLM"}
 SAMPLING_FIELDS: dict[str, tuple[Callable[[float], bool], str]] = {
     "temperature": (lambda value: value >= 0, "a number from 0 up"),
     "top_p": (lambda value: 0 <= value <= 1, "a number from 0 to 1"),
@@ -25,7 +26,7 @@ _DEFAULT_CONTEXT_LENGTH = 2048
 
 @dataclass(frozen=True, slots=True)
 class Architecture:
-    class_name: str  # in transformers
+    class_name: str  # in transformers; an Auto class, if the checkpoint's own code is trusted and has the real one
     context_length: int
     is_llama_family: bool  # and with nothing that the fused kernels lack
     sampling_defaults: dict[str, Any]
@@ -53,10 +54,14 @@ class Architecture:
 
 
 def resolve_architecture(
-    folder: Path, task: str = "auto", pooling: str | None = None, overrides: dict[str, Any] | None = None
+    folder: Path,
+    task: str = "auto",
+    pooling: str | None = None,
+    overrides: dict[str, Any] | None = None,
+    trusts_code: bool = False,
 ) -> Architecture:
     """Converting a generative checkpoint to `embed` is choosing its class without the head, and a way to pool."""
-    config = load_config(folder)
+    config = load_config(folder, trusts_code)
     _override(config, overrides or {})
     text_config = config.get_text_config()
     generator = _generator_class(config)
@@ -67,7 +72,7 @@ def resolve_architecture(
     if task == "generate":
         if generator is None:
             raise ConfigError(f"The checkpoint is a {_saved_class(config)}, not a decoder that generates text.")
-        is_llama_family = _is_llama_family(text_config)
+        is_llama_family = not generator.startswith("AutoModel") and _is_llama_family(text_config)
         sampling_defaults = _sampling_defaults(generation_settings(folder))
         return Architecture(generator, _context_length(text_config), is_llama_family, sampling_defaults, takes_images)
 
@@ -81,7 +86,8 @@ def resolve_architecture(
     if task == "rerank" and config.num_labels != 1:
         raise ConfigError(f"task is rerank, which needs one label, but the checkpoint has {config.num_labels}.")
     classifier = read_classifier(folder, config)
-    return Architecture(_saved_class(config), context_length, False, {}, False, task, classifier=classifier)
+    name = f"AutoModel{_CLASSIFIER}" if f"AutoModel{_CLASSIFIER}" in config.auto_map else _saved_class(config)
+    return Architecture(name, context_length, False, {}, False, task, classifier=classifier)
 
 
 def _override(config: Any, changes: dict[str, Any]) -> None:
@@ -98,6 +104,8 @@ def _saved_class(config: Any) -> str:
 
 
 def _auto_class(kind: str, config: Any) -> str | None:
+    if _AUTO_CLASSES.get(kind) in config.auto_map:
+        return _AUTO_CLASSES[kind]
     modeling_auto = import_module("transformers.models.auto.modeling_auto")  # its package would ask for torch
     name: str | tuple[str, ...] | None = getattr(modeling_auto, f"MODEL_{kind}MAPPING_NAMES").get(config.model_type)
     return name[0] if isinstance(name, tuple) else name
@@ -107,7 +115,10 @@ def _generator_class(config: Any) -> str | None:
     name = _auto_class("FOR_IMAGE_TEXT_TO_TEXT_", config) if hasattr(config, "vision_config") else None
     name = _auto_class("FOR_CAUSAL_LM_", config) or name
     saved_as = config.architectures or [name]
-    is_generative = any(each == name or each.endswith("ForConditionalGeneration") for each in saved_as if each)
+    own_name = config.auto_map.get(name, "").rpartition(".")[2]
+    is_generative = any(
+        each in (name, own_name) or each.endswith("ForConditionalGeneration") for each in saved_as if each
+    )
     return name if is_generative and not config.is_encoder_decoder else None
 
 
@@ -152,13 +163,22 @@ def _encoder_length(folder: Path, config: Any) -> int:
     return int(min(length, read_json(folder / "tokenizer_config.json", {}).get("model_max_length") or length))
 
 
-def load_config(folder: Path) -> Any:
+def load_config(folder: Path, trusts_code: bool = False) -> Any:
+    """Its `auto_map` has the classes that the checkpoint brings, if they may be used."""
     from transformers import AutoConfig
 
     try:
-        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trusts_code)
     except Exception as error:
-        raise ConfigError(f"Cannot read {folder / 'config.json'}: {error}") from error
+        raise ConfigError(f"Cannot read {folder / 'config.json'}: {loading_fault(error)}") from error
+    config.auto_map = (trusts_code and getattr(config, "auto_map", None)) or {}
+    return config
+
+
+def loading_fault(error: Exception) -> str:
+    if "trust_remote_code=True" in str(error):
+        return "it needs code that comes with the model. If you trust that code, set the model's trust_remote_code."
+    return " ".join(str(error).split())
 
 
 def generation_settings(folder: Path) -> dict[str, Any]:

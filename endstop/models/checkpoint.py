@@ -21,6 +21,7 @@ class Checkpoint:
     id: str
     revision: str | None = None
     needs_tokenizer: bool = True  # a draft model uses its target's
+    trusts_code: bool = False  # whether Python files that come with it may run
 
     @property
     def is_local(self) -> bool:
@@ -28,7 +29,7 @@ class Checkpoint:
 
     def metadata_folder(self) -> Path:
         """Holds at least the configs and the tokenizer."""
-        folder = self._fetch(_METADATA, self._has_metadata)
+        folder = self._fetch(self._metadata, lambda found: self._has_metadata(found) and self._has_code(found))
         if not self._has_metadata(folder):
             missing = "tokenizer" if (folder / "config.json").exists() else "config.json"
             raise ConfigError(
@@ -55,9 +56,18 @@ class Checkpoint:
 
     def metadata_digests(self) -> dict[str, str]:
         folder = self.metadata_folder()
-        paths = {path for pattern in _METADATA for path in folder.glob(pattern)}
+        paths = {path for pattern in self._metadata for path in folder.glob(pattern)}
         paths |= {path for module in _modules(folder) for path in (folder / module["path"]).glob("config.json")}
         return {str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest() for path in paths}
+
+    @property
+    def _metadata(self) -> list[str]:
+        return _METADATA + ["*.py"] * self.trusts_code
+
+    def _has_code(self, folder: Path) -> bool:
+        """An earlier download, made without trust, left it out."""
+        is_wanted = self.trusts_code and any(b'"auto_map"' in path.read_bytes() for path in folder.glob("*config.json"))
+        return not is_wanted or any(folder.glob("*.py"))
 
     def _has_metadata(self, folder: Path) -> bool:
         has_tokenizer = any(any(folder.glob(pattern)) for pattern in _TOKENIZERS)

@@ -13,21 +13,22 @@ import PIL.Image
 from endstop.config import ModelConfig
 from endstop.errors import ConfigError
 from endstop.messages import Image
+from endstop.models.architecture import loading_fault
 from endstop.models.recipes import ModelFacts
 
 logger = logging.getLogger(__name__)
 
 
 class Processor:
-    def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
+    def __init__(self, folder: Path, settings: Mapping[str, Any], trusts_code: bool = False) -> None:
         from transformers import AutoProcessor
 
         try:
-            self._processor = processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+            self._processor = processor = AutoProcessor.from_pretrained(folder, trust_remote_code=trusts_code)
             self.placeholder: str = getattr(processor, "boi_token", None) or processor.image_token
             known = processor.image_processor.to_dict()
         except Exception as error:
-            raise ConfigError(f"Cannot load the image processor in {folder}: {' '.join(str(error).split())}") from error
+            raise ConfigError(f"Cannot load the image processor in {folder}: {loading_fault(error)}") from error
         if unknown := sorted(settings.keys() - known.keys()):
             raise ConfigError(
                 f"processor_args.{unknown[0]} is not one of this processor's: {', '.join(sorted(known))}."
@@ -60,14 +61,14 @@ def as_picture(image: Image) -> PIL.Image.Image:
 
 
 _lock = threading.Lock()
-_processors: dict[tuple[Path, str], Processor] = {}
+_processors: dict[tuple[Path, str, bool], Processor] = {}
 
 
-def shared_processor(folder: Path, settings: Mapping[str, Any]) -> Processor:
-    key = folder, json.dumps(settings, sort_keys=True)
+def shared_processor(folder: Path, settings: Mapping[str, Any], trusts_code: bool = False) -> Processor:
+    key = folder, json.dumps(settings, sort_keys=True), trusts_code
     with _lock:
         if key not in _processors:
-            _processors[key] = Processor(folder, settings)
+            _processors[key] = Processor(folder, settings, trusts_code)
         return _processors[key]
 
 
@@ -78,7 +79,7 @@ def find_processor(config: ModelConfig, facts: ModelFacts) -> Processor | None:
             raise ConfigError(f"{config.name} has processor_args, but it is not a model that takes images.")
         return None
     try:
-        return shared_processor(facts.checkpoint.metadata_folder(), config.processor_args)
+        return shared_processor(facts.checkpoint.metadata_folder(), config.processor_args, config.trust_remote_code)
     except ConfigError as error:
         if config.processor_args:
             raise

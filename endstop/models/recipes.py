@@ -19,12 +19,18 @@ _READ_LIMITS = Limits(cpu_s=300)
 
 
 async def _read(reader: Callable[..., T], checkpoint: Checkpoint, *args: object) -> T:
-    return await run_isolated(reader, await asyncio.to_thread(checkpoint.metadata_folder), *args, limits=_READ_LIMITS)
+    folder = await asyncio.to_thread(checkpoint.metadata_folder)
+    return await run_isolated(reader, folder, *args, checkpoint.trusts_code, limits=_READ_LIMITS)
 
 
 def _sources(checkpoint: Checkpoint) -> dict[str, object]:
     # The files give every value that a config sets, nested ones too, and the versions fix the defaults of the rest.
-    return {"files": checkpoint.metadata_digests(), "versions": [version("transformers"), version("tokenizers")]}
+    trust = {"trusts_code": True} if checkpoint.trusts_code else {}
+    return {
+        "files": checkpoint.metadata_digests(),
+        "versions": [version("transformers"), version("tokenizers")],
+        **trust,
+    }
 
 
 @dataclass(frozen=True)

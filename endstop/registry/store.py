@@ -46,6 +46,9 @@ class RegistryStore:
     def counts(self) -> dict[str, dict[str, int]]:
         return {kind: dict(counts) for kind, counts in self._counts.items()}
 
+    def close(self) -> None:
+        self._compilers.close()
+
     async def _read_or_build(self, key: str, recipe: Recipe[Any]) -> bytes:
         if (data := await asyncio.to_thread(self._disk.read, key)) is not None:
             self._counts[recipe.kind]["disk_hits"] += 1

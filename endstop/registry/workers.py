@@ -112,6 +112,11 @@ class WorkerPool:
     async def run(self, function: Callable[..., T], *args: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, self._run, function, args)
 
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        while not self._idle.empty():
+            self._idle.get().stop()
+
     def _run(self, function: Callable[..., T], args: tuple[Any, ...]) -> T:
         worker = self._hire()
         try:

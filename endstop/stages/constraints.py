@@ -54,7 +54,7 @@ class GuideSource:
     def __init__(self, registry: Resolver, checkpoint: Checkpoint, vocabulary: Vocabulary) -> None:
         self._registry = registry
         self._checkpoint, self._vocabulary = checkpoint, vocabulary
-        self._lexicon = Lexicon(vocabulary, content_encoder(checkpoint.metadata_folder()))
+        self._lexicon = Lexicon(vocabulary, content_encoder(checkpoint.metadata_folder(), checkpoint.trusts_code))
         self._guides: OnceCache[Guides] = OnceCache(MAX_LIVE_CONSTRAINTS)
 
     async def guide(self, request: GenerationRequest) -> Guide | None:

@@ -1,23 +1,27 @@
 """Drives a request through the graph, and owns the only retry loop."""
 
 import asyncio
+import logging
+import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import Protocol, TypeVar
 
+from endstop import metrics
 from endstop.api import replies
 from endstop.api.conversation import Conversation
 from endstop.api.pooling_requests import PoolingBody
 from endstop.api.requests import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
-from endstop.errors import ReplicaLostError, RequestError
+from endstop.errors import ReplicaLostError, ReplicaUnreadyError, RequestError
 from endstop.messages import ChoiceRequest, PoolingJob, TextChunk, Vectors
 
 T = TypeVar("T")
 Chunks = AsyncGenerator[tuple[int, TextChunk], None]  # each with the index of its choice
 
-# Few, so that a request that kills replicas cannot go through them all. Together they outlast the three failed health
-# checks after which Ray stops sending requests to a replica whose engine has died.
-_RETRY_DELAYS_S = (0.1, 1.5, 5.0)
+logger = logging.getLogger(__name__)
+
+_UNREADY_DELAY_S = 0.25  # Ray sends requests to a replica whose engine has died until three health checks fail
+_LOST_DELAY_S = 0.1
 
 
 class Graph(Protocol):
@@ -41,47 +45,71 @@ class Graph(Protocol):
 
     async def stats(self) -> replies.Stats: ...
 
+    async def metrics(self) -> bytes: ...
 
-class _Retries:
-    def __init__(self) -> None:
-        self._delays = iter(_RETRY_DELAYS_S)
+    async def await_replacements(self, count: int, since: float) -> None:
+        """Until that many replicas have started since that moment of the monotonic clock, or too long has passed."""
 
-    async def wait(self, loss: ReplicaLostError) -> None:
-        if (delay := next(self._delays, None)) is None:
-            message = f"The request lost its replica {len(_RETRY_DELAYS_S) + 1} times, and was given up."
+
+class Driver:
+    """Calls on the graph that go on when a replica is lost."""
+
+    def __init__(self, graph: Graph, max_resumes: int) -> None:
+        self._graph = graph
+        self._max_resumes = max_resumes
+
+    async def call(self, stage: str, work: Callable[[], Awaitable[T]]) -> T:
+        losses = _Losses(self._graph, stage, self._max_resumes)
+        while True:
+            try:
+                return await work()
+            except ReplicaLostError as loss:
+                await losses.recover(loss)
+
+    def generate(self, choices: list[ChoiceRequest]) -> Chunks:
+        """Every choice's chunks, as they come. Closing the generator aborts them all."""
+        streams = [self._unbroken(index, choice) for index, choice in enumerate(choices)]
+        return streams[0] if len(streams) == 1 else _interleave(streams)
+
+    async def _unbroken(self, index: int, choice: ChoiceRequest) -> Chunks:
+        losses = _Losses(self._graph, "generate", self._max_resumes)
+        delivered: list[int] = []
+        while True:
+            try:
+                async with aclosing(self._graph.stream(choice.resumed(delivered))) as chunks:
+                    async for chunk in chunks:
+                        delivered += chunk.token_ids
+                        yield index, chunk
+                        if chunk.finish_reason:
+                            return
+                raise ReplicaLostError("The stream ended without a finish reason.")
+            except ReplicaLostError as loss:
+                await losses.recover(loss)
+
+
+class _Losses:
+    """The replicas that one request has lost. It may be what kills them, so it gets only a few.
+
+    From the second on, it also waits until all but the last are replaced. So it has at most two down at once.
+    """
+
+    def __init__(self, graph: Graph, stage: str, max_resumes: int) -> None:
+        self._graph, self._stage, self._max_resumes = graph, stage, max_resumes
+        self._times: list[float] = []
+
+    async def recover(self, loss: ReplicaLostError) -> None:
+        if isinstance(loss, ReplicaUnreadyError):
+            await asyncio.sleep(_UNREADY_DELAY_S)
+            return
+        self._times.append(time.monotonic())
+        if (count := len(self._times)) > self._max_resumes:
+            message = f"The request lost its replica {'once' if count == 1 else f'{count} times'}, and was given up."
             raise RequestError(message, code="replica_lost", status=503) from loss
-        await asyncio.sleep(delay)
-
-
-async def with_retries(call: Callable[[], Awaitable[T]]) -> T:
-    retries = _Retries()
-    while True:
-        try:
-            return await call()
-        except ReplicaLostError as loss:
-            await retries.wait(loss)
-
-
-def generate(graph: Graph, choices: list[ChoiceRequest]) -> Chunks:
-    """Every choice's chunks, as they come. Closing the generator aborts them all."""
-    streams = [_unbroken(graph, index, choice) for index, choice in enumerate(choices)]
-    return streams[0] if len(streams) == 1 else _interleave(streams)
-
-
-async def _unbroken(graph: Graph, index: int, choice: ChoiceRequest) -> Chunks:
-    retries = _Retries()
-    delivered: list[int] = []
-    while True:
-        try:
-            async with aclosing(graph.stream(choice.resumed(delivered))) as chunks:
-                async for chunk in chunks:
-                    delivered += chunk.token_ids
-                    yield index, chunk
-                    if chunk.finish_reason:
-                        return
-            raise ReplicaLostError("The stream ended without a finish reason.")
-        except ReplicaLostError as loss:
-            await retries.wait(loss)
+        logger.warning("Lost a replica during %s. Resuming, %d of %d times.", self._stage, count, self._max_resumes)
+        metrics.RESUMES.labels(self._stage).inc()
+        if count > 1:
+            await self._graph.await_replacements(count - 1, self._times[0])
+        await asyncio.sleep(_LOST_DELAY_S)
 
 
 async def _interleave(streams: list[Chunks]) -> Chunks:

@@ -45,7 +45,7 @@ class PoolingBuilder:
                 raise _too_long(param, f"{len(each.token_ids)} tokens", max_length, can_cut=not images)
             check_token_ids(each.token_ids, self._vocabulary_size, param, _FOREIGN_IDS)
 
-        request = PoolingRequest(request_id, tuple(encoded))
+        request = PoolingRequest(request_id, tuple(encoded), body.cache_salt)
         if self._classifier:
             return PoolingJob(self._name, request, self._classifier.labels, self._classifier.activation)
         return PoolingJob(self._name, request, is_normalised=bool(self._embedder and self._embedder.is_normalised))

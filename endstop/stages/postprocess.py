@@ -1,8 +1,10 @@
 """Turns one choice's tokens into the text that the client gets."""
 
+import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 
+from endstop import metrics
 from endstop.messages import ChoiceRequest, TextChunk, TextLogprob, TokenChunk, TokenLogprob
 from endstop.text.detokenizer import Detokenizer
 from endstop.text.stops import StopMatcher
@@ -13,15 +15,18 @@ async def postprocess(
     choice: ChoiceRequest, vocabulary: Vocabulary, chunks: AsyncGenerator[TokenChunk, None]
 ) -> AsyncGenerator[TextChunk, None]:
     """Closes `chunks` at a stop string, which stops the engine."""
-    decoder = ChoiceDecoder(choice, vocabulary)
+    decoder, seconds = ChoiceDecoder(choice, vocabulary), 0.0
     async with aclosing(chunks):
         async for chunk in chunks:
+            start = time.perf_counter()
             text = decoder.decode(chunk)
+            seconds += time.perf_counter() - start
             if text.finish_reason:
                 break
             yield text
         else:
             return
+    metrics.STAGE_TIME.labels("postprocess").observe(seconds)
     yield text
 
 

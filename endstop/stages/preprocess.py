@@ -148,13 +148,22 @@ async def _load_model(config: ModelConfig, registry: Resolver) -> _Model:
 def _build_model(config: ModelConfig, facts: ModelFacts, registry: Resolver) -> _Model:
     folder, architecture, vocabulary = facts.checkpoint.metadata_folder(), facts.architecture, facts.vocabulary
     processor = find_processor(config, facts)
-    encoder = PromptEncoder(folder, config.chat_template, processor and processor.chat_template)
+    encoder = PromptEncoder(
+        folder, config.chat_template, processor and processor.chat_template, config.trust_remote_code
+    )
     builder = PromptBuilder(
-        config.name, architecture, vocabulary, encoder, ImagePlacer(processor) if processor else None
+        config.name,
+        architecture,
+        vocabulary,
+        encoder,
+        ImagePlacer(processor) if processor else None,
+        config.prefix_cache,
     )
     max_length, pooling = architecture.limit_context(config.max_model_len), None
     if architecture.task != "generate":
-        pooling = PoolingBuilder(config.name, architecture, vocabulary.size, BatchEncoder(folder), builder)
+        pooling = PoolingBuilder(
+            config.name, architecture, vocabulary.size, BatchEncoder(folder, config.trust_remote_code), builder
+        )
     elif config.kv_cache_tokens != "auto":
         max_length = min(max_length, config.kv_cache_tokens)
     is_length_final = pooling is not None or config.kv_cache_tokens != "auto"

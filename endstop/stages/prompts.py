@@ -11,6 +11,7 @@ from endstop.errors import RequestError
 from endstop.images.placement import ImagePlacer
 from endstop.messages import ChoiceRequest, GenerationRequest, Image, PlacedImage, SamplingParams, TextOptions
 from endstop.models.architecture import SAMPLING_FIELDS, Architecture
+from endstop.prefixes import prefix_keys
 from endstop.text.detokenizer import detokenize
 from endstop.text.encoder import PromptEncoder
 from endstop.text.vocabulary import Vocabulary
@@ -29,9 +30,11 @@ class PromptBuilder:
         vocabulary: Vocabulary,
         encoder: PromptEncoder,
         placer: ImagePlacer | None = None,
+        caches_prefixes: bool = True,
     ) -> None:
         self.takes_images = placer is not None
         self._placer = placer
+        self._caches_prefixes = caches_prefixes
         self._name = name
         self._sampling_defaults = architecture.sampling_defaults
         self._context_length = architecture.context_length
@@ -85,6 +88,7 @@ class PromptBuilder:
                 raise RequestError(message, "min_tokens")
             if echo:
                 text = replace(text, echo=prompt if isinstance(prompt, str) else detokenize(self._vocabulary, prompt))
+            keys = prefix_keys(prompt_ids, placed, body.cache_salt) if self._caches_prefixes else ()
             for draw in range(body.n):
                 # Every request has a seed, so that it goes on the same way on another replica.
                 seed = secrets.randbits(63) if body.seed is None else body.seed + draw
@@ -100,6 +104,8 @@ class PromptBuilder:
                     constraint=constraint,
                     closes_within_budget=body.on_budget == "close",
                     images=placed,
+                    cache_salt=body.cache_salt,
+                    prefix_keys=keys,
                 )
                 choices.append(ChoiceRequest(self._name, generation, text))
         return choices

@@ -27,8 +27,8 @@ class _Segment(NamedTuple):
 
 
 class BatchEncoder:
-    def __init__(self, folder: Path) -> None:
-        tokenizer = load_tokenizer(folder)
+    def __init__(self, folder: Path, trusts_code: bool = False) -> None:
+        tokenizer = load_tokenizer(folder, trusts_code)
         self._has_types = "token_type_ids" in tokenizer.model_input_names
         self._keeps_start = tokenizer.truncation_side == "right"
         self._backend = backend = tokenizer.backend_tokenizer

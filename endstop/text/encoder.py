@@ -10,9 +10,11 @@ from endstop.text.vocabulary import load_tokenizer
 
 
 class PromptEncoder:
-    def __init__(self, folder: Path, chat_template: str | None = None, processor_template: Any = None) -> None:
+    def __init__(
+        self, folder: Path, chat_template: str | None = None, processor_template: Any = None, trusts_code: bool = False
+    ) -> None:
         """`chat_template` is the config's. A processor's comes next, and the tokenizer's last."""
-        self._tokenizer = tokenizer = load_tokenizer(folder)
+        self._tokenizer = tokenizer = load_tokenizer(folder, trusts_code)
         self._bos_id = tokenizer.bos_token_id
         self._adds_bos = tokenizer.encode("")[:1] == [self._bos_id]
         if chat_template is not None:
@@ -65,9 +67,9 @@ class PromptEncoder:
             raise RequestError(f"The model's chat template refused the messages: {cause}", "messages") from error
 
 
-def content_encoder(folder: Path) -> Callable[[str], list[int]]:
+def content_encoder(folder: Path, trusts_code: bool = False) -> Callable[[str], list[int]]:
     """Encodes text that is only text: nothing is added to it, and nothing in it is taken for a special token."""
-    backend = load_tokenizer(folder).backend_tokenizer
+    backend = load_tokenizer(folder, trusts_code).backend_tokenizer
     backend.encode_special_tokens = True
     backend.no_truncation()
     backend.no_padding()

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from endstop.errors import ConfigError
-from endstop.models.architecture import generation_settings, load_config
+from endstop.models.architecture import generation_settings, load_config, loading_fault
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -40,20 +40,20 @@ class Vocabulary:
         return hashlib.sha256(repr(self.content_bytes).encode()).hexdigest()
 
 
-def load_tokenizer(folder: Path) -> Any:
+def load_tokenizer(folder: Path, trusts_code: bool = False) -> Any:
     from transformers import AutoTokenizer
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusts_code)
     except Exception as error:
-        raise ConfigError(f"Cannot load the tokenizer in {folder}: {error}") from error
+        raise ConfigError(f"Cannot load the tokenizer in {folder}: {loading_fault(error)}") from error
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ConfigError(f"The tokenizer in {folder} is a {type(tokenizer).__name__}; Endstop needs a tokenizer.json.")
     return tokenizer
 
 
-def read_vocabulary(folder: Path) -> Vocabulary:
-    tokenizer, config = load_tokenizer(folder), load_config(folder).get_text_config()
+def read_vocabulary(folder: Path, trusts_code: bool = False) -> Vocabulary:
+    tokenizer, config = load_tokenizer(folder, trusts_code), load_config(folder, trusts_code).get_text_config()
     backend = tokenizer.backend_tokenizer
     ids_by_token, added = backend.get_vocab(with_added_tokens=True), backend.get_added_tokens_decoder()
     size = min(max(ids_by_token.values()) + 1, config.vocab_size)

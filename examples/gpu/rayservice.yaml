@@ -38,6 +38,8 @@ spec:
                 - {name: RAY_SERVE_THROUGHPUT_OPTIMIZED, value: "1"}
                 - {name: RAY_SERVE_ENABLE_HA_PROXY, value: "1"}
                 - {name: RAY_SERVE_HAPROXY_NBTHREAD, value: "1"}
+                - {name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "3600"}
+                - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
               ports:
                 - {name: gcs-server, containerPort: 6379}
                 - {name: dashboard, containerPort: 8265}

@@ -3,10 +3,8 @@
 import httpx
 import openai
 import pytest
-import yaml
 
-from benchmarks.server import SMALL_MODEL, endstop_serve
-from endstop_cli.serve_config import ServeConfig
+from benchmarks.server import SMALL_MODEL, config_file, endstop_serve
 from tests.pictures import ONE_TILE
 from tests.real import POOLING_MODELS, VISION_MODEL
 from tests.tiny import save_checkpoint, tiny_model
@@ -24,8 +22,7 @@ def server(small_folder, real_folders, tmp_path_factory):
         "kv_cache_tokens": 128,
         "engine_args": {"max_num_batched_tokens": 24},
     }
-    document = ServeConfig.read(None).document
-    document["applications"][0]["args"]["models"] = [
+    models = [
         {"id": SMALL_MODEL, "name": "small"},
         {"id": str(save_checkpoint(folder / "tiny", tiny)), "name": "org/tiny"},
         *(
@@ -36,9 +33,7 @@ def server(small_folder, real_folders, tmp_path_factory):
         *({"id": model, "name": name} for name, model in POOLING_MODELS.items()),
         {"id": VISION_MODEL, "name": "vision", "processor_args": ONE_TILE, "kv_cache_tokens": 1024},
     ]
-    document["applications"][0]["args"]["compile_timeout_s"] = 3
-    (folder / "config.yaml").write_text(yaml.safe_dump(document))
-    with endstop_serve(folder, "--config", str(folder / "config.yaml")) as running:
+    with endstop_serve(folder, "--config", config_file(folder, models=models, compile_timeout_s=3)) as running:
         yield running
 
 

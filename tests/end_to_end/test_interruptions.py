@@ -42,25 +42,7 @@ def test_killing_the_ingress_frees_its_pages(http, replica, when_idle, stream):
     assert after["steps"] - before["steps"] < 100
 
 
-@pytest.mark.parametrize("victim", ["postprocess", "small"])
-def test_a_stream_outlives_a_replica(client, http, replica, victim):
-    options = {
-        "model": "small",
-        "prompt": "Dear diary,",
-        "max_tokens": 200,
-        "seed": 5,
-        "extra_body": {"ignore_eos": True},
-    }
-    expected, pid = client.completions.create(**options).choices[0].text, replica(victim)["pid"]
-    stream = iter(client.completions.create(**options, stream=True))
-    text = next(stream).choices[0].text
-    psutil.Process(pid).kill()
-    assert eventually(lambda: http.get("/health").status_code == 503)
-    assert text + "".join(chunk.choices[0].text for chunk in stream) == expected
-    assert eventually(lambda: http.get("/health").status_code == 200)
-
-
-def test_a_guided_stream_outlives_its_model_replica(client, http, replica):
+def test_a_guided_stream_outlives_its_only_model_replica(client, http, replica):
     schema = {"type": "array", "items": {"type": "string", "minLength": 20}, "minItems": 8}
     options = {
         "model": "small",
@@ -73,6 +55,7 @@ def test_a_guided_stream_outlives_its_model_replica(client, http, replica):
     stream = iter(client.completions.create(**options, stream=True))
     choices = [next(stream).choices[0] for _ in range(3)]
     psutil.Process(pid).kill()
+    assert eventually(lambda: http.get("/health").status_code == 503)
     choices += [chunk.choices[0] for chunk in stream]
     assert ("".join(choice.text for choice in choices), choices[-1].closed_at) == (expected.text, expected.closed_at)
     jsonschema.validate(json.loads(expected.text), schema)

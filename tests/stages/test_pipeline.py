@@ -13,9 +13,9 @@ from endstop.api.app import create_app
 from endstop.api.requests import CompletionRequest
 from endstop.config import ModelConfig, ServerConfig
 from endstop.errors import ReplicaLostError
-from endstop.models.recipes import VocabularyRecipe
 from endstop.registry.store import RegistryStore
-from endstop.stages.model import Allotment, start_engine
+from endstop.stages.local import LocalGraph
+from endstop.stages.model import Allotment
 from endstop.stages.postprocess import postprocess
 from endstop.stages.preprocess import Preprocessor
 from tests.tiny import sentencepiece_tokenizer
@@ -23,17 +23,15 @@ from tests.tiny import sentencepiece_tokenizer
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 
-class LocalGraph:
-    def __init__(self, store, preprocessor, engine, vocabulary):
-        self.store, self.prepare, self.engine, self.vocabulary = store, preprocessor.prepare, engine, vocabulary
-        self.losses = []  # the counts of delivered tokens at which the model's replica is lost
+class LossyGraph(LocalGraph):
+    losses = ()  # the counts of delivered tokens at which the model's replica is lost
 
     def stream(self, choice):
         return postprocess(choice, self.vocabulary, self._token_by_token(choice.generation))
 
     async def _token_by_token(self, request):
         count = len(request.output_ids)
-        async with aclosing(self.engine.generate(request)) as chunks:
+        async with aclosing(self.model.generate(request)) as chunks:
             async for chunk in chunks:
                 for index in range(len(chunk.token_ids)):
                     if self.losses and self.losses[0] == count:
@@ -55,13 +53,11 @@ def one_token(chunk, index):
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def graph(tiny_folder, tmp_path_factory):
     config = ModelConfig(id=str(tiny_folder), kv_cache_tokens=4096, chat_template="{{ messages[0].content }}")
-    store = RegistryStore(cache_dir := tmp_path_factory.mktemp("cache"))
-    engine = await start_engine(config, store.client, Allotment(1, 1 << 30, 0))
-    preprocessor = await Preprocessor.load(ServerConfig(models=[config]), store.client, None)
-    graph = LocalGraph(store, preprocessor, engine, await store.client.get(VocabularyRecipe(config.checkpoint)))
+    cache_dir = tmp_path_factory.mktemp("cache")
+    graph = await LossyGraph.start(ServerConfig(models=[config], cache_dir=str(cache_dir)), Allotment(1, 1 << 30, 0))
     graph.config, graph.cache_dir = config, cache_dir
     yield graph
-    engine.close()
+    graph.close()
 
 
 async def events(graph, route="completions", **body):

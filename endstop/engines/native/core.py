@@ -12,6 +12,7 @@ from endstop.engines.native.runners.protocol import Runner
 from endstop.engines.native.scheduler import Scheduler
 from endstop.engines.protocol import EngineStats
 from endstop.errors import RequestError
+from endstop.logs import log_failure
 from endstop.messages import TokenChunk
 
 logger = logging.getLogger(__name__)
@@ -21,6 +22,7 @@ class EngineCore:
     def __init__(
         self, runner: Runner, pool: PageAllocator, prefix_cache: bool, max_step_tokens: int, max_running: int
     ) -> None:
+        self.max_running = max_running
         self._runner = runner
         self._pool = pool
         self._cache = RadixCache(pool) if prefix_cache else ChunkCache(pool)
@@ -50,7 +52,7 @@ class EngineCore:
             except RequestError as refusal:
                 result = refusal
             except Exception as error:  # the fault is this sequence's own, and the others go on
-                logger.exception("Request %s failed.", generation.request.request_id)
+                log_failure(logger, error, generation.request.request_id)
                 result = RequestError(f"Generation failed: {error}", status=500)
             if result is None:
                 continue

@@ -12,6 +12,7 @@ from endstop.engines.native.generation import Generation
 from endstop.engines.native.vision import ImageEncoder, no_images
 from endstop.engines.protocol import EngineStats, FindGuide
 from endstop.errors import ReplicaLostError, RequestError
+from endstop.logs import log_failure
 from endstop.messages import GenerationRequest, PlacedImage, TokenChunk
 
 logger = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ class NativeEngine:
         vision: ImageEncoder | None,
     ) -> None:
         self.max_length = max_length
+        self.max_running = core.max_running
         self._core = core
         self._find_guide = find_guide
         self._vision = vision
@@ -79,7 +81,7 @@ class NativeEngine:
         try:
             generation.embed(placed, self._vision.token_id, await self._vision.encode(placed.image))
         except Exception as error:
-            logger.exception("Request %s failed.", generation.request.request_id)
+            log_failure(logger, error, generation.request.request_id)
             raise RequestError(f"The model failed on an image: {error}", status=500) from error
 
     def _serve(self) -> None:

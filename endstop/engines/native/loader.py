@@ -108,7 +108,13 @@ def load_pooler(
         raise ConfigError(f"The native engine cannot serve {architecture.class_name}: {error}") from error
     logger.info("%s runs on %s, with %d threads.", architecture.class_name, device, options.threads)
     max_step_tokens = options.max_num_batched_tokens or _POOLING_STEP_TOKENS[device.type]
-    return NativePooler(pooling, vocabulary_size, architecture.limit_context(options.max_model_len), max_step_tokens)
+    return NativePooler(
+        pooling,
+        vocabulary_size,
+        architecture.limit_context(options.max_model_len),
+        max_step_tokens,
+        options.max_num_seqs,
+    )
 
 
 def load_runner(

@@ -23,7 +23,8 @@ def load_model(folder: Path, architecture: Architecture, dtype: str) -> Any:
     transformers.logging.set_verbosity_error()  # it would list the head that an embedding model leaves unloaded
     try:
         model_class = getattr(transformers, architecture.class_name)
-        model, report = model_class.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+        trust = {"trust_remote_code": True} if architecture.class_name.startswith("AutoModel") else {}
+        model, report = model_class.from_pretrained(folder, dtype=dtype, output_loading_info=True, **trust)
     except Exception as error:
         raise ConfigError(f"Cannot load the weights in {folder}: {error}") from error
     unused = ("pooler.",) if architecture.embedder else ()

@@ -26,6 +26,8 @@ def vllm_arguments(
         "enable_prefix_caching": None if config.prefix_cache else False,  # None: on, where the model allows it
         "tensor_parallel_size": config.tensor_parallel_size,
     }
+    if config.trust_remote_code:
+        arguments["trust_remote_code"] = True
     if architecture.takes_images:
         arguments["mm_processor_kwargs"] = config.processor_args or None
     if architecture.task != "generate":

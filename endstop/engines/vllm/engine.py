@@ -57,8 +57,10 @@ class VllmEngine(VllmProcess):
     async def _run(self, request: GenerationRequest, compiled: bytes | None, mailbox: Mailbox) -> None:
         num_closed = 0
         with self._translated_failures():
-            prompt = await self._prompt(request.prompt_ids, request.images)
-            params = _sampling_params(request, Ticket(replace(request, prompt_ids=(), images=()), compiled))
+            prompt = await self._prompt(request.prompt_ids, request.images, request.cache_salt)
+            params = _sampling_params(
+                request, Ticket(replace(request, prompt_ids=(), images=(), prefix_keys=()), compiled)
+            )
             async for output in self._backend.llm.generate(prompt, params, request.request_id):
                 report, completion = internals.read_report(output), output.outputs[0]
                 if report.error or (output.finished and not report.finish_reason):

@@ -79,6 +79,7 @@ class Backend:
         self._counters = counters = _Counters()
         self.llm = AsyncLLM.from_vllm_config(config, stat_loggers=[lambda *_: counters], disable_log_stats=True)
         self.max_length: int = config.model_config.max_model_len
+        self.max_running: int = scheduling.max_num_seqs
         self._path = "async" if scheduling.async_scheduling else "sync"
         self._page_size: int = config.cache_config.block_size
         self._num_pages = max(0, (config.cache_config.num_gpu_blocks or 0) - 1)  # one is a placeholder
@@ -97,7 +98,8 @@ class Backend:
             device=device_type(),
             path=self._path,
             running=counters.running,
-            waiting=counters.waiting,
+            # The counters come with each step, so they lack a request whose first step has not ended.
+            waiting=max(counters.waiting, self.llm.output_processor.get_num_unfinished_requests() - counters.running),
             kv=KVStats(total, total - used - cached, cached, used),
             page_size=self._page_size,
             preemptions=counters.preemptions,
@@ -133,7 +135,8 @@ class _SchedulerFactory:
     tokenizer_folder: Path = field(repr=False)
 
     def __call__(self, **arguments: Any) -> Any:
-        lexicon = Lexicon(self.vocabulary, content_encoder(self.tokenizer_folder))
+        trusts_code = arguments["vllm_config"].model_config.trust_remote_code
+        lexicon = Lexicon(self.vocabulary, content_encoder(self.tokenizer_folder, trusts_code))
         return type(f"Gated{self.base.__name__}", (_Gated, self.base), {})(lexicon, **arguments)
 
 

@@ -24,7 +24,7 @@ class VllmPooler(VllmProcess):
         check_inputs(request, self.max_length, self._vocabulary_size)
         turns = asyncio.Semaphore(_MAX_IN_FLIGHT)
         tasks = [
-            asyncio.create_task(self._pool_one(each, f"{request.request_id}-{index}", turns))
+            asyncio.create_task(self._pool_one(each, f"{request.request_id}-{index}", request.cache_salt, turns))
             for index, each in enumerate(request.inputs)
         ]
         try:
@@ -33,7 +33,9 @@ class VllmPooler(VllmProcess):
             for task in tasks:
                 task.cancel()
 
-    async def _pool_one(self, given: PoolingInput, request_id: str, turns: asyncio.Semaphore) -> Vectors:
+    async def _pool_one(
+        self, given: PoolingInput, request_id: str, salt: str | None, turns: asyncio.Semaphore
+    ) -> Vectors:
         params = vllm.PoolingParams(
             task="embed" if self._embedder else "classify",
             use_activation=bool(self._embedder and self._embedder.is_normalised),
@@ -41,6 +43,6 @@ class VllmPooler(VllmProcess):
         )
         async with turns:
             with self._translated_failures():
-                prompt = await self._prompt(given.token_ids, given.images)
+                prompt = await self._prompt(given.token_ids, given.images, salt)
                 *_, output = [each async for each in self._backend.llm.encode(prompt, params, request_id)]
                 return np.asarray(output.outputs.data.float())

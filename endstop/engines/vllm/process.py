@@ -19,6 +19,7 @@ class VllmProcess:
     def __init__(self, backend: internals.Backend, vocabulary_size: int) -> None:
         self._vocabulary_size = vocabulary_size
         self.max_length = backend.max_length
+        self.max_running = backend.max_running
         self._backend = backend
 
     def stats(self) -> EngineStats:
@@ -31,9 +32,10 @@ class VllmProcess:
     def close(self) -> None:
         self._backend.llm.shutdown()
 
-    async def _prompt(self, token_ids: Sequence[int], images: Sequence[PlacedImage]) -> Any:
+    async def _prompt(self, token_ids: Sequence[int], images: Sequence[PlacedImage], salt: str | None) -> Any:
+        salted = {"cache_salt": salt} if salt else {}
         if not images:
-            return {"type": "token", "prompt_token_ids": list(token_ids)}
+            return {"type": "token", "prompt_token_ids": list(token_ids), **salted}
         collapsed = list(token_ids)
         for placed in reversed(images):  # vLLM expands each placeholder itself
             collapsed[placed.start : placed.end] = [placed.placeholder_id]
@@ -42,6 +44,7 @@ class VllmProcess:
                 "prompt_token_ids": collapsed,
                 "multi_modal_data": {"image": await asyncio.to_thread(lambda: [as_picture(it.image) for it in images])},
                 "multi_modal_uuids": {"image": [placed.image.digest.hex() for placed in images]},
+                **salted,
             }
         )
 

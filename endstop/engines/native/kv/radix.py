@@ -7,7 +7,7 @@ from endstop.engines.native.kv.allocator import PageAllocator
 from endstop.engines.native.kv.cache import KVCache
 from endstop.engines.native.sequence import Sequence
 
-_Edge = tuple[int, ...]
+_Edge = tuple[int | str | None, ...]  # a page's tokens; the first page's come after the request's salt
 
 
 @dataclass(eq=False, slots=True)
@@ -61,6 +61,7 @@ class RadixCache(KVCache):
         end = follower.num_computed_tokens + self.page_size
         return (
             leader.num_computed_tokens < end <= follower.num_skippable_tokens
+            and leader.request.cache_salt == follower.request.cache_salt
             and leader.token_ids[:end] == follower.token_ids[:end]
         )
 
@@ -88,4 +89,5 @@ class RadixCache(KVCache):
 
     def _edge(self, sequence: Sequence, page_index: int) -> _Edge:
         start = page_index * self.page_size
-        return tuple(sequence.token_ids[start : start + self.page_size])
+        token_ids = sequence.token_ids[start : start + self.page_size]
+        return tuple(token_ids) if page_index else (sequence.request.cache_salt, *token_ids)

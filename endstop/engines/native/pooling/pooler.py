@@ -16,6 +16,7 @@ from endstop.engines.native.pooling.model import PoolingModel
 from endstop.engines.native.vision import no_images
 from endstop.engines.protocol import EngineStats, KVStats
 from endstop.errors import ReplicaLostError, RequestError
+from endstop.logs import log_failure
 from endstop.messages import PoolingInput, PoolingRequest, Vectors
 
 logger = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ _WINDOW = 2048  # of the oldest inputs, among which a batch is chosen
 
 @dataclass(eq=False)
 class _Job:
+    request_id: str
     size: int
     rows: dict[int, Vectors] = field(default_factory=dict)
     result: Future[Vectors] = field(default_factory=Future)
@@ -43,8 +45,11 @@ class _Item(NamedTuple):
 class NativePooler:
     """Runs whatever is waiting, from any request, and never waits for more: a lone request starts at once."""
 
-    def __init__(self, model: PoolingModel, vocabulary_size: int, max_length: int, max_step_tokens: int) -> None:
+    def __init__(
+        self, model: PoolingModel, vocabulary_size: int, max_length: int, max_step_tokens: int, max_running: int = 64
+    ) -> None:
         self.max_length = max_length
+        self.max_running = max_running  # it only measures the load, since a batch is bounded by its tokens
         self._model = model
         self._vocabulary_size = vocabulary_size
         self._max_step_tokens = max_step_tokens
@@ -59,7 +64,7 @@ class NativePooler:
         check_inputs(request, self.max_length, self._vocabulary_size)
         if not self._model.takes_images and any(each.images for each in request.inputs):
             raise no_images()
-        job = _Job(len(request.inputs))
+        job = _Job(request.request_id, len(request.inputs))
         with self._changed:
             self.check_health()
             self._waiting += (_Item(job, row, each) for row, each in enumerate(request.inputs))
@@ -118,7 +123,7 @@ class NativePooler:
             vectors = self._model.run([item.input for item in batch])
         except Exception as error:
             if len(batch) == 1:
-                logger.exception("An input failed.")
+                log_failure(logger, error, batch[0].job.request_id)
                 batch[0].job.finish(RequestError(f"The model failed on input {batch[0].row}: {error}", status=500))
                 return
             for item in batch:  # so that only the request at fault fails

@@ -1,0 +1,39 @@
+"""API keys."""
+
+import hashlib
+import hmac
+import os
+from collections.abc import Sequence
+
+from endstop.errors import ConfigError, RequestError
+
+KEY_VARIABLE = "ENDSTOP_API_KEY"
+
+
+def keys_from_environment(is_required: bool = False) -> list[str]:
+    """The variable holds one key, or several with commas between them."""
+    setting = os.environ.get(KEY_VARIABLE)
+    keys = [key for part in (setting or "").split(",") if (key := part.strip())]
+    if not keys and setting is not None:  # most often a secret that was not filled in
+        raise ConfigError(f"{KEY_VARIABLE} is set, but empty. Give it a key, or unset it to serve without one.")
+    if not keys and is_required:
+        raise ConfigError(f"require_api_key is true, but {KEY_VARIABLE} is not set where Ray's head node runs.")
+    return keys
+
+
+class ApiKeys:
+    """With no keys, everyone is let in."""
+
+    def __init__(self, keys: Sequence[str]) -> None:
+        self._digests = [hashlib.sha256(os.fsencode(key)).digest() for key in keys]
+
+    def check(self, authorization: bytes) -> None:
+        """Digests have one length, and every one is compared, so the time taken says nothing of the keys."""
+        if not self._digests:
+            return
+        scheme, _, key = authorization.partition(b" ")
+        given = hashlib.sha256(key.strip()).digest()
+        if sum(hmac.compare_digest(given, digest) for digest in self._digests) and scheme.lower() == b"bearer":
+            return
+        fault = "The API key is wrong." if key.strip() and scheme.lower() == b"bearer" else "An API key is required."
+        raise RequestError(f"{fault} Send the header Authorization: Bearer KEY.", code="invalid_api_key", status=401)

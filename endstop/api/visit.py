@@ -1,0 +1,130 @@
+"""What happens around every request: its id, its key, its deadline, its places in the queues, and its account."""
+
+import asyncio
+import logging
+import re
+import time
+import uuid
+from collections.abc import Coroutine, Sequence
+from typing import Any, TypeVar
+
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from endstop import metrics
+from endstop.api.access import ApiKeys
+from endstop.api.capacity import Capacity, Places
+from endstop.api.errors import error_response
+from endstop.config import IngressConfig
+from endstop.errors import RequestError
+from endstop.logs import current_request
+
+T = TypeVar("T")
+
+logger = logging.getLogger(__name__)
+
+_CLIENT_CLOSED = 499
+_ID_HEADER = b"x-request-id"
+_SAFE_ID = re.compile(rb"[A-Za-z0-9._:-]{1,128}")
+_WATCHING_ROUTES = ("/health", "/stats", "/metrics")  # they must answer under overload
+
+
+class Visit:
+    """One request's stay. Whatever it holds is let go when it ends, however it ends."""
+
+    def __init__(self, request_id: str, receive: Receive, timeout_s: float) -> None:
+        self.id = request_id
+        self.started = time.monotonic()
+        self._receive = receive
+        self._timeout_s = timeout_s
+        self._held: list[Places] = []
+
+    @staticmethod
+    def of(scope: Scope) -> "Visit":
+        visit: Visit = scope["endstop.visit"]
+        return visit
+
+    def hold(self, places: Places) -> Places:
+        self._held.append(places)
+        return places
+
+    def end(self) -> None:
+        for places in self._held:
+            places.release()
+
+    async def run(self, work: Coroutine[Any, Any, T], reads_body: bool = False) -> T:
+        """Cancels `work` at the deadline, or if the client hangs up. Unless it reads the body, that must be done."""
+        task = asyncio.ensure_future(work)
+        tasks: list[asyncio.Future[Any]] = [task] if reads_body else [task, asyncio.ensure_future(self._hangup())]
+        try:
+            time_left = self.started + self._timeout_s - time.monotonic()
+            done, _ = await asyncio.wait(tasks, timeout=time_left, return_when=asyncio.FIRST_COMPLETED)
+            if task in done:
+                return task.result()
+            if done:
+                raise ClientDisconnect
+            message = f"The request was stopped at this server's limit of {self._timeout_s:g} s."
+            raise RequestError(message, code="request_timeout", status=504)
+        finally:
+            for each in tasks:
+                each.cancel()
+
+    async def _hangup(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+
+
+class Visits:
+    """The middleware that gives each request its `Visit`, and turns away those that may not come in."""
+
+    def __init__(self, app: ASGIApp, config: IngressConfig, api_keys: Sequence[str]) -> None:
+        self._app = app
+        self._config = config
+        self._keys = ApiKeys(api_keys)
+        self._open = Capacity(config.max_open_requests, f"{config.max_open_requests} requests are open")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        headers = dict(scope["headers"])
+        given_id = headers.get(_ID_HEADER, b"")
+        request_id = given_id.decode() if _SAFE_ID.fullmatch(given_id) else uuid.uuid4().hex
+        visit = scope["endstop.visit"] = Visit(request_id, receive, self._config.request_timeout_s)
+        current_request.set(request_id)
+        status = _CLIENT_CLOSED
+
+        async def send_and_note(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                if not given_id:  # Ray, which gives every request an id, also sends it back
+                    message["headers"] = [*message["headers"], (_ID_HEADER, request_id.encode())]
+            await send(message)
+
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        try:
+            if path != "/health":
+                self._keys.check(headers.get(b"authorization", b""))
+            if path in _WATCHING_ROUTES:
+                return await self._app(scope, receive, send_and_note)
+            visit.hold(self._open.take())
+            with metrics.OPEN.labels("POST" if scope["method"] == "POST" else "GET").track_inprogress():
+                await self._app(scope, receive, send_and_note)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            response = error_response(error)
+            if status == _CLIENT_CLOSED:
+                await response(scope, receive, send_and_note)
+        finally:
+            visit.end()
+            self._account(scope, visit, status)
+
+    def _account(self, scope: Scope, visit: Visit, status: int) -> None:
+        """By the route's pattern, since a path may be anything."""
+        route, seconds = getattr(scope.get("route"), "path", "none"), time.monotonic() - visit.started
+        if route not in _WATCHING_ROUTES:
+            metrics.REQUESTS.labels(route, status).inc()
+            metrics.REQUEST_TIME.labels(route).observe(seconds)
+            if self._config.log_requests:
+                logger.info("%s %d in %.3f s", route, status, seconds)

@@ -1,0 +1,31 @@
+"""Log lines that name their request, and never quote it."""
+
+import logging
+import traceback
+from contextvars import ContextVar
+from typing import TextIO
+
+current_request: ContextVar[str] = ContextVar("current_request", default="-")
+
+
+def log_to(stream: TextIO | None) -> None:
+    def name_request(record: logging.LogRecord) -> bool:
+        record.request_id = getattr(record, "request_id", None) or current_request.get()
+        return True
+
+    handler = logging.StreamHandler(stream)
+    handler.addFilter(name_request)
+    handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s [%(request_id)s] %(message)s"))
+    logger = logging.getLogger("endstop")
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO)
+
+
+def log_failure(logger: logging.Logger, error: BaseException, request_id: str | None = None) -> None:
+    """Says what was raised and where. The exception's message is left out, since it may quote a prompt."""
+    lines = []
+    cause: BaseException | None = error
+    while cause:
+        lines += [f"{type(cause).__module__}.{type(cause).__qualname__}\n", *traceback.format_tb(cause.__traceback__)]
+        cause = cause.__cause__
+    logger.error("The request failed with %s", "".join(lines).rstrip(), extra={"request_id": request_id})

@@ -1,0 +1,90 @@
+"""Every Prometheus metric. Each process counts for itself, and /metrics labels what each replica reports."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+Report = Mapping[str, Any]  # a replica's entry in /stats
+
+_REGISTRY = CollectorRegistry()
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+
+def _counter(name: str, meaning: str, *labels: str) -> Counter:
+    return Counter(name, meaning, labels, "endstop", registry=_REGISTRY)
+
+
+def _histogram(name: str, meaning: str, *labels: str) -> Histogram:
+    return Histogram(name, meaning, labels, "endstop", registry=_REGISTRY, buckets=_SECONDS)
+
+
+REQUESTS = _counter("requests", "Requests that have ended.", "route", "status")
+REFUSALS = _counter("refusals", "Errors sent, as a status or as an event.", "code")
+RESUMES = _counter("resumes", "Times that a request was sent again because its replica was lost.", "stage")
+EARLY_CLOSES = _counter("early_closes", "Guided choices that were closed to fit their budget.", "model")
+CHOICES = _counter("choices", "Choices that have finished.", "model", "finish_reason")
+OPEN = Gauge(
+    "open_requests", "Requests between their first byte and their last.", ("method",), "endstop", registry=_REGISTRY
+)
+QUEUED = Gauge("queued_choices", "Choices with no token yet.", ("model",), "endstop", registry=_REGISTRY)
+REQUEST_TIME = _histogram("request_seconds", "From a request's first byte to its last.", "route")
+FIRST_TOKEN_TIME = _histogram("time_to_first_token_seconds", "From a request's first byte, for each choice.", "model")
+TOKEN_TIME = _histogram("time_per_token_seconds", "A choice's mean, after its first token.", "model")
+STAGE_TIME = _histogram("stage_seconds", "What a request or a choice spent in one stage.", "stage")
+
+_FROM_REPORTS: list[tuple[str, type[GaugeMetricFamily | CounterMetricFamily], str, str]] = [
+    ("uptime_s", GaugeMetricFamily, "replica_uptime_seconds", "Since the replica started."),
+    ("running", GaugeMetricFamily, "running", "Sequences or inputs in the engine's batch."),
+    ("waiting", GaugeMetricFamily, "waiting", "Sequences or inputs in the engine's queue."),
+    ("load", GaugeMetricFamily, "load", "The demand on the batch or on the KV pool, whichever is greater. 1 is full."),
+    ("preemptions", CounterMetricFamily, "preemptions", "Times that a sequence gave up its pages."),
+    ("prompt_tokens", CounterMetricFamily, "prompt_tokens", "Tokens of the prompts and inputs taken."),
+    ("cached_tokens", CounterMetricFamily, "prefix_hit_tokens", "Prompt tokens that were in the prefix cache."),
+    ("generated_tokens", CounterMetricFamily, "generated_tokens", "Tokens generated."),
+]
+
+
+def collect() -> list[Metric]:
+    """This process's."""
+    return list(_REGISTRY.collect())
+
+
+def exposition(replicas: Iterable[tuple[Report, list[Metric]]]) -> bytes:
+    """The text format, for each replica's report and what it collected."""
+    merged: dict[str, Metric] = {}
+    for report, collected in replicas:
+        own = {name: report[name] for name in ("role", "replica", "model") if name in report}
+        for family in (*collected, *_reported(report)):
+            samples = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type)).samples
+            samples += (
+                sample._replace(labels=own | sample.labels)
+                for sample in family.samples
+                if not sample.name.endswith("_created")
+            )
+    return generate_latest(_Collected(merged.values()))
+
+
+class _Collected:
+    def __init__(self, families: Iterable[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families
+
+
+def _reported(report: Report) -> Iterator[Metric]:
+    for field, kind, name, meaning in _FROM_REPORTS:
+        if field in report:
+            yield kind(f"endstop_{name}", meaning, report[field])
+    if "kv" in report:
+        pages = GaugeMetricFamily("endstop_kv_pages", "The KV pool.", labels=["state"])
+        for state in ("free", "cached", "used"):
+            pages.add_metric([state], report["kv"][state])
+        yield pages
+    for outcome in ("builds", "hits", "disk_hits") if "counts" in report else ():
+        entries = CounterMetricFamily(f"endstop_registry_{outcome}", "Since the registry started.", labels=["kind"])
+        for entry_kind, counts in report["counts"].items():
+            entries.add_metric([entry_kind], counts[outcome])
+        yield entries

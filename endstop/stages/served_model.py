@@ -1,0 +1,94 @@
+"""An engine at work in a replica: its load, its account, and the watch on its progress."""
+
+import time
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
+from dataclasses import asdict
+from typing import Any, cast
+
+from endstop import metrics
+from endstop.engines.protocol import Engine, Pooler
+from endstop.errors import ReplicaLostError, ReplicaUnreadyError
+from endstop.messages import GenerationRequest, PoolingRequest, TokenChunk, Vectors
+from endstop.prefixes import RecentPrefixes
+
+
+class ServedModel:
+    """Preprocess has seen to it that a model gets only the requests of its task."""
+
+    def __init__(self, engine: Engine | Pooler, step_timeout_s: float) -> None:
+        self.engine = engine
+        self.is_hung = False
+        stats = engine.stats()
+        self.prefixes = RecentPrefixes(stats.kv.total * stats.page_size)
+        self._step_timeout_s = step_timeout_s
+        self._progress: tuple[object, float] = None, time.monotonic()
+        self._num_open = self._num_prompt_tokens = self._num_cached_tokens = 0
+        self._was_asked = False
+
+    async def generate(self, request: GenerationRequest) -> AsyncGenerator[TokenChunk, None]:
+        start, first_time = time.monotonic(), None
+        with self._admitted():
+            self.prefixes.add(request.prefix_keys)
+            async with aclosing(cast(Engine, self.engine).generate(request)) as chunks:
+                async for chunk in chunks:
+                    if first_time is None:
+                        first_time = time.monotonic()
+                        metrics.STAGE_TIME.labels("prefill").observe(first_time - start)
+                        self._num_prompt_tokens += len(request.prompt_ids)
+                        self._num_cached_tokens += min(chunk.num_cached_tokens, len(request.prompt_ids))
+                    if chunk.finish_reason:
+                        metrics.STAGE_TIME.labels("decode").observe(time.monotonic() - first_time)
+                    yield chunk
+
+    async def pool(self, request: PoolingRequest) -> Vectors:
+        with self._admitted(), metrics.STAGE_TIME.labels("pool").time():
+            vectors = await cast(Pooler, self.engine).pool(request)
+        self._num_prompt_tokens += sum(len(each.token_ids) for each in request.inputs)
+        return vectors
+
+    def report(self) -> dict[str, Any]:
+        totals = {"prompt_tokens": self._num_prompt_tokens, "cached_tokens": self._num_cached_tokens}
+        return (
+            asdict(self.engine.stats())
+            | totals
+            | {"load": round(self._load(), 4), "max_running": self.engine.max_running}
+        )
+
+    def demand(self) -> dict[str, float]:
+        """For the autoscaler. A request that came and went between two calls still counts as one."""
+        least, self._was_asked = int(self._was_asked), False
+        return {"load": max(self._load(), least / self.engine.max_running), "requests": max(self._num_open, least)}
+
+    def check_health(self) -> None:
+        """Call it often: a hang shows as work in hand and no change from one call to the next."""
+        self.engine.check_health()
+        stats, now = self.engine.stats(), time.monotonic()
+        progress = stats.steps, stats.kv.used
+        if not stats.running + stats.waiting or progress != self._progress[0]:
+            self._progress = progress, now
+        self.is_hung |= now - self._progress[1] > self._step_timeout_s
+        if self.is_hung:
+            raise ReplicaLostError(f"The engine has not ended a step in {self._step_timeout_s:g} s.")
+
+    def _load(self) -> float:
+        """1 is a full batch or a full pool. A waiting sequence is taken to need as many pages as a running one."""
+        stats = self.engine.stats()
+        if not stats.kv.total:
+            return self._num_open / self.engine.max_running
+        count = stats.running + stats.waiting
+        return max(count / self.engine.max_running, stats.kv.used / stats.kv.total * count / max(1, stats.running))
+
+    @contextmanager
+    def _admitted(self) -> Iterator[None]:
+        try:
+            self.engine.check_health()
+        except ReplicaLostError as failure:
+            raise ReplicaUnreadyError(*failure.args) from None
+        if self.is_hung:
+            raise ReplicaUnreadyError("The engine has hung.")
+        self._num_open, self._was_asked = self._num_open + 1, True
+        try:
+            yield
+        finally:
+            self._num_open -= 1
