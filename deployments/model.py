@@ -16,7 +16,7 @@ from deployments.replica import Replica
 from endstop.config import ModelConfig
 from endstop.errors import ConfigError, ReplicaLostError, RequestError
 from endstop.messages import GenerationRequest, PoolingRequest, TokenChunk, Vectors
-from endstop.stages.model import Allotment, start_engine
+from endstop.stages.model import Allotment, start_engine, usable_cores
 from endstop.stages.served_model import ServedModel
 
 logger = logging.getLogger("endstop")
@@ -91,8 +91,5 @@ def _allotment(gpus: float, num_neighbours: int) -> Allotment:
     """Ray's figures for the node respect a container's limits, as the system's own do not."""
     node_id = ray.get_runtime_context().get_node_id()
     resources = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == node_id)
-    limits = [resources.get("CPU"), psutil.cpu_count(logical=False)]
-    if hasattr(psutil.Process, "cpu_affinity"):
-        limits.append(len(psutil.Process().cpu_affinity()))
     memory_bytes = resources.get("memory") or psutil.virtual_memory().available
-    return Allotment(max(1, int(min(filter(None, limits), default=1))), int(memory_bytes / num_neighbours), gpus)
+    return Allotment(usable_cores(resources.get("CPU")), int(memory_bytes / num_neighbours), gpus)

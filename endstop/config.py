@@ -109,6 +109,8 @@ class ModelConfig(_Section):
     kv_cache_tokens: CountOrAuto = "auto"
     max_model_len: Count | None = None
     chat_template: str | None = None
+    tool_format: Literal["auto", "hermes", "llama3", "mistral", "mistral_args"] = "auto"
+    reasoning: Annotated[bool | Literal["auto"], one_message('must be true, false or "auto"')] = "auto"
     processor_args: dict[str, JsonValue] = {}
     threads: CountOrAuto = "auto"
     gpus: Annotated[float, Field(ge=0.01, allow_inf_nan=False)] | None = None

@@ -4,12 +4,15 @@ A request holds its prompt, its original budget and the tokens generated so far,
 from those alone. So any replica can take up a request that another one began.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+from endstop.outline import Outline
 
 Vectors = NDArray[np.float32]  # a row for each input
 FinishReason = Literal["stop", "length"]
@@ -78,6 +81,13 @@ class GenerationRequest:
     images: tuple[PlacedImage, ...] = ()
     cache_salt: str | None = field(default=None, repr=False)  # a prefix is shared only under the same one
     prefix_keys: tuple[int, ...] = ()  # for the router
+    outline: Outline | None = None
+
+    @property
+    def constraints(self) -> list[Constraint]:
+        """The content's and each tool's. A request with none has no guide."""
+        tools = self.outline.calls.tools if self.outline and self.outline.calls else ()
+        return list(dict.fromkeys(filter(None, (self.constraint, *(tool.arguments for tool in tools)))))
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,6 +155,21 @@ class TextLogprob:
 
 
 @dataclass(frozen=True, slots=True)
+class CallDelta:
+    """More of a tool call. Only its first has the name."""
+
+    index: int
+    name: str | None
+    arguments: str
+
+    @classmethod
+    def join(cls, deltas: Iterable[Self]) -> tuple[Self, ...]:
+        """One for each call."""
+        groups = (list(group) for _, group in groupby(deltas, lambda delta: delta.index))
+        return tuple(replace(group[0], arguments="".join(delta.arguments for delta in group)) for group in groups)
+
+
+@dataclass(frozen=True, slots=True)
 class TextChunk:
     """Text that is safe to deliver, beside the tokens consumed to get it."""
 
@@ -154,6 +179,9 @@ class TextChunk:
     num_cached_tokens: int = 0
     finish_reason: FinishReason | None = None
     closed_at: tuple[str, ...] = ()
+    reasoning: str = ""
+    num_reasoning_tokens: int = 0
+    calls: tuple[CallDelta, ...] = ()
 
     @classmethod
     def join(cls, chunks: Sequence[Self]) -> Self:
@@ -163,6 +191,9 @@ class TextChunk:
             text="".join(chunk.text for chunk in chunks),
             token_ids=tuple(token_id for chunk in chunks for token_id in chunk.token_ids),
             logprobs=tuple(entry for chunk in chunks for entry in chunk.logprobs),
+            reasoning="".join(chunk.reasoning for chunk in chunks),
+            num_reasoning_tokens=sum(chunk.num_reasoning_tokens for chunk in chunks),
+            calls=CallDelta.join(delta for chunk in chunks for delta in chunk.calls),
             num_cached_tokens=chunks[0].num_cached_tokens,
         )
 

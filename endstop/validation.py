@@ -35,6 +35,8 @@ def describe(problem: ErrorDetails, root: str, unknown: str) -> tuple[str | None
     match problem["type"]:
         case "missing":
             return param, f"{subject} is required."
+        case "missing_field":  # one that only its siblings make necessary
+            return f"{param}.{problem['msg']}", f"{param}.{problem['msg']} is required."
         case "extra_forbidden":
             return param, f"{subject} {unknown}."
         case "value_error":

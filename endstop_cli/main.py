@@ -7,7 +7,9 @@ from typing import Any
 import click
 
 from endstop.errors import ConfigError
+from endstop_cli.batch.command import batch
 from endstop_cli.launch import launch
+from endstop_cli.options import graph_options
 from endstop_cli.remote import DEFAULT_URL
 from endstop_cli.serve_config import ServeConfig
 from endstop_cli.top import top as show_top
@@ -27,19 +29,14 @@ def main() -> None:
     """Endstop, an OpenAI-compatible model server."""
 
 
+main.add_command(batch)
+
+
 @main.command()
 @click.argument("models", metavar="[MODEL]...", nargs=-1)
-@click.option("--config", "config_path", type=Path, help="A Ray Serve config file. Default: the built-in one.")
 @click.option("--host", help="The address to listen on.  [default: 127.0.0.1]")
 @click.option("--port", type=click.IntRange(1, 65535), help="[default: 8000]")
-@click.option("--cache-dir", help="Where the registry keeps its entries.  [default: ~/.cache/endstop]")
-@click.option(
-    "--set",
-    "settings",
-    metavar="KEY=VALUE",
-    multiple=True,
-    help="A model key for every model, with a YAML value, such as kv_cache_tokens=16384. May be repeated.",
-)
+@graph_options
 def serve(
     models: tuple[str, ...],
     config_path: Path | None,

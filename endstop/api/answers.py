@@ -7,11 +7,11 @@ from contextlib import aclosing
 from functools import partial
 from typing import Any, TypeVar
 
+from pydantic import BaseModel
 from starlette.requests import Request
 from starlette.responses import Response
 
 from endstop import metrics
-from endstop.api import replies
 from endstop.api.bodies import parse_body, read_body
 from endstop.api.capacity import Capacity, Places
 from endstop.api.pooling_requests import PoolingBody
@@ -20,9 +20,11 @@ from endstop.api.transport import EventStream, json_response
 from endstop.api.visit import Visit
 from endstop.api.writers import ReplyWriter
 from endstop.config import IngressConfig
+from endstop.messages import ChoiceRequest
 from endstop.stages.ingress import Chunks, Driver, Graph
 
 T = TypeVar("T")
+Body = TypeVar("Body", bound=ChatRequest | CompletionRequest)
 
 _INLINE_NUMBERS = 1 << 15  # writing more than this would hold up the streams on the event loop
 _LARGEST_BODIES_AT_ONCE = 32
@@ -49,16 +51,14 @@ class Answers:
     async def generate(
         self,
         request: Request,
-        body: ChatRequest | CompletionRequest,
-        writer_type: type[ReplyWriter],
+        body: Body,
+        id_prefix: str,
+        new_writer: Callable[[Body, str, list[ChoiceRequest]], ReplyWriter],
     ) -> Response:
         visit = Visit.of(request.scope)
-        places, reply_id = (
-            visit.hold(self._queues.take(body.num_choices, body.model)),
-            f"{writer_type.id_prefix}-{visit.id}",
-        )
+        places, reply_id = visit.hold(self._queues.take(body.num_choices, body.model)), id_prefix + visit.id
         choices = await self.preprocess(request, partial(self._graph.prepare, body, reply_id))
-        writer = writer_type(body, reply_id, choices)
+        writer = new_writer(body, reply_id, choices)
         chunks = _measured(self._driver.generate(choices), choices[0].model, len(choices), visit.started, places)
         if body.stream:
             return EventStream(_events(writer, chunks), writer.failure, self._reader_timeout_s)
@@ -101,7 +101,7 @@ async def _measured(chunks: Chunks, model: str, num_choices: int, started: float
         queued.dec(num_choices - len(first_times))
 
 
-async def _whole(writer: ReplyWriter, chunks: Chunks) -> replies.Reply:
+async def _whole(writer: ReplyWriter, chunks: Chunks) -> BaseModel:
     async with aclosing(chunks):
         async for index, chunk in chunks:
             writer.add(index, chunk)
@@ -111,5 +111,5 @@ async def _whole(writer: ReplyWriter, chunks: Chunks) -> replies.Reply:
 async def _events(writer: ReplyWriter, chunks: Chunks) -> AsyncGenerator[str, None]:
     async with aclosing(chunks):
         async for index, chunk in chunks:
-            yield writer.encode(writer.events(index, chunk))
+            yield writer.events(index, chunk)
     yield writer.ending()

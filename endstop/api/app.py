@@ -18,6 +18,9 @@ from endstop.api.errors import error_response
 from endstop.api.openapi import documented, new_app
 from endstop.api.pooling_requests import ClassifyRequest, EmbeddingRequest, PoolingBody, RerankRequest, ScoreRequest
 from endstop.api.requests import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
+from endstop.api.responses.items import needs_state
+from endstop.api.responses.request import ResponsesRequest, in_our_terms, parse_responses
+from endstop.api.responses.writer import ResponseReply, ResponsesWriter
 from endstop.api.transport import json_response
 from endstop.api.visit import Visits
 from endstop.api.writers import ChatWriter, CompletionWriter
@@ -58,12 +61,22 @@ def _add_inference_routes(app: FastAPI, answers: Answers) -> None:
     @app.post("/v1/chat/completions", **documented(replies.ChatReply, ChatRequest, streams=True))
     async def chat_completions(request: Request) -> Response:
         body = await answers.read(request, partial(parse_body, ChatRequest))
-        return await answers.generate(request, body, ChatWriter)
+        return await answers.generate(request, body, "chatcmpl-", ChatWriter)
 
     @app.post("/v1/completions", **documented(replies.CompletionReply, CompletionRequest, streams=True))
     async def completions(request: Request) -> Response:
         body = await answers.read(request, partial(parse_body, CompletionRequest))
-        return await answers.generate(request, body, CompletionWriter)
+        return await answers.generate(request, body, "cmpl-", CompletionWriter)
+
+    @app.post("/v1/responses", **documented(ResponseReply, ResponsesRequest, streams=True))
+    async def responses(request: Request) -> Response:
+        source, body, indices = await answers.read(request, parse_responses)
+        with in_our_terms(indices):
+            return await answers.generate(request, body, "resp_", partial(ResponsesWriter, source))
+
+    @app.api_route("/v1/responses/{rest:path}", methods=["GET", "POST", "DELETE"], include_in_schema=False)
+    async def stored_response() -> Response:
+        raise needs_state("response_id", "Keep the reply that you were sent.")
 
     for shape, reply, write, aliases in _POOLING_ROUTES:
         route = _pooling_route(answers, shape, write)

@@ -14,11 +14,16 @@ class PromptTokensDetails(BaseModel):
     cached_tokens: int
 
 
+class CompletionTokensDetails(BaseModel):
+    reasoning_tokens: int
+
+
 class Usage(BaseModel):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptTokensDetails
+    completion_tokens_details: Omitted[CompletionTokensDetails] = None
 
 
 class TopLogprob(BaseModel):
@@ -42,21 +47,41 @@ class CompletionLogprobs(BaseModel):
     text_offset: list[int]
 
 
+class FunctionCall(BaseModel):
+    name: Omitted[str] = None
+    arguments: str
+
+
+class ToolCall(BaseModel):
+    """In a stream, it has an index, and only its first delta has the id, the type and the name."""
+
+    index: Omitted[int] = None
+    id: Omitted[str] = None
+    type: Omitted[Literal["function"]] = None
+    function: FunctionCall
+
+
 class ReplyMessage(BaseModel):
     role: Omitted[Literal["assistant"]] = None
     content: Omitted[str] = None
+    reasoning_content: Omitted[str] = None
+    tool_calls: Omitted[list[ToolCall]] = None
+
+
+class WholeMessage(ReplyMessage):
+    content: str | None  # null beside calls
 
 
 class Choice(BaseModel):
     index: int
-    finish_reason: FinishReason | None = None
+    finish_reason: FinishReason | Literal["tool_calls"] | None = None
     token_ids: Omitted[list[int]] = None
     closed_early: Omitted[bool] = None
     closed_at: Omitted[list[str]] = None
 
 
 class ChatChoice(Choice):
-    message: ReplyMessage
+    message: WholeMessage
     logprobs: ChatLogprobs | None = None
 
 

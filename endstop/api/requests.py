@@ -108,6 +108,11 @@ class GenerationBody(Addressed, ConstraintFields):
 
 
 class ChatRequest(GenerationBody, Conversation):
+    ignored = GenerationBody.ignored - {"parallel_tool_calls"}
+    unsupported: ClassVar = {
+        name: values for name, values in GenerationBody.unsupported.items() if not name.startswith("tool")
+    }
+
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
 
@@ -115,6 +120,13 @@ class ChatRequest(GenerationBody, Conversation):
     def _check_logprobs(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise RequestError(f"top_logprobs is {self.top_logprobs}, which needs logprobs to be true.", "top_logprobs")
+        return self
+
+    @model_validator(mode="after")
+    def _check_constraint(self) -> Self:
+        if self.constraint and self.constraint.kind != "schema" and self.callable_tools:
+            message = f"{self.constraint_param} cannot be used with tools, since its text could be taken for a call."
+            raise RequestError(message, self.constraint_param, "invalid_constraint")
         return self
 
     @property

@@ -20,7 +20,7 @@ from endstop.guidance.spelling import Speller, Spelling
 from endstop.guidance.witness import Step, WitnessGuide
 from endstop.messages import Constraint, GenerationRequest
 
-MAX_LIVE_CONSTRAINTS = 256  # whose `Guides` a model replica keeps
+MAX_LIVE_CONSTRAINTS = 512  # whose `Guides` a model replica keeps
 
 
 @dataclass
@@ -55,6 +55,7 @@ class Guides:
     """Makes guides for one constraint and one model. Making this compiles the masks, so do it off the event loop."""
 
     def __init__(self, constraint: Constraint, compiled: Compiled, lexicon: Lexicon) -> None:
+        self.compiled = compiled
         self._lexicon = lexicon
         self._table = compiled.table
         if self._table:

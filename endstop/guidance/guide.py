@@ -62,13 +62,18 @@ class Guide(ABC):
             raise RequestError("Generation failed: the constraint accepts no token that the model offers.", status=500)
         return is_taken
 
+    def take(self, token_id: int) -> bool:
+        """Takes a token that is not the model's own choice, if the document can still be closed after it."""
+        if is_taken := self._take(token_id):
+            self._spend()
+        return is_taken
+
     def take_forced(self, limit: int) -> list[int]:
         """Takes up to `limit` tokens about which the model has no say, spelled as it would spell them."""
         taken = []
-        for token_id in [] if self.is_finished else self._forced_tokens()[:limit]:
-            if not self._take(token_id):
+        for token_id in [] if self.is_finished else self.forced_tokens()[:limit]:
+            if not self.take(token_id):
                 break
-            self._spend()
             taken.append(token_id)
         return taken
 
@@ -77,9 +82,7 @@ class Guide(ABC):
         for token_id in token_ids:
             if self._lexicon.is_end(token_id) and self.is_complete:
                 self._has_ended = True
-            elif self._take(token_id):
-                self._spend()
-            else:
+            elif not self.take(token_id):
                 raise ValueError(f"The token {token_id} does not continue the constraint.")
 
     def fork(self) -> Self:
@@ -115,4 +118,5 @@ class Guide(ABC):
         """Takes the token if the document can still be closed after it, and else changes nothing."""
 
     @abstractmethod
-    def _forced_tokens(self) -> list[int]: ...
+    def forced_tokens(self) -> list[int]:
+        """Those that `take_forced` would try."""

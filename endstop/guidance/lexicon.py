@@ -1,12 +1,14 @@
 """A model's vocabulary in the forms that guides need. A model replica builds it once."""
 
 from collections.abc import Callable
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from llguidance import LLTokenizer, TokenizerWrapper
 
+from endstop.guidance.outline.literals import Literals
 from endstop.guidance.patterns import utf8
 from endstop.guidance.spelling import Speller
 from endstop.text.vocabulary import Vocabulary
@@ -23,6 +25,7 @@ class Lexicon:
         self.is_content = self.lengths > 0
         self.first_bytes = np.array([data[0] if data else 0xFF for data in self.content], np.uint8)
         self.speller = Speller(self.content)
+        self.literals = cache(partial(Literals, vocabulary, self.speller))  # by the special tokens of an outline
         self._encode = encode
         self.tokenizer = llguidance_tokenizer(self.content, self.encode)
 
@@ -31,14 +34,14 @@ class Lexicon:
 
     def encode(self, data: bytes) -> list[int]:
         """As the model would spell these bytes in the middle of a text."""
-        text, partial = utf8.split(data) or ("", data)
+        text, rest = utf8.split(data) or ("", data)
         # SentencePiece puts a space before a text's first word, unless something else comes first.
         for lead in ("", "\n"):
             token_ids = self._encode(lead + text)[len(self._encode(lead)) :]
             if all(token_id < self.size and self.content[token_id] for token_id in token_ids) and (
-                b"".join(self.content[token_id] for token_id in token_ids) + partial == data
+                b"".join(self.content[token_id] for token_id in token_ids) + rest == data
             ):
-                return [*token_ids, *self.speller.tokens(partial)]
+                return [*token_ids, *self.speller.tokens(rest)]
         return list(self.speller.tokens(data))
 
     def settled_tokens(self, data: bytes) -> list[int]:

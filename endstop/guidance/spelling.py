@@ -51,6 +51,9 @@ class Speller:
                 yield self._ids[piece[:length]]
                 piece = piece[length:]
 
+    def token_for(self, text: bytes) -> int | None:
+        return self._ids.get(text)
+
     def openings(self, text: bytes) -> list[int]:
         """Every token that the text starts with."""
         return [self._ids[text[:length]] for length in self._lengths(text, 0)]

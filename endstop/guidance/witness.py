@@ -73,7 +73,7 @@ class WitnessGuide(Guide):
     def _is_final(self) -> bool:
         return self._prefix.is_final or not self._lexicon.end_ids
 
-    def _forced_tokens(self) -> list[int]:
+    def forced_tokens(self) -> list[int]:
         return self._matcher.forced_tokens()
 
     def _take(self, token_id: int) -> bool:

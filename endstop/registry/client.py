@@ -7,7 +7,7 @@ from typing import Any
 from endstop.registry.once import OnceCache
 from endstop.registry.recipe import Recipe, T
 
-_MAX_BYTES = 128 << 20
+_MAX_BYTES = 256 << 20
 _LEAST_ENTRY_BYTES = 512 << 10  # a live object may be far larger than its description
 
 

@@ -1,12 +1,17 @@
 """A constraint's way from the registry to a request: admitted by preprocess, and made a guide by a model replica."""
 
 import asyncio
+import math
+from collections.abc import Sequence
+from functools import partial
+from itertools import starmap
 
 from endstop.errors import BudgetError, RequestError
-from endstop.guidance.compiled import MAX_LIVE_CONSTRAINTS, Guides
+from endstop.guidance.compiled import MAX_LIVE_CONSTRAINTS, Compiled, Guides
 from endstop.guidance.guide import Guide
 from endstop.guidance.lexicon import Lexicon
 from endstop.guidance.recipes import ConstraintRecipe
+from endstop.guidance.requests import request_guide, required_tokens
 from endstop.guidance.spelling import Speller
 from endstop.messages import Constraint, GenerationRequest
 from endstop.models.checkpoint import Checkpoint
@@ -24,28 +29,41 @@ class Admission:
         self._checkpoint, self._vocabulary = checkpoint, vocabulary
         self._speller = Speller(vocabulary.content_bytes)
 
-    async def check(self, request: GenerationRequest, param: str, budget_param: str | None) -> None:
+    async def check(
+        self, request: GenerationRequest, param: str, budget_param: str | None, tool_params: Sequence[str] = ()
+    ) -> None:
         """`param` held the constraint, and `budget_param` the budget, unless that is what the context leaves."""
-        if (constraint := request.constraint) is None:
+        calls = request.outline.calls if request.outline else None
+        params = dict(zip((tool.arguments for tool in calls.tools), tool_params, strict=True)) if calls else {}
+        params |= {request.constraint: param} if request.constraint else {}
+        if not params:
             return
+        compiled = dict(zip(params, await asyncio.gather(*starmap(self._compiled, params.items())), strict=True))
+        if request.outline is None and request.constraint and request.constraint.kind == "grammar":
+            return
+        required = required_tokens(request, compiled, self._vocabulary, self._speller)
+        if math.isinf(required):
+            raise _unwritable("tools" if calls else param)
+        if request.closes_within_budget and (budget := request.sampling.max_tokens) < required:
+            limit = f"{budget_param} is {budget}" if budget_param else f"The prompt leaves room for {budget} tokens"
+            remedy = f"Raise {budget_param}" if budget_param else "Shorten the prompt"
+            subject = f"a reply for this {request.constraint.kind}" if request.constraint else "a tool call"
+            message = f'{limit}, but {subject} needs {required}. {remedy}, or set on_budget to "truncate".'
+            raise BudgetError(message, budget_param or "max_tokens", int(required))
+
+    async def _compiled(self, constraint: Constraint, param: str) -> Compiled:
         try:
             compiled = await self._registry.get(ConstraintRecipe.of(constraint, self._checkpoint, self._vocabulary))
         except RequestError as error:
             raise RequestError(f"{param}: {error.message}", param, error.code, error.status) from None
-        if constraint.kind == "grammar":
-            return
-        required, budget = compiled.required_tokens(self._speller), request.sampling.max_tokens
-        if required is None:
-            message = f"{param}: This model's vocabulary has no tokens with which to write a valid reply."
-            raise RequestError(message, param, "invalid_constraint")
-        if request.closes_within_budget and budget < required:
-            limit = f"{budget_param} is {budget}" if budget_param else f"The prompt leaves room for {budget} tokens"
-            remedy = f"Raise {budget_param}" if budget_param else "Shorten the prompt"
-            message = (
-                f"{limit}, but a reply for this {constraint.kind} needs {required}. "
-                f'{remedy}, or set on_budget to "truncate".'
-            )
-            raise BudgetError(message, budget_param or "max_tokens", required)
+        if constraint.kind != "grammar" and compiled.required_tokens(self._speller) is None:
+            raise _unwritable(param)
+        return compiled
+
+
+def _unwritable(param: str) -> RequestError:
+    message = f"{param}: This model's vocabulary has no tokens with which to write a valid reply."
+    return RequestError(message, param, "invalid_constraint")
 
 
 class GuideSource:
@@ -59,12 +77,11 @@ class GuideSource:
 
     async def guide(self, request: GenerationRequest) -> Guide | None:
         """Caught up with the request's tokens so far."""
-        if (constraint := request.constraint) is None:
+        if not (constraints := request.constraints):
             return None
-        guides = await self._guides.get(constraint, lambda: self._load(constraint))
-        return (
-            await asyncio.to_thread(guides.for_request, request) if request.output_ids else guides.for_request(request)
-        )
+        loaded = await asyncio.gather(*(self._guides.get(each, partial(self._load, each)) for each in constraints))
+        make = partial(request_guide, request, dict(zip(constraints, loaded, strict=True)), self._lexicon)
+        return await asyncio.to_thread(make) if request.output_ids or request.outline else make()
 
     async def _load(self, constraint: Constraint) -> Guides:
         compiled = await self._registry.get(ConstraintRecipe.of(constraint, self._checkpoint, self._vocabulary))

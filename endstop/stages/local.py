@@ -23,6 +23,7 @@ class LocalGraph:
 
     def __init__(self, store: RegistryStore, stage: Preprocessor, model: ServedModel, vocabulary: Vocabulary) -> None:
         self.store, self.model, self.vocabulary = store, model, vocabulary
+        self.has_chat_template = stage.has_chat_template(None)
         self.prepare, self.prepare_pooling = stage.prepare, stage.prepare_pooling
         self.tokenize, self.detokenize, self.describe = stage.tokenize, stage.detokenize, stage.describe
 

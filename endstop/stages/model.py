@@ -4,6 +4,8 @@ import asyncio
 import logging
 from dataclasses import dataclass
 
+import psutil
+
 from endstop.config import ModelConfig
 from endstop.engines.choice import choose_engine, is_vllm_installed
 from endstop.engines.protocol import Engine, Pooler
@@ -25,6 +27,21 @@ class Allotment:
     cores: int
     memory_bytes: int
     gpus: float
+
+
+def usable_cores(limit: float | None = None) -> int:
+    limits = [limit, psutil.cpu_count(logical=False)]
+    if hasattr(psutil.Process, "cpu_affinity"):
+        limits.append(len(psutil.Process().cpu_affinity()))
+    return max(1, int(min(filter(None, limits), default=1)))
+
+
+def local_allotment(config: ModelConfig) -> Allotment:
+    """For a model that has this machine to itself."""
+    import torch
+
+    has_gpu = config.needs_gpu or (config.device == "auto" and torch.cuda.is_available())
+    return Allotment(usable_cores(), psutil.virtual_memory().available, has_gpu * (config.gpus or config.num_workers))
 
 
 async def start_engine(config: ModelConfig, registry: Resolver, allotment: Allotment) -> Engine | Pooler:

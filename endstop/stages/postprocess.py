@@ -5,8 +5,9 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 
 from endstop import metrics
-from endstop.messages import ChoiceRequest, TextChunk, TextLogprob, TokenChunk, TokenLogprob
+from endstop.messages import CallDelta, ChoiceRequest, TextChunk, TextLogprob, TokenChunk, TokenLogprob
 from endstop.text.detokenizer import Detokenizer
+from endstop.text.reply_parser import Parts, ReplyParser
 from endstop.text.stops import StopMatcher
 from endstop.text.vocabulary import Vocabulary
 
@@ -36,7 +37,11 @@ class ChoiceDecoder:
     def __init__(self, choice: ChoiceRequest, vocabulary: Vocabulary) -> None:
         self._request, self._options = choice.generation, choice.text
         self._vocabulary = vocabulary
-        self._detokenizer = Detokenizer(vocabulary, choice.text.skip_special_tokens, choice.text.starts_text)
+        outline = choice.generation.outline
+        kept = outline.special_tokens if outline else ()
+        self._detokenizer = Detokenizer(vocabulary, choice.text.skip_special_tokens, choice.text.starts_text, kept)
+        hidden = [text for text in kept if choice.text.skip_special_tokens and vocabulary.special_ids_of((text,))]
+        self._parser = ReplyParser(outline, choice.generation.constraint is not None, hidden) if outline else None
         self._stops = StopMatcher(choice.text.stop, choice.text.include_stop)
         self._num_tokens = 0
         self._offset = len(choice.text.echo or "")
@@ -44,34 +49,52 @@ class ChoiceDecoder:
             self._add(token_id)
 
     def decode(self, chunk: TokenChunk) -> TextChunk:
-        pieces: list[str] = []
+        pieces: list[Parts] = []
         logprobs: list[TextLogprob] = []
         if self._num_tokens == 0 and self._options.echo is not None:
-            pieces.append(self._options.echo)
+            pieces.append(Parts(content=self._options.echo))
             if self._request.sampling.prompt_logprobs is not None:
                 logprobs += self._spell_prompt(self._options.echo, chunk.prompt_logprobs)
 
-        count = 0
+        count = num_reasoning_tokens = 0
         while count < len(chunk.token_ids) and not self._stops.has_stopped:
             if chunk.logprobs:
                 logprobs.append(self._spell(chunk.logprobs[count], self._offset))
+            num_reasoning_tokens += bool(self._parser and self._parser.is_thinking)
             pieces.append(self._add(chunk.token_ids[count]))
             count += 1
 
         finish_reason = "stop" if self._stops.has_stopped else chunk.finish_reason
+        if finish_reason and self._parser and not self._stops.has_stopped:
+            pieces.append(self._parser.flush())
+            pieces[-1].content = self._stops.add(pieces[-1].content, may_stop=False)
         if finish_reason:
-            pieces.append(self._stops.flush())  # but not the bytes of a character that max_tokens cut in two
-        text, token_ids = "".join(pieces), chunk.token_ids[:count]
-        return TextChunk(text, token_ids, tuple(logprobs), chunk.num_cached_tokens, finish_reason, chunk.closed_at)
+            pieces.append(Parts(content=self._stops.flush()))  # but not the bytes of a character that was cut in two
+        return TextChunk(
+            text="".join(piece.content for piece in pieces),
+            token_ids=chunk.token_ids[:count],
+            logprobs=tuple(logprobs),
+            num_cached_tokens=chunk.num_cached_tokens,
+            finish_reason=finish_reason,
+            closed_at=chunk.closed_at,
+            reasoning="".join(piece.reasoning for piece in pieces),
+            num_reasoning_tokens=num_reasoning_tokens,
+            calls=CallDelta.join(delta for piece in pieces for delta in piece.calls),
+        )
 
-    def _add(self, token_id: int) -> str:
+    def _add(self, token_id: int) -> Parts:
+        """Stop strings count only in the content."""
         sampling = self._request.sampling
         self._num_tokens += 1
         if token_id in sampling.stop_token_ids and not self._options.include_stop:
-            return ""
+            return Parts()
         piece = self._detokenizer.add(token_id)
         self._offset += len(piece)
-        return self._stops.add(piece, may_stop=self._num_tokens > sampling.min_tokens)
+        parts = self._parser.add(piece) if self._parser else Parts(content=piece)
+        parts.content = self._stops.add(parts.content, may_stop=self._num_tokens > sampling.min_tokens)
+        if parts.calls and not self._stops.has_stopped:  # the content is over, and comes before them
+            parts.content += self._stops.flush()
+        return Parts(content=parts.content) if self._stops.has_stopped else parts
 
     def _spell(self, entry: TokenLogprob, offset: int) -> TextLogprob:
         spelling = self._vocabulary.token_bytes

@@ -18,6 +18,7 @@ from endstop.messages import ChoiceRequest, Image, PoolingJob
 from endstop.models.processor import find_processor
 from endstop.models.recipes import ModelFacts, model_facts
 from endstop.registry.recipe import Resolver
+from endstop.stages.chat import ChatFormat
 from endstop.stages.constraints import Admission
 from endstop.stages.pooling import PoolingBuilder
 from endstop.stages.prompts import PromptBuilder
@@ -52,9 +53,9 @@ class _Model:
         assert self.admission
         choices = await asyncio.to_thread(self.builder.choices, body, request_id, self.max_length, images)
         tightest = min((choice.generation for choice in choices), key=lambda request: request.sampling.max_tokens)
-        await self.admission.check(
-            tightest, body.constraint_param, None if body.token_budget is None else body.budget_param
-        )
+        budget_param = None if body.token_budget is None else body.budget_param
+        tool_params = list(body.callable_tools) if isinstance(body, ChatRequest) else []
+        await self.admission.check(tightest, body.constraint_param, budget_param, tool_params)
         return choices
 
 
@@ -109,6 +110,9 @@ class Preprocessor:
             for model in (self._models.values() if name is None else [self._find(name)])
         ]
 
+    def has_chat_template(self, name: str | None) -> bool:
+        return self._find(name).builder.has_chat_template
+
     def _find(self, name: str | None, task: str | None = None) -> _Model:
         """With no name, the task's only model. The tokenizer's routes take any, and a generative one by default."""
         if name is None:
@@ -151,14 +155,9 @@ def _build_model(config: ModelConfig, facts: ModelFacts, registry: Resolver) -> 
     encoder = PromptEncoder(
         folder, config.chat_template, processor and processor.chat_template, config.trust_remote_code
     )
-    builder = PromptBuilder(
-        config.name,
-        architecture,
-        vocabulary,
-        encoder,
-        ImagePlacer(processor) if processor else None,
-        config.prefix_cache,
-    )
+    chat = ChatFormat(encoder, processor is not None, config.tool_format, config.reasoning)
+    placer = ImagePlacer(processor) if processor else None
+    builder = PromptBuilder(config.name, architecture, vocabulary, encoder, placer, config.prefix_cache, chat)
     max_length, pooling = architecture.limit_context(config.max_model_len), None
     if architecture.task != "generate":
         pooling = PoolingBuilder(

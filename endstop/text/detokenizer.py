@@ -9,14 +9,18 @@ from endstop.text.vocabulary import Vocabulary
 class Detokenizer:
     """Holds back the bytes of a character until the token that completes it."""
 
-    def __init__(self, vocabulary: Vocabulary, skip_special_tokens: bool, starts_text: bool) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, skip_special_tokens: bool, starts_text: bool, kept: tuple[str, ...] = ()
+    ) -> None:
+        """`kept` are special tokens that are not to be skipped."""
         self._token_bytes = vocabulary.token_bytes
         self._skipped_ids = vocabulary.special_ids if skip_special_tokens else frozenset()
+        self._kept_ids = vocabulary.special_ids_of(kept)
         self._drops_space = starts_text and vocabulary.drops_leading_space
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def add(self, token_id: int) -> str:
-        if token_id in self._skipped_ids:
+        if token_id in self._skipped_ids and token_id not in self._kept_ids:
             return ""
         data = self._token_bytes[token_id]
         if self._drops_space:

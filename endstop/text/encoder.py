@@ -22,6 +22,8 @@ class PromptEncoder:
         elif processor_template:
             tokenizer.chat_template = processor_template
         self._template: str | None = tokenizer.get_chat_template() if tokenizer.chat_template else None
+        # Some checkpoints have a second template for tools.
+        self.source: str = tokenizer.get_chat_template(tools=[{}]) if self._template else ""
         # These would steer the renderer and not the template. One of them would replace the template.
         self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages", "conversations"}
         self._reserved -= {"documents"}
@@ -38,6 +40,7 @@ class PromptEncoder:
         add_generation_prompt: bool,
         continue_final_message: bool,
         variables: dict[str, Any],
+        tools: list[Any] | None = None,
     ) -> str:
         if self._template is None:
             raise RequestError(
@@ -56,6 +59,7 @@ class PromptEncoder:
             return str(
                 self._tokenizer.apply_chat_template(
                     messages,
+                    tools=tools or None,
                     tokenize=False,
                     add_generation_prompt=add_generation_prompt,
                     continue_final_message=continue_final_message,

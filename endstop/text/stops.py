@@ -27,7 +27,7 @@ class StopMatcher:
             end, start = min(matches)
             self._held, self.has_stopped = "", True
             return text[: end if self._include_stop else start]
-        cut = min((_partial_match(text, stop) for stop in self._stops), default=len(text))
+        cut = min((partial_match(text, stop) for stop in self._stops), default=len(text))
         self._held = text[cut:]
         return text[:cut]
 
@@ -36,7 +36,7 @@ class StopMatcher:
         return held
 
 
-def _partial_match(text: str, stop: str) -> int:
+def partial_match(text: str, stop: str) -> int:
     """Where the longest ending of `text` that is an unfinished `stop` starts."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):

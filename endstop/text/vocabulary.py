@@ -35,6 +35,14 @@ class Vocabulary:
             for token_id, data in enumerate(self.token_bytes)
         ]
 
+    def special_ids_of(self, texts: tuple[str, ...]) -> frozenset[int]:
+        """Of those texts that are special tokens."""
+        return frozenset(self._special_ids_by_text[text] for text in texts if text in self._special_ids_by_text)
+
+    @cached_property
+    def _special_ids_by_text(self) -> dict[str, int]:
+        return {self.token_bytes[each].decode(errors="replace"): each for each in self.special_ids - self.end_ids}
+
     @cached_property
     def digest(self) -> str:
         return hashlib.sha256(repr(self.content_bytes).encode()).hexdigest()

@@ -29,6 +29,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from benchmarks.server import SMALL_MODEL, running
 from endstop_cli.environment import free_ports, quiet_environment
 from endstop_cli.serve_config import ServeConfig
+from tests.batches import BATCH, line, rows
 from tests.tiny import HANG, save_with_own_code
 from tests.waiting import eventually
 
@@ -232,6 +233,17 @@ def test_top_shows_every_replica(cluster):
     screen = subprocess.check_output(command, text=True, env=os.environ | {"ENDSTOP_API_KEY": KEY})
     assert all(each["replica"] in screen for role in ("small", "ingress") for each in cluster.replicas(role))
     assert re.search(r"small +\w{8} +0 +0 +0% .* \d+%", screen)
+
+
+def test_a_batch_runs_on_the_cluster_beside_the_server_and_leaves_nothing(cluster, http, folder, tiny_folder):
+    (folder / "in").write_text(line("a", prompt="one", max_tokens=3))
+    command = [*BATCH, "in", "-o", "out", "--address", "auto", "--model", tiny_folder, "--set", "device=cpu"]
+    subprocess.run([*command, "--cache-dir", "."], cwd=folder, env=cluster.process.environ(), check=True, timeout=300)
+    assert [row["response"]["status_code"] for row in rows(folder / "out")] == [200]
+    assert http.get("/health").status_code == 200
+    assert not [
+        each for each in cluster.process.children(recursive=True) if "endstop-batch" in " ".join(each.cmdline())
+    ]
 
 
 def test_streams_read_the_same_when_a_node_loses_power(cluster, client, two_replicas, unbroken):

@@ -49,7 +49,7 @@ class NativeEngine:
         self.check_health()
         check_request(request, self.max_length, self._vocabulary_size)
         guide = await self._find_guide(request) if self._find_guide else None
-        if request.constraint and not guide:
+        if request.constraints and not guide:
             raise RequestError("This engine was loaded without guidance, so it cannot enforce a constraint.")
         generation, mailbox = Generation(request, self._vocabulary_size, guide), Mailbox(request.chunk_interval_s)
         for placed in request.images:

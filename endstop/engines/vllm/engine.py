@@ -19,7 +19,7 @@ from endstop.messages import Constraint, GenerationRequest, TokenChunk, TokenLog
 
 FetchCompiled = Callable[[Constraint], Awaitable[bytes]]
 
-_MAX_ENCLOSED_BYTES = 64 << 10  # a compiled constraint up to this size goes with every request
+_MAX_ENCLOSED_BYTES = 64 << 10  # compiled constraints up to this size go with every request
 _MAX_PENALTY = 1e9  # vLLM's float32 logits would overflow on a far larger one, and end every request
 
 
@@ -46,15 +46,16 @@ class VllmEngine(VllmProcess):
 
     async def _relay(self, request: GenerationRequest, mailbox: Mailbox) -> None:
         try:
-            compiled = await self._fetch_compiled(request.constraint) if request.constraint else None
+            compiled = {each: await self._fetch_compiled(each) for each in request.constraints}
+            is_small = sum(map(len, compiled.values())) <= _MAX_ENCLOSED_BYTES
             try:
-                await self._run(request, compiled if len(compiled or b"") <= _MAX_ENCLOSED_BYTES else None, mailbox)
+                await self._run(request, compiled if is_small else {}, mailbox)
             except NotOnShelfError:
                 await self._run(request, compiled, mailbox)
         except Exception as error:
             mailbox.put(error)
 
-    async def _run(self, request: GenerationRequest, compiled: bytes | None, mailbox: Mailbox) -> None:
+    async def _run(self, request: GenerationRequest, compiled: dict[Constraint, bytes], mailbox: Mailbox) -> None:
         num_closed = 0
         with self._translated_failures():
             prompt = await self._prompt(request.prompt_ids, request.images, request.cache_salt)

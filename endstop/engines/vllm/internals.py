@@ -184,8 +184,8 @@ class _Gated(_Scheduler):  # type: ignore[misc]
             # As if it had been preempted, so that penalties and seeded sampling count from the true prompt.
             request.append_output_token_ids(list(ticket.request.output_ids))
             request.num_preemptions = 1
-        if constraint := ticket.request.constraint:
-            request.structured_output_request = _masked(self._shelf.equip(gate, ticket, constraint))
+        if ticket.request.constraints:
+            request.structured_output_request = _masked(self._shelf.equip(gate, ticket))
             request.status = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
         super().add_request(request)
 

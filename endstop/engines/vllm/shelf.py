@@ -1,5 +1,6 @@
 """The guides inside vLLM's engine process, which cannot reach the registry: requests bring what it lacks."""
 
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ from cachetools import LRUCache
 from endstop.engines.vllm.gate import Gate
 from endstop.guidance.compiled import MAX_LIVE_CONSTRAINTS, Compiled, Guides
 from endstop.guidance.lexicon import Lexicon
+from endstop.guidance.requests import request_guide
 from endstop.messages import Constraint, GenerationRequest
 
 _LOADING_THREADS = 4
@@ -18,11 +20,11 @@ class Ticket:
     """Our part of a vLLM request."""
 
     request: GenerationRequest  # without its prompt
-    compiled: bytes | None = None  # the registry's entry for its constraint; a large one is sent only when missed
+    compiled: Mapping[Constraint, bytes]  # the registry's entries; large ones are sent only when missed
 
 
 class NotOnShelfError(Exception):
-    """Send the request again with its compiled constraint."""
+    """Send the request again with its compiled constraints."""
 
 
 class Shelf:
@@ -33,21 +35,24 @@ class Shelf:
         self._guides: LRUCache[Constraint, Future[Guides]] = LRUCache(MAX_LIVE_CONSTRAINTS)
         self._threads = ThreadPoolExecutor(_LOADING_THREADS, "guides")
 
-    def equip(self, gate: Gate, ticket: Ticket, constraint: Constraint) -> Future[Gate]:
+    def equip(self, gate: Gate, ticket: Ticket) -> Future[Gate]:
         """Done once the gate has its guide, or has failed for want of one."""
-        loading, ready = self._load(constraint, ticket.compiled), Future[Gate]()
+        request, ready = ticket.request, Future[Gate]()
+        loadings = {each: self._load(each, ticket.compiled.get(each)) for each in request.constraints}
 
         def hand_over() -> None:
             try:
-                gate.follow(loading.result().for_request(ticket.request))
+                guides = {constraint: loading.result() for constraint, loading in loadings.items()}
+                gate.follow(request_guide(request, guides, self._lexicon))
             except Exception as error:
                 gate.fail(error)
             ready.set_result(gate)
 
         # Catching up with a resumed request takes time. A new one's guide is only a copy.
-        loading.add_done_callback(
-            lambda _: self._threads.submit(hand_over) if ticket.request.output_ids else hand_over()
-        )
+        if request.output_ids or not all(loading.done() for loading in loadings.values()):
+            self._threads.submit(hand_over)  # the loadings were submitted before it, so it never waits in their way
+        else:
+            hand_over()
         return ready
 
     def _load(self, constraint: Constraint, data: bytes | None) -> Future[Guides]:

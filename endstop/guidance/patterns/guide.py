@@ -48,7 +48,7 @@ class TableGuide(Guide):
         self._state, self._is_closing = target, False
         return True
 
-    def _forced_tokens(self) -> list[int]:
+    def forced_tokens(self) -> list[int]:
         forced, state = b"", self._state
         while self._table.distances[state] and len(forced) < _MAX_FORCED_BYTES:
             token_ids, targets = self._table.moves(state)

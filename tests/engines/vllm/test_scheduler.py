@@ -96,7 +96,7 @@ def test_drafts_change_no_token_of_a_guided_reply(scheduler, tiny_folder):
     for budget in range(16, 60, 3):
         ours, name = replace(request([5, budget], budget), constraint=constraint), str(budget)
         expected[name], replies[name] = unspeculated(guides.new(budget), ours.prompt_ids, lexicon.size), []
-        params = _sampling_params(ours, Ticket(ours, compile_constraint(constraint, [])))
+        params = _sampling_params(ours, Ticket(ours, {constraint: compile_constraint(constraint, [])}))
         scheduler.add_request(Request(name, list(ours.prompt_ids), params, None))
 
     num_verified = 0

@@ -1,0 +1,185 @@
+"""`endstop.LLM`: the server's stages in your own process."""
+
+import asyncio
+import os
+import threading
+import weakref
+from collections.abc import Coroutine, Iterable, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Generic, Self, TypeVar, overload
+
+from pydantic import TypeAdapter
+
+from endstop.api.bodies import parse_body
+from endstop.api.pooling_replies import write_embeddings
+from endstop.api.pooling_requests import MAX_INPUTS, EmbeddingRequest
+from endstop.api.requests import ChatRequest, CompletionRequest
+from endstop.config import parse_config
+from endstop.errors import RequestError
+from endstop.messages import ChoiceRequest, TextChunk
+from endstop.stages.local import LocalGraph
+from endstop.stages.model import local_allotment
+
+T = TypeVar("T")
+Prompt = str | Sequence[Mapping[str, Any]]
+
+_BATCHES_IN_HAND = 2
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: str  # JSON
+
+
+@dataclass(frozen=True)
+class Result(Generic[T]):
+    text: str
+    finish_reason: str
+    closed_at: tuple[str, ...]  # JSON pointers of the values that were cut short or filled in to fit the budget
+    token_ids: tuple[int, ...]
+    reasoning: str
+    tool_calls: tuple[ToolCall, ...]
+    _adapter: TypeAdapter[T] = field(repr=False, compare=False)
+
+    @property
+    def closed_early(self) -> bool:
+        return bool(self.closed_at)
+
+    @cached_property
+    def parsed(self) -> T:
+        """The text as an instance of the schema. A validator of your own can still refuse it, and raises here."""
+        return self._adapter.validate_json(self.text)
+
+
+class LLM:
+    """One model. `settings` are a model's keys from the config, such as `kv_cache_tokens`.
+
+    It may be called from any thread, or from inside a running event loop.
+    """
+
+    def __init__(
+        self, model: str | os.PathLike[str], cache_dir: str | os.PathLike[str] | None = None, **settings: Any
+    ) -> None:
+        cache = {} if cache_dir is None else {"cache_dir": os.fspath(cache_dir)}
+        config = parse_config({"models": [{"id": os.fspath(model), **settings}], **cache})
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+        self._loop = asyncio.new_event_loop()
+        self._graphs: list[LocalGraph] = []  # one, until it is closed
+        self._close = weakref.finalize(self, _shut_down, self._loop, self._graphs)
+        threading.Thread(target=self._loop.run_forever, name="endstop", daemon=True).start()
+        self._graphs.append(self._run(LocalGraph.start(config, local_allotment(config.models[0]))))
+
+    @overload
+    def generate(self, prompts: str | Iterable[Prompt], schema: type[T], **fields: Any) -> list[Result[T]]: ...
+
+    @overload
+    def generate(self, prompts: str | Iterable[Prompt], schema: Any = None, **fields: Any) -> list[Result[Any]]: ...
+
+    def generate(self, prompts: str | Iterable[Prompt], schema: Any = None, **fields: Any) -> list[Result[Any]]:
+        """A result for each prompt, in order; with `n`, so many for each.
+
+        A prompt is a list of chat messages, or a string. A string is a user's message, unless `raw=True` or the model
+        has no chat template. `schema` is a pydantic model, any other type that pydantic knows, or a JSON Schema.
+        `fields` are those of the HTTP API. Every prompt is checked first: one that is refused raises `RequestError`
+        before anything is generated.
+        """
+        adapter: TypeAdapter[Any] = TypeAdapter(Any if schema is None or isinstance(schema, dict) else schema)
+        if schema is not None:
+            fields["guided_json"] = schema if isinstance(schema, dict) else adapter.json_schema()
+        listed: list[Prompt] = [prompts] if isinstance(prompts, str) else list(prompts)
+        choices = self._run(self._prepare(listed, fields.pop("raw", not self._graph.has_chat_template), fields))
+        return [
+            Result(
+                text=whole.text,
+                finish_reason=whole.finish_reason or "stop",
+                closed_at=tuple(dict.fromkeys(whole.closed_at)) if whole.finish_reason == "stop" else (),
+                token_ids=whole.token_ids,
+                reasoning=whole.reasoning,
+                tool_calls=tuple(ToolCall(call.name or "", call.arguments) for call in whole.calls),
+                _adapter=adapter,
+            )
+            for whole in self._run(self._complete(choices))
+        ]
+
+    def embed(self, texts: str | Sequence[str], **fields: Any) -> list[list[float]]:
+        """A vector for each text, from a model whose task is `embed`."""
+        listed, vectors = [texts] if isinstance(texts, str) else list(texts), []
+        for start in range(0, len(listed), MAX_INPUTS):
+            body = parse_body(EmbeddingRequest, fields | {"input": listed[start : start + MAX_INPUTS]})
+            job = self._run(self._graph.prepare_pooling(body, "embed"))
+            vectors += [
+                list(map(float, it.embedding))
+                for it in write_embeddings(body, job, self._run(self._graph.pool(job))).data
+            ]
+        return vectors
+
+    def stats(self) -> dict[str, Any]:
+        """As the server's /stats."""
+        return self._run(self._graph.stats()).model_dump()
+
+    def close(self) -> None:
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def _graph(self) -> LocalGraph:
+        if not self._graphs:
+            raise RuntimeError("This LLM is closed.")
+        return self._graphs[0]
+
+    def _run(self, work: Coroutine[Any, Any, T]) -> T:
+        if not self._close.alive:
+            work.close()
+            raise RuntimeError("This LLM is closed.")
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C, so that the engine stops too
+
+    async def _prepare(self, prompts: list[Prompt], is_raw: bool, fields: dict[str, Any]) -> list[ChoiceRequest]:
+        choices = []
+        for index, prompt in enumerate(prompts):
+            body: ChatRequest | CompletionRequest
+            try:
+                if isinstance(prompt, str) and is_raw:
+                    body = parse_body(CompletionRequest, fields | {"prompt": prompt})
+                else:
+                    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+                    body = parse_body(ChatRequest, fields | {"messages": messages})
+                choices += await self._graph.prepare(body, f"prompt-{index}")
+            except RequestError as error:
+                error.message = f"prompts[{index}]: {error.message}"
+                raise
+        return choices
+
+    async def _complete(self, choices: list[ChoiceRequest]) -> list[TextChunk]:
+        wholes: dict[int, TextChunk] = {}
+        pending = iter(enumerate(choices))
+
+        async def work() -> None:
+            for index, choice in pending:
+                async with aclosing(self._graph.stream(choice)) as chunks:
+                    wholes[index] = TextChunk.join([chunk async for chunk in chunks])
+
+        workers = [asyncio.create_task(work()) for _ in range(_BATCHES_IN_HAND * self._graph.model.engine.max_running)]
+        try:
+            await asyncio.gather(*workers)
+        finally:
+            for worker in workers:
+                worker.cancel()
+        return [wholes[index] for index in range(len(choices))]
+
+
+def _shut_down(loop: asyncio.AbstractEventLoop, graphs: list[LocalGraph]) -> None:
+    while graphs:
+        graphs.pop().close()
+    loop.call_soon_threadsafe(loop.stop)

@@ -1,0 +1,101 @@
+"""Where a batch's requests go: to a URL, or to a graph that is deployed for the purpose."""
+
+import contextlib
+import logging
+import os
+import signal
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+import aiohttp
+
+from endstop.config import ServerConfig
+from endstop.errors import ConfigError, ReplicaLostError, RequestError
+from endstop_cli.batch.lines import Call
+from endstop_cli.batch.runner import Answer, Send
+from endstop_cli.local_ray import fetch_models, local_ray, quiet_home, start_failure
+from endstop_cli.remote import key_headers, root_url
+
+_CONNECT_TIMEOUT_S = 30
+
+
+@contextlib.asynccontextmanager
+async def at_url(url: str) -> AsyncIterator[Send]:
+    async def send(call: Call) -> Answer:
+        try:
+            address = root_url(url) + call.path
+            async with session.request(call.method, address, data=call.body, allow_redirects=False) as response:
+                headers = {name.lower(): value for name, value in response.headers.items()}
+                return Answer(response.status, headers, await response.read())
+        except (TimeoutError, ValueError, aiohttp.ClientError) as error:
+            raise ConnectionError(str(error) or type(error).__name__) from error
+
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_TIMEOUT_S),
+        headers=key_headers() | {"Content-Type": "application/json"},
+    ) as session:
+        try:
+            if (await send(Call("GET", "/v1/models", b""))).status == 404:  # or every line would be spent on a 404
+                raise ConfigError(f"{url} has no /v1/models. Check --url.")
+        except ConnectionError as error:
+            raise ConfigError(f"Cannot reach {url}: {error}") from None
+        yield send
+
+
+@contextlib.contextmanager
+def deployed(config: ServerConfig, address: str | None, name: str) -> Iterator[Send]:
+    """An application of that name with no route, beside any others. It is reached by handle, not over HTTP."""
+    with contextlib.ExitStack() as stack:
+        if address is None:
+            fetch_models(config)
+            stack.enter_context(quiet_home())
+            stack.enter_context(local_ray(config, shows_logs=False))
+        else:
+            stack.enter_context(_connected(address))
+        from ray import serve
+
+        from deployments.calls import call as call_replica
+        from graphs.server import build
+
+        logging.getLogger("ray.serve").setLevel(logging.ERROR)
+        if not _is_serve_running():
+            serve.start(proxy_location="Disabled")
+            stack.callback(lambda: address and not serve.status().applications and serve.shutdown())
+        stack.callback(lambda: address and serve.delete(name))
+        try:
+            handle: Any = serve.run(build(config.model_dump(exclude_unset=True)), name=name, route_prefix=None)
+        except RuntimeError as error:
+            raise start_failure(str(error)) from None
+
+        async def send(call: Call) -> Answer:
+            try:
+                return Answer(*await call_replica(handle.relay, *call))
+            except (ReplicaLostError, RequestError) as error:
+                raise ConnectionError(str(error)) from error
+
+        yield send
+
+
+@contextlib.contextmanager
+def _connected(address: str) -> Iterator[None]:
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    import ray
+
+    if address == "local":  # Ray would start a new one, and not quietly
+        raise ConfigError("--address is for a cluster that is running. Leave it out to start one.")
+    try:
+        ray.init(address=address, namespace="serve", logging_level=logging.WARNING, log_to_driver=False)
+    except Exception as error:
+        raise ConfigError(f"Cannot join the Ray cluster at {address}: {error}") from None
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has put in a handler of its own
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _is_serve_running() -> bool:
+    from ray.serve.context import _get_global_client
+
+    return _get_global_client(raise_if_no_controller_running=False) is not None

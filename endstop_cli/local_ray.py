@@ -1,0 +1,91 @@
+"""A Ray of our own on this machine, which contacts nothing and ends with us."""
+
+import contextlib
+import io
+import logging
+import os
+import re
+import signal
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import psutil
+
+from endstop.config import ServerConfig
+from endstop.errors import ConfigError
+from endstop_cli.environment import quiet_environment
+
+
+@contextlib.contextmanager
+def quiet_home() -> Iterator[Path]:
+    """Enter it before Ray is imported."""
+    with tempfile.TemporaryDirectory(prefix="endstop-") as folder:
+        os.environ.update(quiet_environment(Path(folder)))
+        # Ray puts the working folder first on every import path, where a stray graphs.py would replace ours.
+        with contextlib.chdir(folder):
+            yield Path(folder)
+
+
+def fetch_models(server: ServerConfig) -> None:
+    for model in server.models:
+        for checkpoint in filter(None, (model.checkpoint, model.draft)):
+            checkpoint.weights_folder()
+
+
+@contextlib.contextmanager
+def local_ray(server: ServerConfig, shows_logs: bool = True) -> Iterator[Callable[[], bool]]:
+    """Gives a way to ask whether it is still alive."""
+    import ray
+    from ray import serve
+
+    core: list[psutil.Process] = []
+    try:
+        # The dashboard would cost a gigabyte and a tenth of a core.
+        ray.init(
+            "local", namespace="serve", include_dashboard=False, logging_level=logging.WARNING, log_to_driver=shows_logs
+        )
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has put in a handler of its own
+        core += (child for child in psutil.Process().children() if child.name() in ("gcs_server", "raylet"))
+        _check_gpus(server, ray.cluster_resources())
+        yield lambda: _are_alive(core)
+    finally:
+        # Serve's controller ends by killing itself, which Ray reports as a failed task.
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.ExitStack() as ending:
+            ending.callback(ray.shutdown)
+            if ray.is_initialized() and _are_alive(core):
+                serve.shutdown()
+
+
+def start_failure(report: str) -> ConfigError:
+    """From all that Ray Serve says of an application that failed."""
+    ours = re.search(r"^endstop\.errors\.ConfigError: (.*)", report, re.MULTILINE)
+    return ConfigError(ours[1] if ours else f"The application failed to start.\n{report.strip()}")
+
+
+def _are_alive(processes: list[psutil.Process]) -> bool:
+    try:
+        return all(process.status() != psutil.STATUS_ZOMBIE for process in processes)
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _check_gpus(server: ServerConfig, resources: dict[str, float]) -> None:
+    """This cluster will never grow, so Ray would wait for a missing GPU for ever."""
+    from graphs.placement import ACCELERATOR_PREFIX, fit_together, place_models
+
+    num_gpus = resources.get("GPU", 0)
+    placements = place_models(server.models, num_gpus)
+    if not fit_together(placements.values(), num_gpus):
+        needs = ", ".join(
+            f"{name}: {max(1, it.min_replicas)} x {it.gpus:g}" for name, it in placements.items() if it.gpus
+        )
+        raise ConfigError(
+            f"The models need more GPUs than this machine's {num_gpus:g} ({needs}). Lower gpus, tensor_parallel_size "
+            "or min_replicas. To use none, leave out gpus and accelerator_type, and set device and engine to auto."
+        )
+    kinds = [name.removeprefix(ACCELERATOR_PREFIX) for name in resources if name.startswith(ACCELERATOR_PREFIX)]
+    for model in server.models:
+        if model.accelerator_type and model.accelerator_type not in kinds:
+            found = ", ".join(kinds) or "of no type that Ray knows"
+            raise ConfigError(f"accelerator_type is {model.accelerator_type}, but this machine's GPUs are {found}.")

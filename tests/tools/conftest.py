@@ -1,0 +1,102 @@
+"""The real stages over one small random model, with a chat template for each way of writing calls."""
+
+import asyncio
+import json
+
+import numpy as np
+import pytest_asyncio
+import transformers
+
+from endstop.config import ModelConfig, ServerConfig
+from endstop.engines.native.generation import Generation
+from endstop.stages.constraints import GuideSource
+from endstop.stages.local import LocalGraph
+from endstop.stages.preprocess import Preprocessor
+from tests.local import client_for, serving
+from tests.tiny import save_checkpoint, tiny_model
+
+_TURNS = (
+    "{%% if tools %%}tools: {{ tools | tojson }}{%% endif %%}{%% for m in messages %%}{{ m.role }}: {{ m.content }}"
+    "{%% for c in m.tool_calls %%}%s{%% endfor %%}{%% endfor %%}%s"
+)
+_CALL = "{{ c.id }}{{ c.function | tojson }}"
+TEMPLATES = {
+    "hermes": _TURNS % ("<tool_call>" + _CALL, "assistant:"),
+    "llama3": _TURNS % (_CALL, "<|start_header_id|>"),
+    "mistral": _TURNS % ("[TOOL_CALLS]" + _CALL, "assistant:"),
+    "mistral_args": _TURNS % ("[TOOL_CALLS][ARGS]" + _CALL, "assistant:"),
+    "plain": None,
+    "thinker": _TURNS % ("<tool_call>" + _CALL, "{% if enable_thinking is false %}<think></think>{% endif %}"),
+    "eager_thinker": _TURNS % ("<tool_call>" + _CALL, "<think>\n"),
+}
+
+
+class Actor:
+    """In the model's place: wants each token of a text in turn, and goes on wanting the one that it is refused."""
+
+    def __init__(self, guides, tokenizer, size, script):
+        self._guides, self._tokenizer, self._size, self._script = guides, tokenizer, size, script
+
+    async def generate(self, request):
+        generation = Generation(request, self._size, await self._guides.guide(request))
+        opened = request.outline.calls.opened if request.outline and request.outline.calls else ""
+        while True:
+            written = opened + self._tokenizer.decode(generation.token_ids[len(request.prompt_ids) :])
+            rest = self._script[len(written) :] if self._script.startswith(written) else " so on"
+            logits = np.zeros((1, self._size), np.float32)
+            logits[0, [*self._tokenizer.encode(rest), self._tokenizer.eos_token_id][0]] = 99
+            yield (chunk := generation.advance(range(len(generation.token_ids) - 1, len(generation.token_ids)), logits))
+            if chunk.finish_reason:
+                return
+
+
+class Stage:
+    def __init__(self, graph, preprocessors, guides, tokenizer):
+        self.graph, self.tokenizer, self._preprocessors, self._guides = graph, tokenizer, preprocessors, guides
+
+    def on(self, template, script=None):
+        """A graph with that template, whose model is the random one unless it has a script."""
+        graph = self.graph
+        model = graph.model if script is None else Actor(self._guides, self.tokenizer, graph.vocabulary.size, script)
+        return LocalGraph(graph.store, self._preprocessors[template], model, graph.vocabulary)
+
+    async def chat(self, template, script=None, **fields):
+        """The one choice, or the error. The streamed reply must say the same."""
+        http = client_for(self.on(template, script))
+        body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 200, "seed": 1} | fields
+        whole, streamed = await asyncio.gather(
+            *(http.post("/v1/chat/completions", json=body | {"stream": stream}) for stream in (False, True))
+        )
+        if whole.status_code != 200:
+            return whole.json()
+        (choice,), message = whole.json()["choices"], whole.json()["choices"][0]["message"]
+        choices = [json.loads(line[6:])["choices"][0] for line in streamed.text.split("\n\n")[:-2]]
+        for name in ("content", "reasoning_content"):
+            assert "".join(each["delta"].get(name, "") for each in choices) == (message.get(name) or "")
+        calls = []
+        for delta in (call for each in choices for call in each["delta"].get("tool_calls", ())):
+            calls += [{"name": delta["function"]["name"], "arguments": ""}] if "id" in delta else []
+            calls[delta["index"]]["arguments"] += delta["function"]["arguments"]
+        assert calls == [call["function"] for call in message.get("tool_calls", ())]
+        assert choices[-1]["finish_reason"] == choice["finish_reason"]
+        assert whole.json()["usage"]["completion_tokens"] <= body["max_tokens"]
+        return choice | {"calls": calls}
+
+
+@pytest_asyncio.fixture(scope="package", loop_scope="package")
+async def stage(small_folder, tmp_path_factory):
+    tokenizer, folder = transformers.AutoTokenizer.from_pretrained(small_folder), tmp_path_factory.mktemp("model")
+    tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<think>", "</think>"])
+    tokenizer.add_tokens(["[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"], special_tokens=True)
+    save_checkpoint(folder, tiny_model("llama", vocab_size=len(tokenizer), max_position_embeddings=2048), tokenizer)
+    async with serving(folder, tmp_path_factory.mktemp("cache"), kv_cache_tokens=16384, threads=1) as local:
+        configs = {
+            name: ModelConfig(id=str(folder), chat_template=template, kv_cache_tokens=16384)
+            for name, template in TEMPLATES.items()
+        }
+        preprocessors = {
+            name: await Preprocessor.load(ServerConfig(models=[config]), local.store.client, None)
+            for name, config in configs.items()
+        }
+        guides = GuideSource(local.store.client, configs["plain"].checkpoint, local.graph.vocabulary)
+        yield Stage(local.graph, preprocessors, guides, tokenizer)

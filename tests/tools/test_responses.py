@@ -1,0 +1,108 @@
+"""The SDK is the judge: it validates each event strictly, and builds the response up from them."""
+
+import httpx
+import openai
+import pytest
+
+from endstop.api.app import create_app
+from endstop.errors import RequestError
+from tests.toolbox import TOOLS
+
+pytestmark = pytest.mark.asyncio(loop_scope="package")
+
+FLAT = [{"type": "function", **tool["function"]} for tool in TOOLS]
+CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Rome"}}\n</tool_call>'
+SCRIPT = f"<think>\nHm.\n</think>\n\nLooking.\n{CALL}\n{CALL}"
+
+
+def sdk(graph):
+    http = httpx.AsyncClient(transport=httpx.ASGITransport(create_app(graph, 1 << 20)))
+    return openai.AsyncOpenAI(
+        base_url="http://local/v1", api_key="x", http_client=http, max_retries=0, _strict_response_validation=True
+    )
+
+
+def gist(response):
+    texts = (item.arguments if item.type == "function_call" else item.content[0].text for item in response.output)
+    return list(zip((item.type for item in response.output), texts, strict=True))
+
+
+async def test_events_build_the_same_response_and_its_output_can_be_sent_back(stage):
+    graph, options = (
+        stage.on("thinker", SCRIPT),
+        {"model": None, "input": "Hi", "tools": FLAT, "instructions": "Be brief."},
+    )
+    response = await sdk(graph).responses.create(**options)
+    assert gist(response) == [
+        ("reasoning", "Hm."),
+        ("message", "Looking."),
+        *[("function_call", '{"city": "Rome"}')] * 2,
+    ]
+    assert 0 < response.usage.output_tokens_details.reasoning_tokens < response.usage.output_tokens
+
+    async with sdk(graph).responses.stream(**options) as stream:
+        events = [event async for event in stream]
+        assert gist(await stream.get_final_response()) == gist(response)
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert "".join(getattr(event, "delta", "") for event in events) == "".join(text for _, text in gist(response))
+
+    results = [{"type": "function_call_output", "call_id": it.call_id, "output": "Sun"} for it in response.output[2:]]
+    seen, prepare = [], graph.prepare
+    graph.prepare = lambda body, name: seen.append(body) or prepare(body, name)
+    await sdk(graph).responses.create(
+        **options | {"input": [{"role": "user", "content": "Hi"}, *response.output, *results]}
+    )
+    assert [message.role for message in seen[0].messages] == ["system", "user", "assistant", "tool", "tool"]
+    assert (seen[0].messages[2].reasoning_content, len(seen[0].messages[2].tool_calls)) == ("Hm.", 2)
+
+
+async def test_a_reply_that_runs_out_is_incomplete(stage):
+    response = await sdk(stage.on("plain", "One two three four")).responses.create(
+        input="Hi", max_output_tokens=2, top_logprobs=1
+    )
+    assert (response.status, response.incomplete_details.reason) == ("incomplete", "max_output_tokens")
+    assert [each.token for each in response.output[0].content[0].logprobs] == ["One", " two"]
+
+
+async def test_a_failure_in_the_stream_reaches_the_client(stage):
+    graph = stage.on("plain", "One two three four")
+    real = graph.stream
+
+    async def stream(choice):
+        yield await anext(real(choice))
+        raise RequestError("It broke.", status=500)
+
+    graph.stream = stream
+    with pytest.raises(openai.APIError, match="It broke"):
+        _ = [event async for event in await sdk(graph).responses.create(input="Hi", stream=True)]
+
+
+@pytest.mark.parametrize(
+    ("fields", "param", "words"),
+    [
+        *(({name: "x"}, name, "needs stored state") for name in ("previous_response_id", "conversation")),
+        *(({name: True}, name, "needs stored state") for name in ("store", "background")),
+        ({"input": [{"type": "item_reference", "id": "a"}]}, "item_reference", "needs stored state"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0].type", "function"),
+        ({"input": [{"type": "function_call_output", "output": "a"}]}, "input[0].call_id", "required"),
+        ({"max_output_tokens": 9999}, "max_output_tokens", "but input has"),
+        ({"temperature": 9}, "temperature", "9"),
+        (
+            {"text": {"format": {"type": "json_schema", "name": "a", "schema": {"type": 1}}}},
+            "text.format.schema",
+            "text.format",
+        ),
+        (
+            {
+                "input": [{"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}],
+                "instructions": "a",
+            },
+            "input[0].content[0].image_url",
+            "images",
+        ),
+    ],
+)
+async def test_a_refusal_names_the_field_that_was_sent(stage, fields, param, words):
+    with pytest.raises(openai.BadRequestError, match=words) as refusal:
+        await sdk(stage.on("plain")).responses.create(**{"input": "Hi"} | fields)
+    assert refusal.value.param == param
