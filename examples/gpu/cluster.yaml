@@ -16,6 +16,7 @@ auth:
 docker:
   image: endstop:0.1.0
   container_name: endstop
+  head_run_options: [--env, ENDSTOP_API_KEY=]  # fill in a key, or the server will not start
 
 file_mounts:
   /etc/endstop/serve_config.yaml: examples/gpu/serve_config.yaml

@@ -23,6 +23,11 @@ applications:
     runtime_env:
       env_vars: *data_path
     args:
+      require_api_key: true  # ENDSTOP_API_KEY, in the environment in which the head node's Ray starts
+      autoscaling:
+        ingress: {max_replicas: 4}
+        preprocess: {max_replicas: 4}
+        postprocess: {max_replicas: 8}
       models:
         # Half a GPU for each replica. The first request starts one, and a node for it.
         - id: HuggingFaceTB/SmolLM2-360M-Instruct

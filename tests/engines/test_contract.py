@@ -15,6 +15,7 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 from endstop.config import ModelConfig
 from endstop.errors import RequestError
 from endstop.messages import Constraint
+from endstop.outline import CALL_FORMATS, Calls, Outline, Thinking, Tool
 from endstop.registry.store import RegistryStore
 from endstop.stages.model import Allotment, start_engine
 from tests.engines.driving import VLLM_ARGS, complete, complete_all, idle_stats, request
@@ -168,6 +169,12 @@ async def test_a_shared_prefix_is_computed_once(engine):
     assert (await idle_stats(engine)).kv.cached >= 2
 
 
+async def test_a_prefix_is_shared_only_under_one_salt(engine):
+    prompt = [random.randrange(3, 300) for _ in range(2 * PAGE_SIZE + 1)]
+    results = [await complete(engine, replace(request(prompt, 1), cache_salt=salt)) for salt in ("a", "b", None, "a")]
+    assert [result.num_cached_tokens for result in results] == [0, 0, 0, 2 * PAGE_SIZE]
+
+
 async def test_a_resumed_request_goes_on_as_it_would_have(engine):
     sampling = {"temperature": 1.0, "seed": 3, "presence_penalty": 1.0, "min_tokens": 25, "logprobs": 1}
     sampling |= {"stop_token_ids": frozenset({9}), "logit_bias": {9: 100}}
@@ -268,6 +275,17 @@ async def test_a_first_token_that_is_refused_keeps_the_prompts_logprobs(engine, 
         engine, guided(Constraint("regex", "a+z|7"), 1, logit_bias={favourite: 100}, prompt_logprobs=0)
     )
     assert (text_of(result), result.closed_at, len(result.prompt_logprobs)) == ("7", ("",), 1)
+
+
+async def test_thinking_gives_way_to_a_valid_call(engine, text_of):
+    tools = (Tool("one", SCHEMA), Tool("two", Constraint("schema", '{"const": {}}')))
+    outline = Outline(Thinking("<added>", "<unk>", "", True), Calls(CALL_FORMATS["llama3"], tools, True, False))
+    generations = [
+        replace(guided(None, 60 + seed, seed=seed, temperature=1), outline=outline) for seed in range(0, 60, 10)
+    ]
+    for result in await complete_all(engine, generations):
+        call = json.loads(text_of(result.token_ids[result.token_ids.index(0) + 1 :]) + b"}")
+        assert_valid(json.dumps(call["parameters"]), {"one": RECORD, "two": {"const": {}}}[call["name"]])
 
 
 async def test_truncation_cuts_off(engine):

@@ -7,10 +7,8 @@ import httpx
 import jsonschema
 import psutil
 import pytest
-import yaml
 
-from benchmarks.server import SMALL_MODEL, endstop_serve
-from endstop_cli.serve_config import ServeConfig
+from benchmarks.server import SMALL_MODEL, config_file, endstop_serve
 from tests.end_to_end.test_guided import ASK, REVIEW, choice_of
 from tests.engines.driving import VLLM_ARGS
 from tests.tiny import reference_greedy
@@ -23,17 +21,16 @@ SCHEDULERS = ["sync", "async"]
 
 @pytest.fixture(scope="module")
 def server(small_folder, tmp_path_factory):
-    folder, document = tmp_path_factory.mktemp("server"), ServeConfig.read(None).document
+    folder = tmp_path_factory.mktemp("server")
     shared = {"id": SMALL_MODEL, "device": "cpu", "dtype": "float32", "kv_cache_tokens": 2048, "page_size": 32}
-    document["applications"][0]["args"]["models"] = [
+    models = [
         shared | {"name": "native"},
         *(
             shared | {"name": name, "engine": "vllm", "engine_args": VLLM_ARGS | {"async_scheduling": name == "async"}}
             for name in SCHEDULERS
         ),
     ]
-    (folder / "config.yaml").write_text(yaml.safe_dump(document))
-    with endstop_serve(folder, "--config", str(folder / "config.yaml")) as running:
+    with endstop_serve(folder, "--config", config_file(folder, models=models)) as running:
         yield running
 
 
