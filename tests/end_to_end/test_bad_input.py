@@ -48,7 +48,7 @@ def error_of(response, status=400):
         (CHAT, {"model": "org/tiny"}, "messages", "no chat template"),
         (CHAT, {"model": None}, "model", "small, org/tiny"),
         (CHAT, {"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs", "cannot set"),
-        (CHAT, {"tools": [{"type": "function"}]}, "tools", "not supported"),
+        (CHAT, {"tools": [{"type": "function"}]}, "tools[0].function", "is required"),
         (CHAT, {"max_token": 5}, "max_token", "not supported"),
         (TEXT, {"best_of": 3}, "best_of", "not supported"),
         (TEXT, {"suffix": "end"}, "suffix", "not supported"),

@@ -284,7 +284,7 @@ async def test_thinking_gives_way_to_a_valid_call(engine, text_of):
         replace(guided(None, 60 + seed, seed=seed, temperature=1), outline=outline) for seed in range(0, 60, 10)
     ]
     for result in await complete_all(engine, generations):
-        call = json.loads(text_of(result.token_ids[result.token_ids.index(0) + 1 :]) + b"}")
+        call = json.loads(text_of(replace(result, token_ids=result.token_ids[result.token_ids.index(0) :])) + "}")
         assert_valid(json.dumps(call["parameters"]), {"one": RECORD, "two": {"const": {}}}[call["name"]])
 
 
