@@ -8,7 +8,7 @@ from collections.abc import Coroutine, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Generic, Self, TypeVar, overload
+from typing import Any, Generic, Self, TypeVar, cast, overload
 
 from pydantic import TypeAdapter
 
@@ -86,10 +86,15 @@ class LLM:
         `fields` are those of the HTTP API. Every prompt is checked first: one that is refused raises `RequestError`
         before anything is generated.
         """
-        adapter: TypeAdapter[Any] = TypeAdapter(Any if schema is None or isinstance(schema, dict) else schema)
+        if unused := next((name for name in ("logprobs", "stream") if fields.get(name) not in (None, False)), None):
+            raise RequestError(f"{unused} is only for the HTTP API: a Result has no place for it.", unused)
+        fields = {name: list(value) if isinstance(value, tuple) else value for name, value in fields.items()}
+        adapter: TypeAdapter[Any] = TypeAdapter(Any if schema is None or isinstance(schema, dict | str) else schema)
         if schema is not None:
-            fields["guided_json"] = schema if isinstance(schema, dict) else adapter.json_schema()
+            fields["guided_json"] = schema if isinstance(schema, dict | str) else adapter.json_schema()
         listed: list[Prompt] = [prompts] if isinstance(prompts, str) else list(prompts)
+        if listed and all(isinstance(each, Mapping) for each in listed):  # one conversation
+            listed = [cast(Prompt, listed)]
         choices = self._run(self._prepare(listed, fields.pop("raw", not self._graph.has_chat_template), fields))
         return [
             Result(
@@ -154,7 +159,9 @@ class LLM:
                     body = parse_body(CompletionRequest, fields | {"prompt": prompt})
                 else:
                     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-                    body = parse_body(ChatRequest, fields | {"messages": messages})
+                    body = parse_body(
+                        ChatRequest, fields | {"messages": list(messages) if isinstance(messages, tuple) else messages}
+                    )
                 choices += await self._graph.prepare(body, f"prompt-{index}")
             except RequestError as error:
                 error.message = f"prompts[{index}]: {error.message}"

@@ -152,6 +152,7 @@ class TextLogprob:
     logprob: float | None
     top: tuple[tuple[bytes, float], ...]
     text_offset: int
+    is_content: bool = True  # and not thinking, a call, or the end token
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,7 @@ Preprocess works the outline out. A model's guide keeps to it, and postprocess r
 """
 
 from dataclasses import dataclass
+from itertools import product
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -84,7 +85,18 @@ class Outline:
         tags = (self.thinking.opener, self.thinking.closer) if self.thinking else ()
         return tags + (self.calls.format.special_tokens if self.calls else ())
 
-    def call_starts(self, has_document: bool) -> tuple[tuple[str, str], ...]:
-        """Those that a model may choose. Beside a document, none that the document could begin with."""
-        starts = self.calls.format.starts if self.calls else ()
-        return tuple(start for start in starts if not (has_document and start[0].startswith("{")))
+    def call_markers(self, has_document: bool) -> dict[str, list[tuple[str, Tool]]]:
+        """What may begin a call. With each: the text from there to a tool's arguments, and the tool.
+
+        Plain JSON is a call only once it names a tool and its arguments' key, and never where a document could be.
+        """
+        if (calls := self.calls) is None:
+            return {}
+        markers: dict[str, list[tuple[str, Tool]]] = {}
+        for tool, (marker, lead) in product(calls.tools, calls.format.starts):
+            rest = lead + tool.name + calls.format.middle
+            if not marker.startswith("{"):
+                markers.setdefault(marker, []).append((rest, tool))
+            elif not has_document:
+                markers[(marker + rest).replace(" ", "")] = [(" ", tool)]
+        return markers

@@ -11,4 +11,4 @@ def line(custom_id, url="/v1/completions", **body):
 
 
 def rows(path):
-    return [json.loads(row) for row in path.read_bytes().splitlines()]
+    return [json.loads(row) for row in path.read_bytes().splitlines() if row]

@@ -37,7 +37,11 @@ async def test_results_are_typed_and_in_order_even_inside_an_event_loop(llm):
 def test_a_string_is_a_users_message_unless_it_is_raw(llm, small_tokenizer, small_reference):
     messages, options = [{"role": "user", "content": "Hi"}], {"max_tokens": 6, "temperature": 0, "ignore_eos": True}
     chat_ids = small_tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    results = llm.generate(["Hi", messages], **options) + llm.generate("Hi", raw=True, **options)
+    results = (
+        llm.generate(["Hi"], **options)
+        + llm.generate(messages, stop=("never",), **options)
+        + llm.generate("Hi", raw=True, **options)
+    )
     expected = [reference_greedy(small_reference, ids, 6) for ids in (chat_ids, chat_ids, small_tokenizer.encode("Hi"))]
     assert [list(each.token_ids) for each in results] == expected
 

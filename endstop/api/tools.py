@@ -14,6 +14,10 @@ from endstop.validation import quote
 
 MAX_TOOLS = 128
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+_SHAPING = (  # the keywords by which a schema may ask for some
+    *("properties", "additionalProperties", "patternProperties", "unevaluatedProperties", "propertyNames", "required"),
+    *("minProperties", "enum", "$ref", "$dynamicRef", "allOf", "anyOf", "oneOf", "not", "if"),
+)
 
 Name = Annotated[str, Field(pattern=f"^{TOOL_NAME}$", max_length=128)]
 
@@ -36,8 +40,12 @@ class Function(Body):
     def arguments_schema(self) -> dict[str, Any]:
         """A function that lists no parameters takes none, though JSON Schema would let it take any."""
         schema = dict(self.parameters or {})
-        if not schema.get("properties") and schema.keys() <= {"type", "properties", "title", "description", "required"}:
-            return schema | {"type": "object"} if schema.get("required") else _NO_ARGUMENTS
+        if (
+            not any(schema.get(keyword) for keyword in _SHAPING)
+            and "const" not in schema
+            and schema.get("additionalProperties") != {}
+        ):
+            return _NO_ARGUMENTS
         if "$ref" in schema and isinstance(schema.get("allOf", []), list):  # the older drafts ignore its siblings
             schema["allOf"] = [*schema.get("allOf", []), {"$ref": schema.pop("$ref")}]
         return schema | {"type": "object"}
@@ -71,8 +79,11 @@ class ToolChoice(Body):
 
     @model_validator(mode="after")
     def _check_type(self) -> Self:
-        if self.type in ("function", "allowed_tools") and getattr(self, self.type) is None:
-            raise ValueError(f'type is "{self.type}", so {self.type} is required')
+        for name in ("function", "allowed_tools"):
+            if (self.type == name) == (getattr(self, name) is None):
+                raise ValueError(
+                    f'type is "{self.type}", so {name} {"is required" if self.type == name else "has no place"}'
+                )
         return self
 
     @property

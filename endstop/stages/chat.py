@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from endstop.api.conversation import Conversation
 from endstop.api.requests import ChatRequest
+from endstop.errors import ConfigError
 from endstop.messages import Constraint
 from endstop.outline import CALL_FORMATS, Calls, Outline, Thinking, Tool
 from endstop.text import tool_prompts
@@ -17,16 +18,19 @@ class ChatFormat:
     ) -> None:
         self._encoder = encoder
         self._keeps_parts = keeps_parts
+        found = tool_prompts.own_call_format(lambda messages, tools: encoder.render(messages, True, False, {}, tools))
+        if found is None and tool_format not in ("auto", "hermes"):
+            raise ConfigError(f"tool_format is {tool_format}, but the chat template does not write tools and calls.")
         # None where the template knows no tools, or writes calls in a way that we do not read.
-        self._own_format = tool_prompts.own_call_format(encoder.source) if tool_format == "auto" else tool_format
+        self._own_format = found and tool_format if tool_format != "auto" else found if found in CALL_FORMATS else None
         self._thinking = tool_prompts.thinking_tags(encoder.source, reasoning is True) if reasoning else None
 
     def render(self, body: Conversation) -> str:
-        messages, tools = [message.for_template(self._keeps_parts) for message in body.messages], body.shown_tools
-        if self._own_format:
-            messages = tool_prompts.for_own_template(messages, self._own_format)
-        else:
-            messages, tools = tool_prompts.for_any_template(messages, tools), []
+        messages, tools = [message.for_template(self._keeps_parts) for message in body.messages], None
+        if self._own_format is None:
+            messages = tool_prompts.for_any_template(messages, body.shown_tools)
+        elif body.shown_tools or any(message.tool_calls or message.role == "tool" for message in body.messages):
+            messages, tools = tool_prompts.for_own_template(messages, self._own_format), body.shown_tools
         adds_turn = (
             not body.continue_final_message if body.add_generation_prompt is None else body.add_generation_prompt
         )

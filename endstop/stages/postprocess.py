@@ -3,6 +3,7 @@
 import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
+from dataclasses import replace
 
 from endstop import metrics
 from endstop.messages import CallDelta, ChoiceRequest, TextChunk, TextLogprob, TokenChunk, TokenLogprob
@@ -44,6 +45,7 @@ class ChoiceDecoder:
         self._parser = ReplyParser(outline, choice.generation.constraint is not None, hidden) if outline else None
         self._stops = StopMatcher(choice.text.stop, choice.text.include_stop)
         self._num_tokens = 0
+        self._is_content = False  # of the last token
         self._offset = len(choice.text.echo or "")
         for token_id in choice.generation.output_ids:
             self._add(token_id)
@@ -58,10 +60,11 @@ class ChoiceDecoder:
 
         count = num_reasoning_tokens = 0
         while count < len(chunk.token_ids) and not self._stops.has_stopped:
-            if chunk.logprobs:
-                logprobs.append(self._spell(chunk.logprobs[count], self._offset))
             num_reasoning_tokens += bool(self._parser and self._parser.is_thinking)
+            offset, self._is_content = self._offset, False
             pieces.append(self._add(chunk.token_ids[count]))
+            if chunk.logprobs:
+                logprobs.append(replace(self._spell(chunk.logprobs[count], offset), is_content=self._is_content))
             count += 1
 
         finish_reason = "stop" if self._stops.has_stopped else chunk.finish_reason
@@ -91,6 +94,7 @@ class ChoiceDecoder:
         piece = self._detokenizer.add(token_id)
         self._offset += len(piece)
         parts = self._parser.add(piece) if self._parser else Parts(content=piece)
+        self._is_content = self._parser is None or bool(parts.content) or self._parser.holds_content
         parts.content = self._stops.add(parts.content, may_stop=self._num_tokens > sampling.min_tokens)
         if parts.calls and not self._stops.has_stopped:  # the content is over, and comes before them
             parts.content += self._stops.flush()

@@ -42,6 +42,7 @@ class PromptEncoder:
         variables: dict[str, Any],
         tools: list[Any] | None = None,
     ) -> str:
+        """`tools` is None unless the conversation has to do with any."""
         if self._template is None:
             raise RequestError(
                 "This model has no chat template, so it cannot take messages. "
@@ -55,11 +56,13 @@ class PromptEncoder:
             messages = [
                 message | {"role": "system"} if message["role"] == "developer" else message for message in messages
             ]
+        is_second = tools is not None and self.source != self._template
         try:
             return str(
                 self._tokenizer.apply_chat_template(
                     messages,
-                    tools=tools or None,
+                    tools=tools if is_second else tools or None,
+                    chat_template=self.source if is_second else self._template,
                     tokenize=False,
                     add_generation_prompt=add_generation_prompt,
                     continue_final_message=continue_final_message,

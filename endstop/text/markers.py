@@ -1,7 +1,6 @@
 """Finds markers in text that arrives in pieces. The guide and the parser share it, and so they always agree."""
 
 import re
-from functools import cache
 from typing import NamedTuple, Self
 
 from endstop.text.stops import partial_match
@@ -23,13 +22,14 @@ class Watch(NamedTuple):
     def feed(self, piece: str) -> Hit | tuple[str, Self]:
         """The first marker, or else the text that can be no part of one, and the watch to go on with."""
         text = self.held + piece
-        for marker in self.at_start:
-            if match := _spaced(marker).match(text):
-                return Hit("", marker, text[match.end() :])
+        begun = squeezed(text) if self.at_start else ""
+        if marker := next((marker for marker in self.at_start if begun.startswith(marker)), None):
+            ends = [end for end, character in enumerate(text, 1) if character not in _SPACE]
+            return Hit("", marker, text[ends[len(marker) - 1] :])
         if found := [(start, marker) for marker in self.anywhere if (start := text.find(marker)) >= 0]:
             start, marker = min(found)
             return Hit(text[:start].rstrip(_SPACE), marker, text[start + len(marker) :])
-        if self.at_start and any(marker.startswith(squeezed(text)) for marker in self.at_start):
+        if any(marker.startswith(begun) for marker in self.at_start):
             return "", self._replace(held=text)
         cut = min((len(text[: partial_match(text, each)].rstrip(_SPACE)) for each in self.anywhere), default=len(text))
         return text[:cut], type(self)(self.anywhere, (), text[cut:])
@@ -37,8 +37,3 @@ class Watch(NamedTuple):
 
 def squeezed(text: str) -> str:
     return re.sub(f"[{_SPACE}]+", "", text)
-
-
-@cache
-def _spaced(marker: str) -> re.Pattern[str]:
-    return re.compile("".join(f"[{_SPACE}]*{re.escape(character)}" for character in marker))

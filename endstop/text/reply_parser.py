@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from endstop.messages import CallDelta
 from endstop.outline import Outline
-from endstop.text.markers import Hit, Watch
+from endstop.text.markers import Hit, Watch, squeezed
 
 TOOL_NAME = r"[A-Za-z0-9_.:/-]+"
 
@@ -29,7 +29,7 @@ class ReplyParser:
         self._hidden = () if has_document else hidden
         self._thinking, self._calls = outline.thinking, outline.calls
         self._has_document = has_document
-        self._markers = tuple(dict(outline.call_starts(has_document)))
+        self._markers = tuple(outline.call_markers(has_document))
         self._parts = Parts()
         self._state: Callable[[str], str]
         self._watch = Watch()
@@ -48,6 +48,10 @@ class ReplyParser:
     @property
     def is_thinking(self) -> bool:
         return self._state == self._thought
+
+    @property
+    def holds_content(self) -> bool:
+        return self._state == self._content and bool(self._watch.held)
 
     def add(self, piece: str) -> Parts:
         """`piece` is one token's text."""
@@ -99,8 +103,9 @@ class ReplyParser:
     def _content(self, text: str) -> str:
         before, hit = self._scan(text)
         self._parts.content += before
-        if hit and hit.marker in self._markers:
-            self._state = self._name
+        if hit and self._calls and hit.marker in self._markers:
+            self._state, middle = self._name, self._calls.format.middle
+            self._head = hit.marker.replace(squeezed(middle), middle.rstrip())  # it may have the name in it
         elif hit:
             self._begin_thinking()
         return hit.after if hit else ""

@@ -2,10 +2,14 @@
 
 import hashlib
 import json
+import re
+from collections.abc import Callable
 from itertools import groupby
 from typing import Any
 
+from endstop.errors import RequestError
 from endstop.outline import Thinking
+from endstop.text.markers import squeezed
 
 Message = dict[str, Any]
 
@@ -14,16 +18,32 @@ _INSTRUCTIONS = (
     'To call one, write:\n<tool_call>\n{{"name": "the function\'s name", "arguments": {{its arguments}}}}\n</tool_call>'
 )
 _THINKING = (Thinking("<think>", "</think>", "\n\n"), Thinking("[THINK]", "[/THINK]", ""))
+_WRITTEN_CALLS = {  # the probe, less white space
+    "mistral_args": r"\[TOOL_CALLS\]probe.*\[ARGS\]",
+    "mistral": r'\[TOOL_CALLS\]\[\{"name":"probe"',
+    "hermes": r'<tool_call>\{"name":"probe","arguments"',
+    "llama3": r'\{"name":"probe","parameters":\{"key"',
+}
 _MISTRAL_ID_LENGTH = 9
 
 
-def own_call_format(template: str) -> str | None:
-    """The format in which the template writes calls, if it is one of ours."""
-    if "[TOOL_CALLS]" in template:
-        return "mistral_args" if "[ARGS]" in template else "mistral"
-    if "<tool_call>" in template and "<function=" not in template and "<arg_key>" not in template:
-        return "hermes"
-    return "llama3" if "<|start_header_id|>" in template and "tool_calls" in template else None
+def own_call_format(render: Callable[[list[Message], list[Any]], str]) -> str | None:
+    """Shows the template a tool and a call. "other" is a format that we do not read, and None is no tools at all."""
+    call = {"id": "probe1234", "type": "function", "function": {"name": "probe", "arguments": {"key": "probed"}}}
+    messages: list[Message] = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": call["id"], "content": "Done"},
+    ]
+    parameters = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}}
+    tool = {"type": "function", "function": {"name": "probe", "description": "Described", "parameters": parameters}}
+    try:
+        text = squeezed(render(messages, [tool]))
+    except RequestError:
+        return None
+    if "Described" not in text or "probed" not in text:
+        return None
+    return next((name for name, pattern in _WRITTEN_CALLS.items() if re.search(pattern, text)), "other")
 
 
 def thinking_tags(template: str, is_certain: bool) -> Thinking | None:

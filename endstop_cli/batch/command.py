@@ -79,7 +79,7 @@ def _named_models(ledger: Ledger) -> list[str]:
             found.append(model)
         except ConfigError as fault:
             faults.append(fault)
-    if faults and not found and not ledger.num_done:
+    if faults and not found:
         raise faults[0]
     return found
 

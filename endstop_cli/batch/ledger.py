@@ -4,10 +4,12 @@ A row's id is `batch_req_v1_`, a digest of its line, and which of the equal line
 for its own, however the input was re-encoded, reordered or added to.
 """
 
+import codecs
 import contextlib
 import fcntl
 import hashlib
 import os
+import re
 import sqlite3
 import stat
 import time
@@ -22,6 +24,7 @@ from endstop_cli.batch.lines import BadLineError, parse_line, read_lines
 
 _ID_PREFIX = "batch_req_v1_"
 _ROW_START = b'{"id":"' + _ID_PREFIX.encode()
+_PEEK_BYTES = 64  # of a line, before the rest is read: an unrelated file may have no line ends
 _SYNC_PERIOD_S = 1.0
 
 
@@ -52,10 +55,8 @@ class Ledger:
             number = line.number
 
     def models(self, limit: int) -> list[str]:
-        """Those that the pending lines ask for most."""
-        query = (
-            "SELECT model FROM lines WHERE model NOT NULL AND NOT is_done GROUP BY model ORDER BY count(*) DESC LIMIT ?"
-        )
+        """Those that the lines ask for most."""
+        query = "SELECT model FROM lines WHERE model NOT NULL GROUP BY model ORDER BY count(*) DESC LIMIT ?"
         return [model for (model,) in self._database.execute(query, (limit,))]
 
     def record(self, line: Line, custom_id: Any, response: Any, error: Any) -> None:
@@ -85,25 +86,33 @@ class Ledger:
         """Changes the file only to drop a torn last row, and only once all the others are known to be ours."""
         self._output.seek(0)
         end = 0
-        for number, start in enumerate(iter(lambda: self._output.readline(len(_ROW_START)), b""), 1):
-            row = start + self._output.readline() if start == _ROW_START else start
-            is_last = not row.endswith(b"\n") and not self._output.read(1)
-            if is_last and _ROW_START.startswith(start.rstrip(b"\0") if end else start):
-                break
-            if not self._mark_done(row):
+        for number, start in enumerate(iter(lambda: self._output.readline(_PEEK_BYTES), b""), 1):
+            is_object = start.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{")
+            row = start + self._output.readline() if is_object and not start.endswith(b"\n") else start
+            if self._mark_done(row.removeprefix(codecs.BOM_UTF8)) or (end and not row.strip()):
+                end += len(row)
+            elif row.endswith(b"\n") or not self._is_torn(row.rstrip(b"\0") if end else row):
                 raise ConfigError(
                     f"{path} is not this input's output: its line {number} answers none of the input's lines. It is "
                     "unchanged. Choose another file, or if you have edited a request since, delete that line."
                 )
-            end += len(row)
         self._output.truncate(end)
+        if end and os.pread(self._output.fileno(), 1, end - 1) != b"\n":
+            self._output.write(b"\n")
+
+    def _is_torn(self, text: bytes) -> bool:
+        """Whether it is the beginning of a row for a line that has none. After a power cut, that may be only zeros."""
+        if not (named := re.match(re.escape(_ROW_START) + rb"([0-9a-f_]+)", text)):
+            return _ROW_START.startswith(text)
+        query = "SELECT 1 FROM lines WHERE id GLOB ? AND NOT is_done"
+        return bool(self._database.execute(query, (f"{_ID_PREFIX}{named[1].decode()}*",)).fetchone())
 
     def _mark_done(self, text: bytes) -> bool:
         try:
             row = from_json(text)
             query = "UPDATE lines SET is_done = 1, has_claim = ? WHERE id = ? AND NOT is_done"
             is_ours = bool(self._database.execute(query, (row["custom_id"] is not None, str(row["id"]))).rowcount)
-            self.num_done, self.num_failed = self.num_done + 1, self.num_failed + (row["error"] is not None)
+            self.num_done, self.num_failed = self.num_done + is_ours, self.num_failed + (row["error"] is not None)
         except (KeyError, TypeError, ValueError):
             return False
         return is_ours

@@ -70,8 +70,7 @@ class Runner:
             body = _decoded(answer.body)
             response = {"status_code": answer.status, "request_id": answer.headers.get("x-request-id"), "body": body}
             if answer.status != 200:
-                detail = body.get("error") if isinstance(body, dict) else None
-                detail = detail if isinstance(detail, dict) else {}
+                detail = _error_of(answer)
                 message = str(detail.get("message") or f"the server answered {answer.status}").removesuffix(".")
                 raise BadLineError(detail.get("code") or detail.get("type") or "request_failed", message)
         except BadLineError as fault:
@@ -85,20 +84,24 @@ class Runner:
         while True:
             try:
                 answer, sent_at = await self._in_turn(call)
-                if answer.status >= 500 and not _is_ours(answer):
-                    raise ConnectionError(f"a proxy answered {answer.status}")
+                if _is_outage(answer):
+                    raise ConnectionError(
+                        f"it answers {answer.status}, {quote(_error_of(answer).get('message', 'with no reason'))}"
+                    )
             except ConnectionError as error:
                 if (delay := next(delays, None)) is None:
-                    raise ConfigError(f"The server cannot be reached: {error}. Run this again to go on.") from None
+                    raise ConfigError(f"The server is not serving: {error}. Run this again to go on.") from None
                 await asyncio.sleep(delay)
                 continue
             if answer.status in (401, 403):
                 raise ConfigError("The server wants an API key. Set ENDSTOP_API_KEY to one of its keys.")
             if answer.status == 429:
                 await self._back_off(answer, sent_at)
-            elif answer.status < 500 or (num_failures := num_failures + 1) == _NUM_TRIES or _has_lost_replicas(answer):
+            elif answer.status < 500 or (num_failures := num_failures + 1) == _NUM_TRIES or answer.status == 503:
                 self._window = min(self._most, self._window + 1)
                 return answer
+            else:
+                await asyncio.sleep(RETRY_DELAYS_S[num_failures - 1])
 
     async def _in_turn(self, call: Call) -> tuple[Answer, float]:
         async with self._turn:
@@ -139,10 +142,13 @@ def _decoded(body: bytes) -> Any:
         return body.decode(errors="replace")
 
 
-def _is_ours(answer: Answer) -> bool:
-    return isinstance(_decoded(answer.body), dict)
+def _error_of(answer: Answer) -> dict[str, Any]:
+    detail = body.get("error") if isinstance(body := _decoded(answer.body), dict) else None
+    return detail if isinstance(detail, dict) else {}
 
 
-def _has_lost_replicas(answer: Answer) -> bool:
-    """The server has given such a request all the tries that it can afford."""
-    return b'"replica_lost"' in answer.body
+def _is_outage(answer: Answer) -> bool:
+    """Not the line's fault. One that has lost its replicas has had all the tries that the server can afford."""
+    if answer.status in (502, 503):
+        return _error_of(answer).get("code") != "replica_lost"
+    return answer.status >= 500 and not _error_of(answer)

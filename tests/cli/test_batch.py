@@ -68,6 +68,12 @@ async def test_a_run_goes_on_from_a_cut_at_any_byte(run, tmp_path):
         assert await run(LINES) == expected
 
 
+async def test_a_row_may_be_deleted_with_any_tool_to_try_its_line_again(run, tmp_path):
+    *kept, _ = expected = await run(LINES)
+    (tmp_path / "out").write_text("\r\n\r\n".join(json.dumps(row, sort_keys=True) for row in kept))
+    assert await run(LINES) == expected
+
+
 async def test_a_row_of_format_1_is_still_known(run, tmp_path):
     row = '{"id":"batch_req_v1_38e7bf9ee0470d457bb3f1dd9ff57f0e_1","custom_id":"b",'
     row += '"response":{"status_code":200},"error":null}\n'
@@ -75,11 +81,11 @@ async def test_a_row_of_format_1_is_still_known(run, tmp_path):
     assert await run([LINES[1]], send=None) == [json.loads(row)]
 
 
-@pytest.mark.parametrize("content", [b"notes", b"notes\n", b"\n", b"\0\0", b'{"id":"batch_req_1"}\n', "another batch"])
+@pytest.mark.parametrize("content", [b"notes", b"notes\n", b"\n", b"\0\0", b'{"id":"batch_req_1"}\n', None, -1, -9])
 async def test_an_unrelated_file_is_left_as_it_is(run, tmp_path, content):
-    if content == "another batch":
+    if not isinstance(cut := content, bytes):  # the output of another batch, whole or not
         await run([line("a", prompt="another")])
-        content = (tmp_path / "out").read_bytes() + b'{"id":"batch'
+        content = (tmp_path / "out").read_bytes()[:cut]
     (tmp_path / "out").write_bytes(content)
     with pytest.raises(ConfigError, match="is not this input's output"):
         await run(LINES)
@@ -111,7 +117,10 @@ async def test_it_backs_off_on_429_and_loses_nothing(run):
     assert 0 < len(refusals) < 400
 
 
-@pytest.mark.parametrize("answer", [None, Answer(401, {}, b"{}"), Answer(502, {}, b"<html>")])
+@pytest.mark.parametrize(
+    "answer",
+    [None, Answer(401, {}, b"{}"), Answer(500, {}, b"<html>"), Answer(503, {}, b'{"error": {"code": "unavailable"}}')],
+)
 async def test_a_server_that_is_away_costs_no_line(run, monkeypatch, answer):
     async def away(call):
         if answer is None:

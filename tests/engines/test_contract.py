@@ -170,9 +170,9 @@ async def test_a_shared_prefix_is_computed_once(engine):
 
 
 async def test_a_prefix_is_shared_only_under_one_salt(engine):
-    prompt = [random.randrange(3, 300) for _ in range(2 * PAGE_SIZE + 1)]
+    prompt = [random.randrange(3, 300) for _ in range(PAGE_SIZE + 1)]
     results = [await complete(engine, replace(request(prompt, 1), cache_salt=salt)) for salt in ("a", "b", None, "a")]
-    assert [result.num_cached_tokens for result in results] == [0, 0, 0, 2 * PAGE_SIZE]
+    assert [result.num_cached_tokens for result in results] == [0, 0, 0, PAGE_SIZE]
 
 
 async def test_a_resumed_request_goes_on_as_it_would_have(engine):

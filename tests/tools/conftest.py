@@ -19,15 +19,16 @@ _TURNS = (
     "{%% if tools %%}tools: {{ tools | tojson }}{%% endif %%}{%% for m in messages %%}{{ m.role }}: {{ m.content }}"
     "{%% for c in m.tool_calls %%}%s{%% endfor %%}{%% endfor %%}%s"
 )
-_CALL = "{{ c.id }}{{ c.function | tojson }}"
+_HERMES = "<tool_call>{{ c.function | tojson }}"
 TEMPLATES = {
-    "hermes": _TURNS % ("<tool_call>" + _CALL, "assistant:"),
-    "llama3": _TURNS % (_CALL, "<|start_header_id|>"),
-    "mistral": _TURNS % ("[TOOL_CALLS]" + _CALL, "assistant:"),
-    "mistral_args": _TURNS % ("[TOOL_CALLS][ARGS]" + _CALL, "assistant:"),
+    "hermes": _TURNS % (_HERMES, "assistant:"),
+    "llama3": _TURNS % ('{"name": "{{ c.function.name }}", "parameters": {{ c.function.arguments | tojson }}}', ":"),
+    "mistral": _TURNS % ("[TOOL_CALLS][{{ c.function | tojson }}]{{ c.id }}", "assistant:"),
+    "mistral_args": _TURNS
+    % ("[TOOL_CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}", "assistant:"),
     "plain": None,
-    "thinker": _TURNS % ("<tool_call>" + _CALL, "{% if enable_thinking is false %}<think></think>{% endif %}"),
-    "eager_thinker": _TURNS % ("<tool_call>" + _CALL, "<think>\n"),
+    "thinker": _TURNS % (_HERMES, "{% if enable_thinking is false %}<think></think>{% endif %}"),
+    "eager_thinker": _TURNS % (_HERMES, "<think>\n"),
 }
 
 

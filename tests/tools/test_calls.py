@@ -45,7 +45,9 @@ async def test_calls_as_the_model_would_write_them_pass_unchanged(stage, templat
         ("llama3", "<|python_tag|>" + WRITTEN["llama3"], None, 2),
         ("llama3", '{"type": "function", ' + WRITTEN["llama3"][1:], None, 2),
         ("llama3", 'Like {"name": "x"}', 'Like {"name": "x"}', 0),
-        ("llama3", '{"nameless": 1}', '{"nameless": 1}', 0),
+        ("llama3", '{"name": "Ada", "age": 36}', '{"name": "Ada", "age": 36}', 0),
+        ("llama3", '{"name": "weather"}', '{"name": "weather"}', 0),
+        ("thinker", "<think>Hm</think>\nHello", "Hello", 0),
     ],
 )
 async def test_content_is_told_from_calls(stage, template, script, content, count):
@@ -79,6 +81,19 @@ async def test_every_call_is_valid_at_every_budget(stage, template, tool_choice)
         assert MARKERS.get(template, "<tool_call>") not in (choice["message"]["content"] or "")
         num_calls += len(choice["calls"])
     assert num_calls or template == "eager_thinker"
+
+
+@pytest.mark.parametrize(("template", "script"), [("llama3", '{"type": "cat"}'), ("hermes", "Use <toolbar> tags")])
+async def test_content_that_only_resembles_a_call_is_left_alone_where_no_call_fits(stage, template, script):
+    assert (await stage.chat(template, script, tools=TOOLS, max_tokens=10))["message"]["content"] == script
+
+
+async def test_a_function_with_no_properties_takes_none(stage):
+    parameters = {"$schema": "http://json-schema.org/draft-07/schema#", "type": "object", "properties": {}}
+    choice = await stage.chat(
+        "hermes", tools=[{"function": {"name": "a", "parameters": parameters}}], tool_choice=named("a")
+    )
+    assert choice["calls"] == [{"name": "a", "arguments": "{}"}]
 
 
 async def test_a_call_that_is_cut_short_says_where(stage):
@@ -118,8 +133,8 @@ async def test_a_reply_resumes_the_same_from_any_token(stage, template):
 @pytest.mark.parametrize(
     ("template", "expected"),
     [
-        ("hermes", '<tool_call>call_1{"name": "weather", "arguments": {"city": "Rome"}}tool: Sunny'),
-        ("mistral", '[TOOL_CALLS]74196fe72{"name": "weather"'),
+        ("hermes", '<tool_call>{"name": "weather", "arguments": {"city": "Rome"}}tool: Sunny'),
+        ("mistral", '"Rome"}}]74196fe72tool'),
         ("plain", '"Rome"}}\n</tool_call><|im_end|>\n<|im_start|>user\n<tool_response>\nSunny\n</tool_response>'),
     ],
 )

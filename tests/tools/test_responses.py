@@ -64,6 +64,14 @@ async def test_a_reply_that_runs_out_is_incomplete(stage):
     assert [each.token for each in response.output[0].content[0].logprobs] == ["One", " two"]
 
 
+@pytest.mark.parametrize("stream", [False, True])
+async def test_logprobs_are_those_of_the_text(stage, stream):
+    graph = stage.on("thinker", "<think>Hm</think>\n\nHello\n\nfriend")
+    reply = await sdk(graph).responses.create(input="Hi", tools=FLAT, top_logprobs=1, stream=stream)
+    (part,) = ([event async for event in reply][-1].response if stream else reply).output[1].content
+    assert "".join(each.token for each in part.logprobs) == part.text == "Hello\n\nfriend"
+
+
 async def test_a_failure_in_the_stream_reaches_the_client(stage):
     graph = stage.on("plain", "One two three four")
     real = graph.stream

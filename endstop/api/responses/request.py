@@ -66,11 +66,13 @@ class FlatName(FlatTool):
 
 class FlatChoice(Body):
     type: Literal["none", "auto", "required", "function", "allowed_tools"]
-    name: str = ""
+    name: str | None = None
     mode: Literal["auto", "required"] = "auto"
     tools: Items[FlatName] = []
 
     def for_chat(self) -> Any:
+        if self.type == "function" and self.name is None:
+            raise RequestError("tool_choice.name is required.", "tool_choice.name")
         if self.type == "allowed_tools":
             allowed = [{"function": {"name": each.name}} for each in self.tools]
             return {"type": self.type, "allowed_tools": {"mode": self.mode, "tools": allowed}}
@@ -157,5 +159,6 @@ def in_our_terms(indices: list[int]) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        error.message, error.param = renamed(error.message), error.param and renamed(error.param)
+        if error.param not in ("tools", "tool_choice"):  # these quote names of the client's own
+            error.message, error.param = renamed(error.message), error.param and renamed(error.param)
         raise

@@ -14,7 +14,7 @@ from endstop.api.replies import Omitted
 from endstop.api.requests import ChatRequest
 from endstop.api.responses.request import ResponsesRequest
 from endstop.api.writers import ReplyWriter, chat_logprobs, new_call_id
-from endstop.messages import ChoiceRequest, TextChunk
+from endstop.messages import ChoiceRequest, TextChunk, TextLogprob
 
 Item = dict[str, Any]
 Event = tuple[str, dict[str, Any]]  # its type, less "response.", and its fields
@@ -50,6 +50,7 @@ class ResponsesWriter(ReplyWriter):
         super().__init__(body, reply_id, choices)
         self._settings = _settings(source, choices[0])
         self._items: list[Item] = []
+        self._logprobs: list[TextLogprob] = []  # of text that is still held back
         self._numbers = itertools.count()
         self._ending: dict[str, Any] = {}
 
@@ -77,8 +78,10 @@ class ResponsesWriter(ReplyWriter):
         """Each event must be encoded before the next is made, since they share the growing items."""
         if chunk.reasoning:
             yield from self._write("reasoning", chunk.reasoning, [])
+        self._logprobs += (entry for entry in chunk.logprobs if entry.is_content)
         if chunk.text or (chunk.finish_reason and not (chunk.calls or self._items)):
-            yield from self._write("message", chunk.text, chat_logprobs(chunk.logprobs).content)
+            logprobs, self._logprobs = chat_logprobs(tuple(self._logprobs)).content, []
+            yield from self._write("message", chunk.text, logprobs)
         for call in chunk.calls:
             if call.name is not None:
                 yield from self._open("function_call", call_id=new_call_id(), name=call.name, arguments="")

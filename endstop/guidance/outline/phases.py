@@ -15,8 +15,8 @@ from endstop.guidance.lexicon import Lexicon
 from endstop.guidance.outline.literals import Literals
 from endstop.text.markers import Hit, Watch, squeezed
 
-_TELLING_LENGTH = 5  # of a marker's beginning, from which the model is taken to be starting a call
-_MARKER_TOKENS = 4  # that the rest of a marker may take
+_TELLING_SHARE = 0.75  # of a marker, from which the model is taken to be starting a call
+_MARKER_TOKENS = 1  # for the rest of a marker, at the least
 _LONGEST_PAUSE = 64  # characters between two calls
 
 
@@ -133,11 +133,16 @@ class Prose(Phase):
         return self._watching(result[1], left)
 
     def _watching(self, watch: Watch, left: float) -> Phase | None:
-        if not self.deadline and len(begun := squeezed(watch.held)) >= _TELLING_LENGTH:
-            # Half a marker must not be left in the content, so one that leads nowhere is refused early.
-            options = (it for marker, each in self.options.items() if marker.startswith(begun) for it in each)
-            if not any(self.literals.cost(it.text) + it.then.needs + _MARKER_TOKENS <= left for it in options):
-                return None
+        # Most of a marker must not be left in the content, so one that leads nowhere is refused early.
+        begun = "" if self.deadline else squeezed(watch.held)
+        markers = (
+            [it for it in self.options if len(begun) >= _TELLING_SHARE * len(it) and it.startswith(begun)]
+            if begun
+            else []
+        )
+        options = (option for marker in markers for option in self.options[marker])
+        if markers and not any(self.literals.cost(it.text) + it.then.needs + _MARKER_TOKENS <= left for it in options):
+            return None
         return self if watch == self.watch else replace(self, watch=watch)
 
 

@@ -40,29 +40,27 @@ class Script:
             return self._choice(after(calls.opened.encode(), self._calls("".join(calls.format.starts[0]), 0)))
         if constraint:
             return Next(self._documents.required_tokens(constraint), partial(self._content, constraint))
-        options: dict[str, list[Option]] = {}
-        for marker, lead in self._outline.call_starts(has_document=False):
-            options.setdefault(marker, []).extend(self._calls(lead, 0))
+        markers = self._outline.call_markers(has_document=False)
+        options = {marker: [self._call(text, tool, 0) for text, tool in rests] for marker, rests in markers.items()}
         watch = Watch(at_start=tuple(options)) if calls and calls.format.is_only_at_start else Watch(tuple(options))
         return Next(0, lambda left: Prose(self._literals, watch, options))
 
     def _content(self, constraint: Constraint, left: float) -> Phase:
         document = Document(self._documents.new(constraint, left), self._literals)
-        starts = self._outline.call_starts(has_document=True)
-        call = fixed(self._literals, (each for start in starts for each in self._calls("".join(start), 0)), left)
+        markers = self._outline.call_markers(has_document=True)
+        options = (self._call(marker + text, tool, 0) for marker, rests in markers.items() for text, tool in rests)
+        call = fixed(self._literals, options, left)
         return Either(document, call, None) if call else document
 
     def _calls(self, lead: str, index: int) -> list[Option]:
         """From the end of a marker on, for each tool."""
         calls = self._outline.calls
         assert calls
-        return [
-            Option(
-                (lead + tool.name + calls.format.middle).encode(),
-                Next(self._documents.required_tokens(tool.arguments), partial(self._arguments, tool, index)),
-            )
-            for tool in calls.tools
-        ]
+        return [self._call(lead + tool.name + calls.format.middle, tool, index) for tool in calls.tools]
+
+    def _call(self, text: str, tool: Tool, index: int) -> Option:
+        needs = self._documents.required_tokens(tool.arguments)
+        return Option(text.encode(), Next(needs, partial(self._arguments, tool, index)))
 
     def _arguments(self, tool: Tool, index: int, left: float) -> Phase:
         guide = self._documents.new(tool.arguments, left)
@@ -81,7 +79,8 @@ class Script:
     def _thought(self, thinking: Thinking, answer: Next) -> Next:
         watch, closing = Watch((thinking.closer,)), Option((thinking.closer + thinking.gap).encode(), answer)
         options = {thinking.closer: [Option(thinking.gap.encode(), answer)]}
-        if self._is_free:
+        if self._is_free:  # so is the gap
+            options[thinking.closer].append(Option(b"", answer))
             return Next(0, lambda left: Prose(self._literals, watch, options))
         closed = self._choice([closing])
 
