@@ -15,7 +15,7 @@ from ray.serve.context import _get_serve_request_context
 from ray.serve.exceptions import DeploymentUnavailableError, RequestCancelledError
 
 from endstop.errors import ConfigError, ReplicaLostError, RequestError, internal_error
-from endstop.logs import current_request, log_failure
+from endstop.logs import current_request, log_failure, safe_id
 
 T = TypeVar("T")
 Handle = Any  # a DeploymentHandle, or one of its methods
@@ -84,7 +84,7 @@ async def ask_every_replica(handle: Handle, method_name: str, timeout_s: float) 
 
 def _adopt_request_id() -> None:
     """Ray carries it from one deployment to the next."""
-    current_request.set(_get_serve_request_context().request_id or "-")
+    current_request.set(safe_id(_get_serve_request_context().request_id) or "-")
 
 
 def _as_failure(error: Exception) -> Failure:
@@ -112,4 +112,5 @@ def _translated_failures() -> Iterator[None]:
             raise asyncio.CancelledError from None
         raise ReplicaLostError("The router hung up on a dead replica.") from error
     except DeploymentUnavailableError as error:
-        raise RequestError(f"{error} The server's log has the cause.", code="unavailable", status=503) from error
+        message = "A deployment that this request needs has failed to start. The server's log has the cause."
+        raise RequestError(message, code="unavailable", status=503) from error

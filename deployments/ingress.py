@@ -5,7 +5,7 @@ import contextvars
 import logging
 import os
 import time
-from collections.abc import AsyncGenerator, Callable, Coroutine
+from collections.abc import AsyncGenerator, Callable, Collection, Coroutine
 from typing import Any, TypeVar, cast
 
 import httpx
@@ -105,7 +105,7 @@ class RayGraph:
     async def metrics(self) -> bytes:
         return await asyncio.to_thread(metrics.exposition, await self._ask_everyone("metrics"))
 
-    async def await_replacements(self, count: int, since: float) -> None:
+    async def await_replacements(self, count: int, since: float, path: Collection[str]) -> None:
         async def survey() -> list[dict[str, Any]]:
             await asyncio.sleep(_REPLACEMENT_POLL_S)
             return await self._ask_everyone("stats")
@@ -113,7 +113,8 @@ class RayGraph:
         deadline = time.monotonic() + _REPLACEMENT_TIMEOUT_S
         while time.monotonic() < deadline:
             reports = await self._shared("replacements", survey)
-            if sum(report["uptime_s"] <= time.monotonic() - since for report in reports) >= count:
+            ages = (each["uptime_s"] for each in reports if each.get("model", each["role"]) in path)
+            if sum(age <= time.monotonic() - since for age in ages) >= count:
                 return
 
     async def _ask_everyone(self, method_name: str) -> list[Any]:

@@ -1,8 +1,10 @@
 """A model's deployment: one engine in each replica."""
 
 import asyncio
+import contextlib
 import logging
 import os
+import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
@@ -14,14 +16,15 @@ from deployments.calls import Failure, Handle, answer, answers
 from deployments.registry import connect
 from deployments.replica import Replica
 from endstop.config import ModelConfig
-from endstop.errors import ConfigError, ReplicaLostError, RequestError
+from endstop.errors import ReplicaLostError, RequestError
 from endstop.messages import GenerationRequest, PoolingRequest, TokenChunk, Vectors
 from endstop.stages.model import Allotment, start_engine, usable_cores
 from endstop.stages.served_model import ServedModel
 
 logger = logging.getLogger("endstop")
 
-_EXIT_DELAY_S = 1.0
+_WATCH_PERIOD_S = 1.0
+_RETRY_LOADING_S = 120.0
 
 
 class Model(Replica):
@@ -36,12 +39,14 @@ class Model(Replica):
         try:
             engine = await start_engine(config, connect(registry), _allotment(gpus, num_neighbours))
             self._model = ServedModel(engine, config.step_timeout_s)
-        except ConfigError as error:
+            self._watchdog = asyncio.create_task(self._exit_if_hung(self._model))
+        except Exception as error:
             if config.autoscaling.min_replicas > 0:
                 raise
             # A request woke this replica. If it died, Ray would leave that request waiting for another, for ever.
             message = f"The model {config.name} cannot be loaded: {error}"
             logger.error(message)
+            self._failed_at = time.monotonic()
             self._model = RequestError(message, code="unavailable", status=503)
 
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[TokenChunk | Failure, None]:
@@ -71,15 +76,21 @@ class Model(Replica):
         return {"max_running": self._model.engine.max_running, "prefixes": self._model.prefixes.keys()}
 
     async def check_health(self) -> None:
-        if isinstance(self._model, RequestError):
-            return
-        try:
+        if isinstance(self._model, ServedModel):
             self._model.check_health()
-        except ReplicaLostError as failure:
-            if self._model.is_hung:  # only the end of the process frees its requests, so Ray must not wait for them
-                logger.error("%s This replica will exit.", failure)
-                asyncio.get_running_loop().call_later(_EXIT_DELAY_S, os._exit, 1)
-            raise
+        elif time.monotonic() - self._failed_at > _RETRY_LOADING_S:  # the cause may have passed
+            raise self._model
+
+    async def _exit_if_hung(self, model: ServedModel) -> None:
+        """Only the end of the process frees a hung engine's requests. Ray would wait for them, and while a replica
+        drains it does not even check its health."""
+        while not model.is_hung:
+            await asyncio.sleep(_WATCH_PERIOD_S)
+            with contextlib.suppress(ReplicaLostError):
+                model.check_health()
+        logger.error("The engine has not ended a step in %g s. This replica will exit.", model.step_timeout_s)
+        await asyncio.sleep(_WATCH_PERIOD_S)
+        os._exit(1)
 
     async def __del__(self) -> None:
         """Serve awaits this once the replica has drained."""

@@ -1,11 +1,16 @@
 """Log lines that name their request, and never quote it."""
 
 import logging
+import re
 import traceback
 from contextvars import ContextVar
 from typing import TextIO
 
 current_request: ContextVar[str] = ContextVar("current_request", default="-")
+
+
+def safe_id(given: str) -> str:
+    return re.sub(r"[^A-Za-z0-9._:-]", "_", given[:128])
 
 
 def log_to(stream: TextIO | None) -> None:

@@ -8,8 +8,10 @@ import time
 from pathlib import Path
 
 import click
+import httpx
 import psutil
 import yaml
+from prometheus_client.parser import text_string_to_metric_families
 from pydantic import ValidationError
 
 from endstop.api.access import keys_from_environment
@@ -17,9 +19,11 @@ from endstop.config import ServerConfig
 from endstop.errors import ConfigError
 from endstop.validation import describe
 from endstop_cli.local_ray import fetch_models, local_ray, quiet_home, start_failure
+from endstop_cli.remote import key_headers
 from endstop_cli.serve_config import ServeConfig
 
 _POLL_S = 0.25
+_DRAIN_S = 20
 
 
 def launch(config: ServeConfig) -> None:
@@ -79,8 +83,26 @@ def _run(path: Path, config: ServeConfig, server: ServerConfig) -> None:
                 time.sleep(1)
         except (KeyboardInterrupt, click.Abort):
             click.echo("Shutting down.")
+            _let_requests_finish(*config.address)
             return
         raise click.ClickException("Ray has died, so the server has stopped. The system may have run out of memory.")
+
+
+def _let_requests_finish(host: str, port: int) -> None:
+    """Ray Serve stops its proxy first, which cuts every connection. A second Ctrl-C does not wait."""
+    address = httpx.URL(scheme="http", host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port=int(port))
+    deadline = time.monotonic() + _DRAIN_S
+    with (
+        contextlib.suppress(httpx.HTTPError, ValueError),
+        httpx.Client(headers=key_headers(), trust_env=False) as client,
+    ):
+        while time.monotonic() < deadline:
+            families = text_string_to_metric_families(client.get(address.join("/metrics")).raise_for_status().text)
+            if not any(
+                sample.value for each in families if each.name == "endstop_open_requests" for sample in each.samples
+            ):
+                return
+            time.sleep(_POLL_S)
 
 
 def _wait_until_running(name: str) -> None:

@@ -43,6 +43,8 @@ class Router(RequestRouter):
         """Ray takes the shortest queue of the first rank that answers. With no ranks, it asks again shortly."""
         await asyncio.sleep(0)  # so that the request chosen for just before this one is counted
         replicas = list(self.curr_replicas.values())
+        # A model's replica that could not load reports nothing. It is asked only if there is no other, for the cause.
+        replicas = [each for each in replicas if each.routing_stats] or replicas
         if pending_request is None:
             return [replicas]
         pending_request.routing_context.should_backoff = True

@@ -58,6 +58,8 @@ def _model_deployment(model: ModelConfig, config: ServerConfig, placement: Place
     targets = {"target_load": model.autoscaling.target_load, "max_num_seqs": model.engine_args.max_num_seqs}
     policy = {"policy_function": LoadPolicy, "policy_kwargs": targets}
     scaling = scaling_options(model.autoscaling, placement.max_replicas, policy=policy)
+    if placement.min_replicas == 0:  # its first start is not the deployment's, and Ray would give up on it for good
+        scaling["max_constructor_retry_count"] = 20
     actor: dict[str, Any] = {"num_gpus": placement.gpus}
     if placement.accelerator_type:
         actor["accelerator_type"] = placement.accelerator_type
@@ -78,6 +80,7 @@ def _deployment(cls: Any, name: str, config: ServerConfig, actor: dict[str, Any]
             )
         ),
     }
+    options.setdefault("max_constructor_retry_count", 1)
     if cls is not Ingress:  # HAProxy or Ray's proxy chooses among those
         options["request_router_config"] = {
             "request_router_class": Router,
@@ -93,7 +96,6 @@ def _deployment(cls: Any, name: str, config: ServerConfig, actor: dict[str, Any]
         health_check_timeout_s=10,
         graceful_shutdown_timeout_s=config.request_timeout_s,  # so scaling down cuts no stream
         graceful_shutdown_wait_loop_s=0.2,
-        max_constructor_retry_count=1,
         logging_config={"enable_access_log": False},
         **options,
     )

@@ -35,7 +35,6 @@ class Answers:
         self._graph = graph
         self._driver = Driver(graph, config.max_resumes)
         self._max_body_bytes = max_body_bytes
-        self._reader_timeout_s = config.reader_timeout_s
         self._bytes = Capacity(_LARGEST_BODIES_AT_ONCE * max_body_bytes, "too many large requests are open")
         # A choice is queued until its first token. So the bound holds whatever the replicas can take, or if none is up.
         self._queues = Capacity(config.max_queued_requests, "the queue for this model is full")
@@ -58,17 +57,23 @@ class Answers:
         visit = Visit.of(request.scope)
         places, reply_id = visit.hold(self._queues.take(body.num_choices, body.model)), id_prefix + visit.id
         choices = await self.preprocess(request, partial(self._graph.prepare, body, reply_id))
+        if body.model is None:  # only now is its queue known
+            places.release()
+            places = visit.hold(self._queues.take(len(choices), choices[0].model))
         writer = new_writer(body, reply_id, choices)
         chunks = _measured(self._driver.generate(choices), choices[0].model, len(choices), visit.started, places)
         if body.stream:
-            return EventStream(_events(writer, chunks), writer.failure, self._reader_timeout_s)
+            return EventStream(_events(writer, chunks), writer.failure)
         return json_response(await visit.run(_whole(writer, chunks)))
 
     async def pool(self, request: Request, shape: type[PoolingBody], write: Any) -> Response:
         visit, body = Visit.of(request.scope), await self.read(request, partial(parse_body, shape))
-        visit.hold(self._queues.take(1, body.model))
+        places = visit.hold(self._queues.take(1, body.model))
         job = await self.preprocess(request, partial(self._graph.prepare_pooling, body, f"{shape.task}-{visit.id}"))
-        vectors = await visit.run(self._driver.call("pool", partial(self._graph.pool, job)))
+        if body.model is None:
+            places.release()
+            visit.hold(self._queues.take(1, job.model))
+        vectors = await visit.run(self._driver.call("pool", partial(self._graph.pool, job), job.model))
         if vectors.size <= _INLINE_NUMBERS:
             return json_response(write(body, job, vectors))
         return await asyncio.to_thread(lambda: json_response(write(body, job, vectors)))

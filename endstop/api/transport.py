@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable
 
@@ -11,10 +10,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from endstop import metrics
 from endstop.api.visit import Visit
-
-logger = logging.getLogger(__name__)
 
 KEEP_ALIVE_S = 15.0  # a stream that waits for a new replica must not look dead to the proxies on its way
 
@@ -33,14 +29,11 @@ class EventStream(Response):
     A later failure is told in the stream, in the words of `failure_events`.
     """
 
-    def __init__(
-        self, events: AsyncGenerator[str, None], failure_events: Callable[[Exception], str], reader_timeout_s: float
-    ) -> None:
+    def __init__(self, events: AsyncGenerator[str, None], failure_events: Callable[[Exception], str]) -> None:
         super().__init__()
         self.raw_headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
         self._events = events
         self._failure_events = failure_events
-        self._reader_timeout_s = reader_timeout_s
         self._last_sent: float | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -78,13 +71,7 @@ class EventStream(Response):
 
     async def _send(self, send: Send, message: Message) -> None:
         self._last_sent = time.monotonic()
-        try:
-            async with asyncio.timeout(self._reader_timeout_s):
-                await send(message)
-        except TimeoutError:
-            logger.warning("The client read nothing for %g s, and was dropped.", self._reader_timeout_s)
-            metrics.REFUSALS.labels("slow_reader").inc()
-            raise ClientDisconnect from None
+        await send(message)
 
 
 def _part(text: str) -> Message:

@@ -1,8 +1,8 @@
 """What happens around every request: its id, its key, its deadline, its places in the queues, and its account."""
 
 import asyncio
+import contextlib
 import logging
-import re
 import time
 import uuid
 from collections.abc import Coroutine, Sequence
@@ -17,7 +17,7 @@ from endstop.api.capacity import Capacity, Places
 from endstop.api.errors import error_response
 from endstop.config import IngressConfig
 from endstop.errors import RequestError
-from endstop.logs import current_request
+from endstop.logs import current_request, safe_id
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 _CLIENT_CLOSED = 499
 _ID_HEADER = b"x-request-id"
-_SAFE_ID = re.compile(rb"[A-Za-z0-9._:-]{1,128}")
+_PIECE_BYTES = 256 << 10
 _WATCHING_ROUTES = ("/health", "/stats", "/metrics")  # they must answer under overload
 
 
@@ -88,7 +88,7 @@ class Visits:
             return await self._app(scope, receive, send)
         headers = dict(scope["headers"])
         given_id = headers.get(_ID_HEADER, b"")
-        request_id = given_id.decode() if _SAFE_ID.fullmatch(given_id) else uuid.uuid4().hex
+        request_id = safe_id(given_id.decode(errors="replace")) or uuid.uuid4().hex
         visit = scope["endstop.visit"] = Visit(request_id, receive, self._config.request_timeout_s)
         current_request.set(request_id)
         status = _CLIENT_CLOSED
@@ -99,7 +99,7 @@ class Visits:
                 status = message["status"]
                 if not given_id:  # Ray, which gives every request an id, also sends it back
                     message["headers"] = [*message["headers"], (_ID_HEADER, request_id.encode())]
-            await send(message)
+            await self._send_in_time(send, message)
 
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         try:
@@ -115,10 +115,25 @@ class Visits:
         except Exception as error:
             response = error_response(error)
             if status == _CLIENT_CLOSED:
-                await response(scope, receive, send_and_note)
+                with contextlib.suppress(ClientDisconnect):
+                    await response(scope, receive, send_and_note)
         finally:
             visit.end()
             self._account(scope, visit, status)
+
+    async def _send_in_time(self, send: Send, message: Message) -> None:
+        """A large body goes in pieces. Given whole, it would lie in the server's buffer, outside every bound."""
+        body, timeout_s = message.get("body", b""), self._config.reader_timeout_s
+        try:
+            for start in range(0, len(body) or 1, _PIECE_BYTES):
+                end = start + _PIECE_BYTES
+                piece = {"body": body[start:end], "more_body": end < len(body) or message.get("more_body", False)}
+                async with asyncio.timeout(timeout_s):
+                    await send({**message, **piece} if len(body) > _PIECE_BYTES else message)
+        except TimeoutError:
+            logger.warning("The client read nothing for %g s, and was dropped.", timeout_s)
+            metrics.REFUSALS.labels("slow_reader").inc()
+            raise ClientDisconnect from None
 
     def _account(self, scope: Scope, visit: Visit, status: int) -> None:
         """By the route's pattern, since a path may be anything."""

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
 from contextlib import aclosing
 from typing import Protocol, TypeVar
 
@@ -47,8 +47,8 @@ class Graph(Protocol):
 
     async def metrics(self) -> bytes: ...
 
-    async def await_replacements(self, count: int, since: float) -> None:
-        """Until that many replicas have started since that moment of the monotonic clock, or too long has passed."""
+    async def await_replacements(self, count: int, since: float, path: Collection[str]) -> None:
+        """Until so many replicas of those roles or models have started since that monotonic time, or for long."""
 
 
 class Driver:
@@ -58,8 +58,8 @@ class Driver:
         self._graph = graph
         self._max_resumes = max_resumes
 
-    async def call(self, stage: str, work: Callable[[], Awaitable[T]]) -> T:
-        losses = _Losses(self._graph, stage, self._max_resumes)
+    async def call(self, stage: str, work: Callable[[], Awaitable[T]], model: str | None = None) -> T:
+        losses = _Losses(self._graph, stage, [model or stage], self._max_resumes)
         while True:
             try:
                 return await work()
@@ -72,7 +72,7 @@ class Driver:
         return streams[0] if len(streams) == 1 else _interleave(streams)
 
     async def _unbroken(self, index: int, choice: ChoiceRequest) -> Chunks:
-        losses = _Losses(self._graph, "generate", self._max_resumes)
+        losses = _Losses(self._graph, "generate", ["postprocess", choice.model], self._max_resumes)
         delivered: list[int] = []
         while True:
             try:
@@ -93,8 +93,8 @@ class _Losses:
     From the second on, it also waits until all but the last are replaced. So it has at most two down at once.
     """
 
-    def __init__(self, graph: Graph, stage: str, max_resumes: int) -> None:
-        self._graph, self._stage, self._max_resumes = graph, stage, max_resumes
+    def __init__(self, graph: Graph, stage: str, path: list[str], max_resumes: int) -> None:
+        self._graph, self._stage, self._path, self._max_resumes = graph, stage, path, max_resumes
         self._times: list[float] = []
 
     async def recover(self, loss: ReplicaLostError) -> None:
@@ -108,7 +108,7 @@ class _Losses:
         logger.warning("Lost a replica during %s. Resuming, %d of %d times.", self._stage, count, self._max_resumes)
         metrics.RESUMES.labels(self._stage).inc()
         if count > 1:
-            await self._graph.await_replacements(count - 1, self._times[0])
+            await self._graph.await_replacements(count - 1, self._times[0], self._path)
         await asyncio.sleep(_LOST_DELAY_S)
 
 

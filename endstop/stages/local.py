@@ -1,7 +1,7 @@
 """The stages joined in one process, with no Ray between them."""
 
 import os
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Collection
 from typing import Any, Self
 
 from endstop import metrics
@@ -54,7 +54,7 @@ class LocalGraph:
     async def metrics(self) -> bytes:
         return metrics.exposition([(self._report() | {"counts": self.store.counts()}, metrics.collect())])
 
-    async def await_replacements(self, count: int, since: float) -> None:
+    async def await_replacements(self, count: int, since: float, path: Collection[str]) -> None:
         """Nothing here is ever replaced."""
 
     def close(self) -> None:

@@ -21,7 +21,7 @@ class ServedModel:
         self.is_hung = False
         stats = engine.stats()
         self.prefixes = RecentPrefixes(stats.kv.total * stats.page_size)
-        self._step_timeout_s = step_timeout_s
+        self.step_timeout_s = step_timeout_s
         self._progress: tuple[object, float] = None, time.monotonic()
         self._num_open = self._num_prompt_tokens = self._num_cached_tokens = 0
         self._was_asked = False
@@ -67,9 +67,9 @@ class ServedModel:
         progress = stats.steps, stats.kv.used
         if not stats.running + stats.waiting or progress != self._progress[0]:
             self._progress = progress, now
-        self.is_hung |= now - self._progress[1] > self._step_timeout_s
+        self.is_hung |= now - self._progress[1] > self.step_timeout_s
         if self.is_hung:
-            raise ReplicaLostError(f"The engine has not ended a step in {self._step_timeout_s:g} s.")
+            raise ReplicaLostError(f"The engine has not ended a step in {self.step_timeout_s:g} s.")
 
     def _load(self) -> float:
         """1 is a full batch or a full pool. A waiting sequence is taken to need as many pages as a running one."""

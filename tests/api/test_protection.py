@@ -158,6 +158,28 @@ async def test_a_reader_that_stops_is_dropped_and_holds_no_page(graph, log):
             await asyncio.sleep(0.01)
 
 
+async def test_a_large_reply_that_is_not_read_is_dropped_too(graph, log):
+    incoming, sent = asyncio.Queue(), []
+    incoming.put_nowait({"type": "http.request", "body": json.dumps({"tokens": [290] * 500_000}).encode()})
+
+    async def read_one_piece(message):
+        if sent and "body" in sent[-1]:
+            await asyncio.Event().wait()
+        sent.append(message)
+
+    scope = {"type": "http", "method": "POST", "path": "/detokenize", "headers": [], "query_string": b""}
+    await create_app(graph, 8 << 20, IngressConfig(reader_timeout_s=0.05))(scope, incoming.get, read_one_piece)
+    assert (len(sent[-1]["body"]), "The client read nothing" in log.getvalue()) == (256 << 10, True)
+
+
+async def test_leaving_the_model_out_gets_no_second_queue(graph, stall):
+    http, go_on, name = client_for(graph, max_queued_requests=1), stall(0), (await graph.describe(None))[0].id
+    requests = [asyncio.create_task(http.post("/v1/completions", json=BODY | {"model": it})) for it in (name, None)]
+    assert (await next(asyncio.as_completed(requests))).status_code == 429
+    go_on.set()
+    assert [each.status_code for each in await asyncio.gather(*requests)] == [200, 429]
+
+
 async def test_the_first_token_waits_for_no_batching_timer(graph):
     (choice,) = await graph.prepare(CompletionRequest(**BODY | {"max_tokens": 200}), "id")
     chunks = graph.stream(replace(choice, generation=replace(choice.generation, chunk_interval_s=3600)))
@@ -189,7 +211,7 @@ async def test_only_losses_that_a_request_may_have_caused_count_against_it(graph
             raise losses.pop()
         return real(choice)
 
-    async def await_replacements(count, since):
+    async def await_replacements(count, since, path):
         awaited.append(count)
 
     monkeypatch.setattr(graph, "stream", stream)

@@ -157,7 +157,11 @@ def test_an_installed_copy_serves_without_a_checkout_and_leaves_no_process_behin
         (dashboard,) = (child for child in family if any("dashboard.py" in word for word in child.cmdline()))
         assert Path(dashboard.environ()["HOME"]).name.startswith("endstop-")
         if source == "wheel":
+            client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
+            options = {"prompt": "one", "max_tokens": 250, "n": 32, "stream": True, "extra_body": {"ignore_eos": True}}
+            stream = client.completions.create(model=client.models.list().data[0].id, **options)
             server.process.terminate()
+            assert [chunk.choices[0].finish_reason for chunk in stream].count("length") == 32
             assert server.process.wait(120) == 0
             assert server.log.read_text().endswith("Shutting down.\n")
         else:

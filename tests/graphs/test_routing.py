@@ -1,0 +1,44 @@
+"""The router's choices. tests/cluster has it at work in Ray."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from endstop.prefixes import prefix_keys
+from graphs.routing import Router
+from tests.engines.driving import request
+
+PROMPT = tuple(range(128))
+KEYS = prefix_keys(PROMPT, (), None)
+
+
+class Replica:
+    def __init__(self, name, keys):
+        self.replica_id = name
+        self.routing_stats = {} if keys is None else {"max_running": 16, "prefixes": keys}
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "chosen"),
+    [
+        ((7, KEYS), (0, ()), "a"),
+        ((8, KEYS), (0, ()), "b"),  # overloaded
+        ((16, KEYS), (15, ()), "b"),  # its batch is full
+        ((0, KEYS[:2]), (5, KEYS), "b"),  # the longer prefix
+        ((5, ()), (0, ()), "b"),
+        ((20, ()), (0, None), "a"),  # b could not load
+        ((32, KEYS), (32, ()), None),  # it waits, perhaps for a new replica
+    ],
+)
+async def test_a_request_goes_to_its_prefix_unless_that_replica_is_overloaded(monkeypatch, a, b, chosen):
+    def start(self):
+        self._replicas = {"a": Replica("a", a[1]), "b": Replica("b", b[1])}
+        self._replica_queue_len_cache = {}
+
+    monkeypatch.setattr(Router.__base__, "__init__", start)
+    router = Router()
+    router._num_sent.update(a=a[0], b=b[0])
+    router._reported = {"a": set(a[1]), "b": set(b[1] or ())}
+    pending = SimpleNamespace(args=[replace(request(PROMPT, 1), prefix_keys=KEYS)], routing_context=SimpleNamespace())
+    assert [each.replica_id for each in (await router.choose_replicas([], pending))[0]] == [chosen] * bool(chosen)
