@@ -82,6 +82,7 @@ class EngineArgs(_Section):
     max_num_batched_tokens: Count | None = None
     max_num_seqs: Count = 64
     fused: bool = True
+    prompt_lookup: bool = True
     pipeline_parallel_size: Count = 1
     speculative_config: dict[str, Any] | None = None
     hf_overrides: dict[str, JsonValue] = {}
@@ -103,7 +104,8 @@ class ModelConfig(_Section):
     pooling: Literal["last", "mean", "cls"] | None = None
     engine: Literal["auto", "native", "vllm"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    dtype: Literal["auto", "float32", "float16", "bfloat16", "int8"] = "auto"
+    kv_dtype: Literal["auto", "float16"] = "auto"
     prefix_cache: bool = True
     page_size: Count = 16
     kv_cache_tokens: CountOrAuto = "auto"
@@ -141,7 +143,11 @@ class ModelConfig(_Section):
 
     @model_validator(mode="after")
     def _check_engine(self) -> Self:
-        is_native = self.engine == "native" or (self.engine == "auto" and self.device == "cpu")
+        if (need := self.need_for_cpu) and self.needs_gpu:
+            raise ValueError(
+                f"{need} is for the native engine on a CPU. For vLLM, set engine_args.quantization or kv_cache_dtype"
+            )
+        is_native = self.engine == "native" or (self.engine == "auto" and not self.takes_gpu(True))
         if is_native and (need := self.need_for_vllm):
             raise ValueError(f"the native engine does not know {need}. Check its spelling, or set engine to vllm")
         return self
@@ -157,9 +163,12 @@ class ModelConfig(_Section):
         implies_gpu = self.gpus or self.accelerator_type or self.engine == "vllm" or self.num_workers > 1
         return self.device == "cuda" or (self.device == "auto" and bool(implies_gpu))
 
+    def takes_gpu(self, is_one_there: bool) -> bool:
+        return self.needs_gpu or (is_one_there and self.device == "auto" and not self.need_for_cpu)
+
     @property
     def vllm_args(self) -> dict[str, Any]:
-        return self.engine_args.model_dump(exclude_unset=True, exclude={"fused"})
+        return self.engine_args.model_dump(exclude_unset=True, exclude={"fused", "prompt_lookup"})
 
     @property
     def need_for_vllm(self) -> str | None:
@@ -169,6 +178,11 @@ class ModelConfig(_Section):
             f"engine_args.{key}" for key in self.vllm_args if key not in ("max_num_batched_tokens", "max_num_seqs")
         ]
         return next(iter(needs), None)
+
+    @property
+    def need_for_cpu(self) -> str | None:
+        """A setting that only the fused CPU kernels honour."""
+        return "dtype: int8" if self.dtype == "int8" else "kv_dtype: float16" if self.kv_dtype == "float16" else None
 
     @property
     def draft(self) -> Checkpoint | None:

@@ -26,7 +26,7 @@ class Placement:
 
 def place_models(models: list[ModelConfig], cluster_gpus: float) -> dict[str, Placement]:
     """Models that state no need share the GPUs that the others leave, down to fractions of one if those are too few."""
-    on_gpu = [model for model in models if model.needs_gpu or (model.device == "auto" and cluster_gpus)]
+    on_gpu = [model for model in models if model.takes_gpu(cluster_gpus > 0)]
     stated = [_stated_gpus(model) for model in on_gpu for _ in range(_num_at_start(model))]
     share = _equal_share(_room_left(stated, cluster_gpus) or [], stated.count(0))
 

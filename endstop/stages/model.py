@@ -40,7 +40,7 @@ def local_allotment(config: ModelConfig) -> Allotment:
     """For a model that has this machine to itself."""
     import torch
 
-    has_gpu = config.needs_gpu or (config.device == "auto" and torch.cuda.is_available())
+    has_gpu = config.takes_gpu(torch.cuda.is_available())
     return Allotment(usable_cores(), psutil.virtual_memory().available, has_gpu * (config.gpus or config.num_workers))
 
 
@@ -57,6 +57,7 @@ def _start_native(config: ModelConfig, facts: ModelFacts, registry: Resolver, al
     options = NativeOptions(
         device="cuda" if config.needs_gpu else "auto" if allotment.gpus else "cpu",
         dtype=config.dtype,
+        kv_dtype=config.kv_dtype,
         threads=allotment.cores if config.threads == "auto" else config.threads,
         prefix_cache=config.prefix_cache,
         page_size=config.page_size,

@@ -8,6 +8,7 @@ import pytest_asyncio
 import transformers
 
 from endstop.config import ModelConfig, ServerConfig
+from endstop.engines.native.batch import Span
 from endstop.engines.native.generation import Generation
 from endstop.stages.constraints import GuideSource
 from endstop.stages.local import LocalGraph
@@ -46,7 +47,7 @@ class Actor:
             rest = self._script[len(written) :] if self._script.startswith(written) else " so on"
             logits = np.zeros((1, self._size), np.float32)
             logits[0, [*self._tokenizer.encode(rest), self._tokenizer.eos_token_id][0]] = 99
-            yield (chunk := generation.advance(range(len(generation.token_ids) - 1, len(generation.token_ids)), logits))
+            yield (chunk := generation.advance(Span(generation, 0, len(generation.token_ids)), logits))
             if chunk.finish_reason:
                 return
 

@@ -1,6 +1,7 @@
 """One step's work, as the scheduler states it and as the runners read it."""
 
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -16,16 +17,25 @@ _NO_ROWS = np.zeros((0, 0), np.float32)
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """The positions from `start` up to `end` of one sequence."""
+    """The positions from `start` up to `end` of one sequence. The last few may hold a draft of its next tokens."""
 
     sequence: Sequence
     start: int
     end: int
+    draft: tuple[int, ...] = ()
 
     @property
     def logit_positions(self) -> range:
         """The positions whose logits are needed. Read it before the sequence takes in the step's results."""
         return range(max(self.start, self.sequence.num_skippable_tokens), self.end)
+
+    @property
+    def valid_end(self) -> int:
+        """`end`, less the part of the draft that the sequence did not choose. Read it after the step's results."""
+        first = self.end - len(self.draft)
+        # The newest token stays pending even if it was drafted, since its logits have not been used.
+        pairs = zip(self.draft, self.sequence.token_ids[first:-1], strict=False)
+        return first + sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 class Batch(NamedTuple):
@@ -49,6 +59,7 @@ class Batch(NamedTuple):
         pages = np.zeros((len(spans), max(len(span.sequence.pages) for span in spans)), np.int64)
         for index, span in enumerate(spans):
             token_ids += span.sequence.token_ids[span.start : span.end]
+            token_ids += span.draft
             positions += range(span.start, span.end)
             logit_rows += range(len(token_ids) - len(span.logit_positions), len(token_ids))
             if embeddings := span.sequence.embeddings:

@@ -20,13 +20,19 @@ logger = logging.getLogger(__name__)
 
 class EngineCore:
     def __init__(
-        self, runner: Runner, pool: PageAllocator, prefix_cache: bool, max_step_tokens: int, max_running: int
+        self,
+        runner: Runner,
+        pool: PageAllocator,
+        prefix_cache: bool,
+        max_step_tokens: int,
+        max_running: int,
+        prompt_lookup: bool,
     ) -> None:
         self.max_running = max_running
         self._runner = runner
         self._pool = pool
         self._cache = RadixCache(pool) if prefix_cache else ChunkCache(pool)
-        self._scheduler = Scheduler(self._cache, max_step_tokens, max_running)
+        self._scheduler = Scheduler(self._cache, max_step_tokens, max_running, prompt_lookup)
         self._num_generated_tokens = 0
         self._num_steps = 0
 
@@ -43,17 +49,17 @@ class EngineCore:
         self._num_steps += 1
         results = []
         for span in spans:
-            generation, positions = cast(Generation, span.sequence), span.logit_positions
-            rows, logits = logits[: len(positions)], logits[len(positions) :]
-            self._scheduler.complete(span)
+            generation, num_rows = cast(Generation, span.sequence), len(span.logit_positions)
+            rows, logits = logits[:num_rows], logits[num_rows:]
             result: TokenChunk | RequestError | None
             try:
-                result = generation.advance(positions, rows)
+                result = generation.advance(span, rows)
             except RequestError as refusal:
                 result = refusal
             except Exception as error:  # the fault is this sequence's own, and the others go on
                 log_failure(logger, error, generation.request.request_id)
                 result = RequestError(f"Generation failed: {error}", status=500)
+            self._scheduler.complete(span)
             if result is None:
                 continue
             results.append((generation, result))

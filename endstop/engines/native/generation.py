@@ -4,7 +4,8 @@ import itertools
 
 import numpy as np
 
-from endstop.engines.native.batch import Floats
+from endstop.engines.native.batch import Floats, Span
+from endstop.engines.native.lookup import PromptLookup
 from endstop.engines.native.sampler import Sampler, token_logprob
 from endstop.engines.native.sequence import Sequence
 from endstop.guidance.guide import Guide
@@ -22,23 +23,36 @@ class Generation(Sequence):
         self._vocabulary_size = vocabulary_size
         self._guide = guide
         self._sampler = Sampler(request.sampling, request.prompt_ids, vocabulary_size)
+        self._lookup = PromptLookup()
         self._num_reported = len(self.token_ids)
         for token_id in request.output_ids:
             self._sampler.record(token_id)
         self._jump_forward()  # a document's opening is computed along with the prompt
 
-    def advance(self, positions: range, logits: Floats) -> TokenChunk | None:
-        """Takes in the logits of those positions. Gives a chunk unless the prompt has further to go."""
-        sampling = self.request.sampling
+    def draft(self, least_chance: float) -> tuple[int, ...]:
+        num_left = self.request.sampling.max_tokens - self.num_output_tokens
+        return tuple(self._lookup.draft(self.token_ids, least_chance)[: max(0, num_left - 1)])
+
+    def advance(self, span: Span, logits: Floats) -> TokenChunk | None:
+        """Takes in the logits of the span's `logit_positions`. Gives a chunk unless the prompt has further to go.
+
+        A draft never affects a choice. It only supplies the next logits early, for as long as the choices match it.
+        """
         # A model's output layer is often wider than its vocabulary, and the surplus ids have no text.
-        for position, row in zip(positions, logits[:, : self._vocabulary_size], strict=True):
-            if position + 1 < len(self.token_ids):
-                self.prompt_logprobs.append(
-                    token_logprob(row, self.token_ids[position + 1], sampling.prompt_logprobs or 0)
-                )
-            else:
-                return self._extend(row)
-        return None
+        positions, logits, length = span.logit_positions, logits[:, : self._vocabulary_size], len(self.token_ids)
+        for position in range(positions.start, min(positions.stop, length - 1)):
+            row, num_top = logits[position - positions.start], self.request.sampling.prompt_logprobs or 0
+            self.prompt_logprobs.append(token_logprob(row, self.token_ids[position + 1], num_top))
+        if span.end < length:
+            return None
+        chunks = [self._extend(logits[length - 1 - positions.start])]
+        while not chunks[-1].finish_reason and self._has_followed(span.draft, length):
+            chunks.append(self._extend(logits[len(self.token_ids) - 1 - positions.start]))
+        return TokenChunk.join(chunks) if len(chunks) > 1 else chunks[0]
+
+    def _has_followed(self, draft: tuple[int, ...], start: int) -> bool:
+        chosen = tuple(self.token_ids[start:])
+        return chosen == draft[: len(chosen)]
 
     def _extend(self, logits: Floats) -> TokenChunk:
         num_top, is_first = self.request.sampling.logprobs, self.num_output_tokens == 0

@@ -34,6 +34,7 @@ _POOLING_STEP_TOKENS = {"cpu": 2048, "cuda": 16384}  # on a CPU, larger activati
 class NativeOptions:
     device: str = "auto"
     dtype: str = "auto"
+    kv_dtype: str = "auto"
     threads: int = 1
     prefix_cache: bool = True
     page_size: int = 16
@@ -44,6 +45,7 @@ class NativeOptions:
     max_num_batched_tokens: int | None = None
     max_num_seqs: int = 64
     fused: bool = True
+    prompt_lookup: bool = True
 
 
 def load_engine(
@@ -83,9 +85,8 @@ def load_engine(
             pool.storage.nbytes >> 20,
         ),
     )
-    core = EngineCore(
-        runner, pool, options.prefix_cache, options.max_num_batched_tokens or _STEP_TOKENS, options.max_num_seqs
-    )
+    max_step_tokens = options.max_num_batched_tokens or _STEP_TOKENS
+    core = EngineCore(runner, pool, options.prefix_cache, max_step_tokens, options.max_num_seqs, options.prompt_lookup)
     encoder = ImageEncoder(vision, process_images) if vision and process_images else None
     return NativeEngine(core, vocabulary_size, min(context_length, num_tokens), find_guide, encoder)
 
@@ -99,6 +100,7 @@ def load_pooler(
 ) -> NativePooler:
     torch.set_num_threads(options.threads)
     device = choose_device(options.device)
+    _refuse_fused_options(options, architecture, device)
     model = load_model(folder, architecture, compute_dtype(options.dtype, device)).to(device)
     process_images = process_images if architecture.class_name in VISION_CLASSES else None
     pooling = PoolingModel(model, folder, architecture.embedder, process_images)
@@ -123,21 +125,34 @@ def load_runner(
     """With it, what is left of a vision-language model."""
     is_fused = device.type == "cpu" and architecture.is_llama_family and options.fused
     # The kernels sum in float32 whatever the weights are stored as, so widening them would change nothing.
-    stored_as = "auto" if options.dtype == "float32" else options.dtype
+    stored_as = "auto" if options.dtype in ("float32", "int8") else options.dtype
+    if not is_fused:
+        _refuse_fused_options(options, architecture, device)
     model = load_model(folder, architecture, stored_as if is_fused else compute_dtype(options.dtype, device))
     vision = None
     if architecture.class_name in VISION_CLASSES:
         model, vision = detach_decoder(model), model
         vision = vision.float() if is_fused else vision.to(device)
     if not (is_fused and type(model).__name__.endswith("ForCausalLM")):
+        _refuse_fused_options(options, architecture, device)
         return checked_general_runner(model.to(device, torch.float32 if is_fused else None)), vision
 
     from endstop.engines.native.runners.fused import FusedRunner  # numba is slow to import
 
-    runner = FusedRunner(model, options.threads)
+    kv_dtype = torch.float16 if options.kv_dtype == "float16" else torch.float32
+    runner = FusedRunner(model, options.threads, options.dtype == "int8", kv_dtype)
     with turn_at("kernels"):  # the first replica leaves them in numba's cache for the others
         paged_logits(runner, [[0] * 12] * 2, device)  # compiles them, so that no request waits for that
     return runner, vision
+
+
+def _refuse_fused_options(options: NativeOptions, architecture: Architecture, device: torch.device) -> None:
+    for key, value in (("dtype", "int8"), ("kv_dtype", "float16")):
+        if getattr(options, key) == value:
+            raise ConfigError(
+                f"{key} is {value}, which only the fused path has: Llama, Mistral and Qwen 2 and 3, generating on a "
+                f"CPU. This {architecture.class_name} on {device} does not take that path. Leave {key} out."
+            )
 
 
 def _host_bytes() -> int:

@@ -6,6 +6,8 @@ from endstop.engines.native.batch import Span
 from endstop.engines.native.kv.cache import KVCache
 from endstop.engines.native.sequence import Sequence
 
+_FIXED_COST_ROWS = 8  # reading the weights costs a step about as much as computing so many rows
+
 
 class Scheduler:
     """Lets each sequence's computed count catch up with its length, oldest first, under a token budget a step.
@@ -14,8 +16,9 @@ class Scheduler:
     out the youngest sequence gives its own up and waits, so the oldest always advances.
     """
 
-    def __init__(self, cache: KVCache, max_step_tokens: int, max_running: int) -> None:
+    def __init__(self, cache: KVCache, max_step_tokens: int, max_running: int, drafts: bool) -> None:
         self._cache = cache
+        self._drafts = drafts
         self._max_step_tokens = max_step_tokens
         self._max_running = max_running
         self.running: list[Sequence] = []
@@ -42,11 +45,25 @@ class Scheduler:
                 budget -= end - start
             else:
                 self._preempt_youngest()
-        return spans
+        return self._with_drafts(spans, budget) if self._drafts else spans
 
     def complete(self, span: Span) -> None:
-        span.sequence.num_computed_tokens = span.end
+        span.sequence.num_computed_tokens = span.valid_end
         self._cache.commit(span.sequence)
+
+    def _with_drafts(self, spans: list[Span], budget: int) -> list[Span]:
+        """Drafts get only the rows and the pages that are left over, and only where they are likely to pay.
+
+        A drafted token costs one row, and if it is right it saves a row's share of a whole step.
+        """
+        num_rows = self._max_step_tokens - budget
+        least_chance = num_rows / (num_rows + _FIXED_COST_ROWS)
+        for index, span in enumerate(spans):
+            draft = span.sequence.draft(least_chance)[:budget] if budget else ()
+            if draft and self._cache.grow(span.sequence, span.end + len(draft)):
+                spans[index] = Span(span.sequence, span.start, span.end + len(draft), draft)
+                budget -= len(draft)
+        return spans
 
     def _admit_next(self) -> bool:
         if not self.waiting or len(self.running) >= self._max_running:

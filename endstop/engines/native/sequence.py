@@ -25,6 +25,10 @@ class Sequence:
         for index, (position, row) in enumerate(zip(positions, features, strict=True)):
             self.token_ids[position], self.embeddings[position] = ids[index % len(ids)], row
 
+    def draft(self, least_chance: float) -> tuple[int, ...]:
+        """Tokens that may come next, with at least that chance that all of them do."""
+        return ()
+
     @property
     def num_output_tokens(self) -> int:
         return len(self.token_ids) - len(self.request.prompt_ids)

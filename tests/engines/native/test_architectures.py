@@ -76,6 +76,29 @@ async def test_the_fused_path_matches_transformers(model_type, settings, tmp_pat
     await assert_matches_transformers(folder, reference, "fused")
 
 
+@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.parametrize("options", [{"dtype": "int8"}, {"kv_dtype": "float16"}])
+async def test_narrower_storage_stays_close_to_transformers(options, is_tied, tmp_path):
+    model, prompt = tiny_model("qwen2", tie_word_embeddings=is_tied), random.Random(0).choices(range(330), k=60)
+    with open_engine(save_checkpoint(tmp_path, model), max_num_batched_tokens=50, **options) as engine:
+        (result,) = await complete_all(engine, [request(prompt, 1, prompt_logprobs=0)])
+    exact = reference_logits(model, prompt).log_softmax(-1)[range(59), prompt[1:]]
+    for weight in model.parameters() if "dtype" in options else ():
+        if weight.dim() == 2:
+            steps, zeros = weight.abs().amax(1).detach() / 127 + 1e-30, torch.zeros(len(weight), dtype=torch.int32)
+            weight.data = torch.fake_quantize_per_channel_affine(weight.data, steps, zeros, 0, -127, 127)
+    expected = reference_logits(model, prompt).log_softmax(-1)[range(59), prompt[1:]]
+    actual = [entry.logprob for entry in result.prompt_logprobs]
+    np.testing.assert_allclose(actual, expected, atol=0.02)
+    assert not np.allclose(actual, exact, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("key", "value"), [("dtype", "int8"), ("kv_dtype", "float16")])
+def test_narrower_storage_is_refused_off_the_fused_path(key, value, tiny_folder):
+    with pytest.raises(ConfigError, match=f"^{key} is {value}, which only the fused path has"):
+        open_engine(tiny_folder, fused=False, **{key: value})
+
+
 async def test_a_llama_that_the_kernels_lack_takes_the_general_path(tmp_path):
     model = tiny_model("llama", hidden_act="gelu")
     await assert_matches_transformers(save_checkpoint(tmp_path, model), model, "general")

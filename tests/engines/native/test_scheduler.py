@@ -14,19 +14,26 @@ from endstop.engines.native.sequence import Sequence
 from tests.engines.driving import request
 
 
+class Guessing(Sequence):
+    """Drafts tokens of which about a third are right."""
+
+    def draft(self, least_chance):
+        return tuple(random.Random(len(self.token_ids)).choices(range(3), k=4))
+
+
 class Simulation:
     def __init__(self, cache_type, page_size, num_pages, max_step_tokens, max_running=8):
         layout = KVLayout((LayerShape(1, 1, 1),), torch.float32)
         self.pool = PageAllocator(layout, num_pages, page_size, torch.device("meta"))
         self.cache = cache_type(self.pool)
-        self.scheduler = Scheduler(self.cache, max_step_tokens, max_running)
+        self.scheduler = Scheduler(self.cache, max_step_tokens, max_running, drafts=True)
         self.max_step_tokens, self.max_running = max_step_tokens, max_running
         self.live = []
         self.ledger = {}  # slot -> the prefix whose keys it holds
         self.num_computed = 0
 
-    def add(self, prompt, max_tokens):
-        self.live.append(Sequence(request(prompt, max_tokens)))
+    def add(self, prompt, max_tokens, kind=Sequence):
+        self.live.append(kind(request(prompt, max_tokens)))
         self.scheduler.add(self.live[-1])
 
     def remove(self, sequence):
@@ -44,13 +51,16 @@ class Simulation:
         written = batch.slots[batch.span_of_row, batch.positions].tolist()
         assert len(set(written)) == len(written)
         for slot, span, position in zip(written, batch.span_of_row, batch.positions, strict=True):
-            self.ledger[slot] = spans[span].sequence.token_ids[: position + 1]
+            self.ledger[slot] = [*spans[span].sequence.token_ids, *spans[span].draft][: position + 1]
         for span in spans:
+            sequence, limit = span.sequence, span.sequence.request.sampling.max_tokens
+            for guess in (*span.draft, None) if span.end >= len(sequence.token_ids) else ():
+                sequence.token_ids.append(sum(sequence.token_ids) % 3)
+                if guess != sequence.token_ids[-1] or sequence.num_output_tokens == limit:
+                    break
             self.scheduler.complete(span)
-            if span.sequence.num_pending_tokens == 0:
-                span.sequence.token_ids.append(sum(span.sequence.token_ids) % 3)
-                if span.sequence.num_output_tokens == span.sequence.request.sampling.max_tokens:
-                    self.remove(span.sequence)
+            if sequence.num_output_tokens == limit:
+                self.remove(sequence)
 
     def check(self):
         size = self.pool.page_size
@@ -74,7 +84,7 @@ def test_no_page_is_lost_or_shared_wrongly(cache_type, page_size, seed):
     for _ in range(250):
         if rng.random() < 0.25:
             prompt = rng.choice(stems)[: rng.randint(1, 40)] + rng.choices(range(3), k=rng.choice([0, 0, 5]))
-            simulation.add(prompt, rng.randint(1, 35))
+            simulation.add(prompt, rng.randint(1, 35), rng.choice([Sequence, Guessing]))
         if simulation.live and rng.random() < 0.08:
             simulation.remove(rng.choice(simulation.live))
         if simulation.live:

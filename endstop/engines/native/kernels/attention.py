@@ -5,17 +5,20 @@ Queries are [kv heads, rows * group, dim]: all those that read one kv head lie t
 them shares each key and value that it loads.
 """
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from endstop.engines.native.batch import Batch, Floats, Indices
 from endstop.engines.native.kernels import simd
-from endstop.engines.native.kernels.rowwise import normalise_row
-from endstop.engines.native.kernels.simd import SHORT_ROWS, TALL_ROWS, WIDTH, Tile, kernel
+from endstop.engines.native.kernels.rowwise import copy_row, normalise_row
+from endstop.engines.native.kernels.simd import SHORT_ROWS, TALL_ROWS, WIDTH, Stored, Tile, kernel
 from endstop.engines.native.kernels.team import Member, share
+from endstop.engines.native.kernels.wide_attention import WideScratch, attend_wide
 
 _PREFETCH_POSITIONS = 8
+_LONGEST_NARROW_SPAN = 16  # in tokens. A draft stays within it, so that it is rounded just as single tokens are.
 
 
 class Heads(NamedTuple):
@@ -33,30 +36,34 @@ class AttentionPlan(NamedTuple):
     sin: Floats
     tile_starts: Indices  # [tiles + 1], in queries of one kv head. No tile crosses from one span to the next.
     scores: Floats  # [threads, TALL_ROWS, positions]: scratch
+    wide: WideScratch
 
 
-def plan_attention(batch: Batch, heads: Heads, frequencies: Floats, amplitude: float, threads: int) -> AttentionPlan:
+def plan_attention(
+    batch: Batch, heads: Heads, frequencies: Floats, amplitude: float, wide: WideScratch
+) -> AttentionPlan:
     angles = batch.positions[:, None].astype(np.float32) * frequencies
-    bounds = (batch.span_starts * heads.group).tolist()
-    starts = [start for span in range(len(bounds) - 1) for start in range(bounds[span], bounds[span + 1], TALL_ROWS)]
+    starts: list[int] = []
+    for start, end in pairwise(batch.span_starts.tolist()):
+        tile_size = WIDTH if end - start > _LONGEST_NARROW_SPAN else TALL_ROWS
+        starts += range(start * heads.group, end * heads.group, tile_size)
     return AttentionPlan(
         cos=np.cos(angles) * np.float32(amplitude),
         sin=np.sin(angles) * np.float32(amplitude),
-        tile_starts=np.array([*starts, bounds[-1]], np.int64),
-        scores=np.zeros((threads, TALL_ROWS, simd.padded(batch.slots.shape[1])), np.float32),
+        tile_starts=np.array([*starts, len(angles) * heads.group], np.int64),
+        scores=np.zeros((len(wide.sums), TALL_ROWS, simd.padded(batch.slots.shape[1])), np.float32),
+        wide=wide,
     )
 
 
 @kernel
-def _rotate_head(head: Floats, norm: Floats, heads: Heads, cos: Floats, sin: Floats, out: Floats) -> None:
-    for column in range(0, len(out), WIDTH):
-        simd.store(out, column, simd.load(head, column))
+def _rotate(head: Floats, norm: Floats, heads: Heads, cos: Floats, sin: Floats) -> None:
     if len(norm):
-        normalise_row(out, norm, heads.size, heads.norm_epsilon, out)
-    second_half = out[len(cos) :]
+        normalise_row(head, norm, heads.size, heads.norm_epsilon, head)
+    second_half = head[len(cos) :]
     for index in range(len(cos)):
-        first, second = out[index], second_half[index]
-        out[index] = first * cos[index] - second * sin[index]
+        first, second = head[index], second_half[index]
+        head[index] = first * cos[index] - second * sin[index]
         second_half[index] = second * cos[index] + first * sin[index]
 
 
@@ -69,7 +76,7 @@ def rotate_and_store(
     batch: Batch,
     plan: AttentionPlan,
     queries: Floats,
-    kv: Floats,
+    kv: Stored,
 ) -> None:
     """Splits rows of projected, padded heads (queries, keys, values) into `queries` and the layer's pool `kv`.
 
@@ -81,14 +88,14 @@ def rotate_and_store(
         projected, cos, sin = qkv[row], plan.cos[row], plan.sin[row]
         slot = batch.slots[batch.span_of_row[row], batch.positions[row]]
         for head in range(num_query_heads):
-            query = queries[head // heads.group, row * heads.group + head % heads.group]
-            _rotate_head(projected[head * dim :], head_norms[0], heads, cos, sin, query)
+            query = projected[head * dim :]
+            _rotate(query, head_norms[0], heads, cos, sin)
+            copy_row(query, queries[head // heads.group, row * heads.group + head % heads.group])
         for head in range(heads.num_kv_heads):
-            key_start = (num_query_heads + head) * dim
-            _rotate_head(projected[key_start:], head_norms[1], heads, cos, sin, kv[0, head, slot])
-            for column in range(0, dim, WIDTH):
-                value = simd.load(projected, key_start + heads.num_kv_heads * dim + column)
-                simd.store(kv[1, head, slot], column, value)
+            key = projected[(num_query_heads + head) * dim :]
+            _rotate(key, head_norms[1], heads, cos, sin)
+            copy_row(key, kv[0, head, slot])
+            copy_row(key[heads.num_kv_heads * dim :], kv[1, head, slot])
 
 
 @kernel
@@ -114,15 +121,15 @@ def _softmax(scores: Floats, start: int, end: int, length: int, scale: float) ->
 @kernel
 def _attend_tile(
     zeros: Tile,
+    scores: Floats,
     queries: Floats,
     first: int,
     end: int,
-    keys: Floats,
-    values: Floats,
+    keys: Stored,
+    values: Stored,
     heads: Heads,
     window: int,
     batch: Batch,
-    scores: Floats,
     out: Floats,
     out_column: int,
 ) -> None:
@@ -154,10 +161,40 @@ def _attend_tile(
 
 
 @kernel
+def _attend_wide_tile(
+    scratch: WideScratch,
+    rank: int,
+    queries: Floats,
+    first: int,
+    end: int,
+    keys: Stored,
+    values: Stored,
+    heads: Heads,
+    window: int,
+    batch: Batch,
+    out: Floats,
+    out_column: int,
+) -> None:
+    dim, lanes, sums = keys.shape[1], scratch.queries[rank], scratch.sums[rank]
+    for lane in range(WIDTH):
+        query = min(first + lane, end - 1)
+        scratch.positions[rank, lane] = batch.positions[query // heads.group]
+        for column in range(dim):
+            lanes[column, lane] = queries[query, column] * np.float32(heads.scale)
+    slots = batch.slots[batch.span_of_row[first // heads.group]][: batch.positions[(end - 1) // heads.group] + 1]
+    attend_wide(scratch, rank, keys, values, slots, max(0, batch.positions[first // heads.group] + 1 - window), window)
+    for query in range(first, end):
+        row, head = divmod(query, heads.group)
+        target = out[row][out_column + head * dim :]
+        for column in range(dim):
+            target[column] = sums[column, query - first]
+
+
+@kernel
 def attend(
     member: Member,
     queries: Floats,
-    kv: Floats,
+    kv: Stored,
     heads: Heads,
     window: int,
     batch: Batch,
@@ -171,8 +208,10 @@ def attend(
         head, tile = divmod(task, num_tiles)
         first, end = plan.tile_starts[tile], plan.tile_starts[tile + 1]
         column = head * heads.group * queries.shape[2]
-        work = (queries[head], first, end, kv[0, head], kv[1, head], heads, window, batch, scores, out, column)
-        if end - first > SHORT_ROWS:
-            _attend_tile(simd.tall_tile(), *work)
+        work = (queries[head], first, end, kv[0, head], kv[1, head], heads, window, batch, out, column)
+        if end - first > TALL_ROWS:
+            _attend_wide_tile(plan.wide, member.rank, *work)
+        elif end - first > SHORT_ROWS:
+            _attend_tile(simd.tall_tile(), scores, *work)
         else:
-            _attend_tile(simd.short_tile(), *work)
+            _attend_tile(simd.short_tile(), scores, *work)

@@ -9,18 +9,13 @@ import numpy as np
 
 from endstop.engines.native.batch import Batch, Floats, Indices
 from endstop.engines.native.kernels.attention import AttentionPlan, Heads, attend, rotate_and_store
-from endstop.engines.native.kernels.linear import Packed, linear
+from endstop.engines.native.kernels.linear import Projection, linear
 from endstop.engines.native.kernels.rowwise import rms_norm, swiglu
-from endstop.engines.native.kernels.simd import kernel
+from endstop.engines.native.kernels.simd import Stored, kernel
 from endstop.engines.native.kernels.team import Member
 
 PHASES_PER_LAYER = 9
 PHASES_AFTER_LAYERS = 2
-
-
-class Projection(NamedTuple):
-    weight: Packed  # [layers, panels, in, WIDTH]
-    bias: Floats  # [layers, out]; zeros where the model has none
 
 
 class LlamaWeights(NamedTuple):
@@ -54,24 +49,24 @@ class Activations(NamedTuple):
 
 @kernel
 def _forward(
-    member: Member, model: LlamaWeights, kv: Floats, batch: Batch, plan: AttentionPlan, x: Activations, logits: Floats
+    member: Member, model: LlamaWeights, kv: Stored, batch: Batch, plan: AttentionPlan, x: Activations, logits: Floats
 ) -> None:
     count = len(batch.positions)
     rows, size, epsilon = x.rows[:count], model.hidden_size, model.epsilon
     # As variables, these spare numba from compiling `linear` once for each literal.
-    replace, add = np.bool_(False), np.bool_(True)
+    replace, add, only_layer = np.bool_(False), np.bool_(True), np.int64(0)
     for layer in range(len(model.windows)):
         rms_norm(member, x.residual, rows, model.attention_norm[layer], size, epsilon, x.normed)
-        linear(member, x.normed, count, model.qkv.weight[layer], model.qkv.bias[layer], x.qkv, replace)
+        linear(member, x.normed, count, model.qkv, layer, x.qkv, replace)
         rotate_and_store(member, x.qkv, model.head_norms[layer], model.heads, batch, plan, x.queries, kv[layer])
         attend(member, x.queries, kv[layer], model.heads, model.windows[layer], batch, plan, x.attended)
-        linear(member, x.attended, count, model.output.weight[layer], model.output.bias[layer], x.residual, add)
+        linear(member, x.attended, count, model.output, layer, x.residual, add)
         rms_norm(member, x.residual, rows, model.mlp_norm[layer], size, epsilon, x.normed)
-        linear(member, x.normed, count, model.gate_up.weight[layer], model.gate_up.bias[layer], x.gate_up, replace)
+        linear(member, x.normed, count, model.gate_up, layer, x.gate_up, replace)
         swiglu(member, x.gate_up, count, x.gated)
-        linear(member, x.gated, count, model.down.weight[layer], model.down.bias[layer], x.residual, add)
+        linear(member, x.gated, count, model.down, layer, x.residual, add)
     rms_norm(member, x.residual, batch.logit_rows, model.final_norm, size, epsilon, x.normed)
-    linear(member, x.normed, len(logits), model.head.weight[0], model.head.bias[0], logits, replace)
+    linear(member, x.normed, len(logits), model.head, only_layer, logits, replace)
 
 
 def _entry_point(sources_digest: str) -> Any:
@@ -81,7 +76,7 @@ def _entry_point(sources_digest: str) -> Any:
         board: Indices,
         rank: int,
         model: LlamaWeights,
-        kv: Floats,
+        kv: Stored,
         batch: Batch,
         plan: AttentionPlan,
         x: Activations,

@@ -4,8 +4,15 @@ import numpy as np
 
 from endstop.engines.native.batch import Floats, Indices
 from endstop.engines.native.kernels import simd
-from endstop.engines.native.kernels.simd import WIDTH, kernel
+from endstop.engines.native.kernels.simd import WIDTH, Stored, kernel
 from endstop.engines.native.kernels.team import Member, share
+
+
+@kernel
+def copy_row(x: Stored, y: Stored) -> None:
+    """Fills y from the start of x, whatever their dtypes."""
+    for column in range(0, len(y), WIDTH):
+        simd.store(y, column, simd.load(x, column))
 
 
 @kernel

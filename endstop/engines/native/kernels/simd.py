@@ -10,14 +10,17 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, models, overload, register_model
+from numpy.typing import NDArray
 
 _TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
 IS_X86: bool = _TRIPLE.startswith("x86")
+IS_ARM: bool = _TRIPLE.startswith(("aarch64", "arm64"))
 HAS_FLOAT16: bool = not IS_X86 or "+f16c" in _FEATURES
 
 # A tall tile and its operands must fit the register file: 32 x 16 lanes with AVX-512, 16 x 8 with AVX2, 32 x 4 on Arm.
@@ -29,9 +32,12 @@ kernel = njit(nogil=True, error_model="numpy", _nrt=False, no_cpython_wrapper=Tr
 
 Vector = Any
 Tile = Any
+Stored = NDArray[Any]  # of any dtype that `load` reads
 
 _I32, _F32 = ir.IntType(32), ir.FloatType()
 _FLOATS, _INTS = ir.VectorType(_F32, WIDTH), ir.VectorType(_I32, WIDTH)
+_HALVES = ir.VectorType(ir.HalfType(), WIDTH)
+_LARGEST_HALF = 65504.0
 
 
 class _VectorType(types.Type):  # type: ignore[misc]
@@ -45,6 +51,12 @@ register_model(_VectorType)(lambda manager, numba_type: models.PrimitiveModel(ma
 
 def padded(size: int) -> int:
     return -(-size // WIDTH) * WIDTH
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: Any = np.float32) -> Stored:
+    """Starts on a cache line, so that no vector straddles two. Numpy, unlike torch, asks for huge pages."""
+    raw = np.zeros(math.prod(shape) * np.dtype(dtype).itemsize + 64, np.uint8)
+    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % 64)
 
 
 def element_address(context: Any, builder: Any, array_type: Any, array: Any, offset: Any) -> Any:
@@ -77,6 +89,11 @@ def _larger(builder: Any, left: Any, right: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", left, right), left, right)
 
 
+def _clamp(builder: Any, lanes: Any, floor: float, ceiling: float) -> Any:
+    lanes = _larger(builder, _FLOATS(floor), lanes)
+    return builder.select(builder.fcmp_ordered(">", lanes, _FLOATS(ceiling)), _FLOATS(ceiling), lanes)
+
+
 @intrinsic
 def splat(typing: Any, scalar: Any) -> Any:
     """A vector with `scalar` in every lane."""
@@ -94,8 +111,10 @@ def load(typing: Any, array: Any, offset: Any) -> Any:
         address = element_address(context, builder, array, *args)
         if array.dtype == types.float32:
             return _read(builder, address, _FLOATS)
+        if array.dtype == types.int8:
+            return builder.sitofp(_read(builder, address, ir.VectorType(ir.IntType(8), WIDTH)), _FLOATS)
         if array.dtype == types.int16:
-            return builder.fpext(_read(builder, address, ir.VectorType(ir.HalfType(), WIDTH)), _FLOATS)
+            return builder.fpext(_read(builder, address, _HALVES), _FLOATS)
         pair_type = ir.VectorType(_I32, WIDTH // 2)
         pairs = _read(builder, address, pair_type)
         low, high = builder.shl(pairs, pair_type(16)), builder.and_(pairs, pair_type(-1 << 16))
@@ -106,9 +125,13 @@ def load(typing: Any, array: Any, offset: Any) -> Any:
 
 @intrinsic
 def store(typing: Any, array: Any, offset: Any, vector: Any) -> Any:
+    """Into float32, or into float16, where what is too large becomes the largest."""
+
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = element_address(context, builder, array, args[0], args[1])
-        builder.store(args[2], builder.bitcast(address, _FLOATS.as_pointer()), align=1)
+        address, lanes = element_address(context, builder, array, args[0], args[1]), args[2]
+        if array.dtype == types.int16:
+            lanes = builder.fptrunc(_clamp(builder, lanes, -_LARGEST_HALF, _LARGEST_HALF), _HALVES)
+        builder.store(lanes, builder.bitcast(address, lanes.type.as_pointer()), align=1)
 
     return types.void(array, types.int64, _VECTOR), generate
 
@@ -166,9 +189,8 @@ def exp(typing: Any, vector: Any) -> Any:
     """e to the power of each lane, to float32's precision. Below -60 it gives 0, which keeps denormals out of sums."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        floor, ceiling = _FLOATS(-60.0), _FLOATS(87.0)
-        x = _larger(builder, floor, args[0])
-        x = builder.select(builder.fcmp_ordered(">", x, ceiling), ceiling, x)
+        floor = -60.0
+        x = _clamp(builder, args[0], floor, 87.0)
         # e^x = 2^n * e^r with |r| <= ln(2) / 2. ln(2) is taken off in two parts, so that the first is exact.
         n = call_llvm(builder, f"llvm.rint.v{WIDTH}f32", _FLOATS, builder.fmul(x, _FLOATS(1 / math.log(2))))
         coarse_ln2 = 355 / 512
@@ -179,7 +201,7 @@ def exp(typing: Any, vector: Any) -> Any:
             series = _multiply_add(builder, series, r, _FLOATS(1 / math.factorial(degree)))
         power = builder.shl(builder.add(builder.fptosi(n, _INTS), _INTS(127)), _INTS(23))
         result = builder.fmul(series, builder.bitcast(power, _FLOATS))
-        return builder.select(builder.fcmp_ordered("<", args[0], floor), _FLOATS(0.0), result)
+        return builder.select(builder.fcmp_ordered("<", args[0], _FLOATS(floor)), _FLOATS(0.0), result)
 
     return _VECTOR(_VECTOR), generate
 

@@ -16,7 +16,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from endstop.engines.native.batch import Indices
-from endstop.engines.native.kernels.simd import IS_X86, call_llvm, element_address, kernel
+from endstop.engines.native.kernels.simd import IS_ARM, IS_X86, call_llvm, element_address, kernel
 
 _LINE = 8  # int64s in a cache line; counters that different threads write are this far apart
 _SPINS_BEFORE_SLEEP = 4000  # some 100 microseconds
@@ -87,6 +87,8 @@ def _pause(typing: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         if IS_X86:
             call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType())
+        elif IS_ARM:  # its `yield` takes no time, and the spinning would be over too soon
+            call_llvm(builder, "llvm.aarch64.isb", ir.VoidType(), ir.IntType(32)(15))
 
     return types.void(), generate
 

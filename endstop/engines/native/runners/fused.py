@@ -8,11 +8,13 @@ import torch
 from endstop.engines.native.batch import Batch, Floats
 from endstop.engines.native.kernels import llama
 from endstop.engines.native.kernels.attention import plan_attention
-from endstop.engines.native.kernels.linear import aligned_zeros, pack, unpack_rows
-from endstop.engines.native.kernels.simd import TALL_ROWS, padded
+from endstop.engines.native.kernels.linear import pack, unpack_rows
+from endstop.engines.native.kernels.simd import HAS_FLOAT16, TALL_ROWS, aligned_zeros, padded
 from endstop.engines.native.kernels.team import Team
+from endstop.engines.native.kernels.wide_attention import wide_scratch
 from endstop.engines.native.kv.allocator import KVLayout, LayerShape, PageAllocator
 from endstop.engines.native.runners.fused_weights import pack_model
+from endstop.errors import ConfigError
 
 
 class FusedRunner:
@@ -20,11 +22,13 @@ class FusedRunner:
 
     path = "fused"
 
-    def __init__(self, model: Any, num_threads: int) -> None:
-        self._weights = weights = pack_model(model)
-        embeddings = model.get_input_embeddings().weight
+    def __init__(self, model: Any, num_threads: int, quantise: bool, kv_dtype: torch.dtype) -> None:
+        if kv_dtype == torch.float16 and not HAS_FLOAT16:
+            raise ConfigError("kv_dtype is float16, but this CPU lacks the F16C instructions. Leave kv_dtype out.")
+        self._weights = weights = pack_model(model, quantise)
+        embeddings = model.get_input_embeddings().weight.detach()
         is_tied = embeddings.data_ptr() == model.lm_head.weight.data_ptr()
-        self._embeddings = weights.head.weight[0] if is_tied else pack(embeddings.detach())
+        self._embeddings = weights.head if is_tied else pack(embeddings, torch.zeros(len(embeddings)), quantise)
         self._num_logits = len(model.lm_head.weight)
         self._frequencies = model.model.rotary_emb.inv_freq.float().numpy().copy()
         self._amplitude = float(model.model.rotary_emb.attention_scaling)
@@ -33,9 +37,8 @@ class FusedRunner:
         self._team = Team(num_threads)
 
         dim = padded(weights.heads.size)
-        self.kv_layout = KVLayout(
-            len(weights.windows) * (LayerShape(weights.heads.num_kv_heads, dim, dim),), torch.float32
-        )
+        self._scratch = wide_scratch(num_threads, dim)
+        self.kv_layout = KVLayout(len(weights.windows) * (LayerShape(weights.heads.num_kv_heads, dim, dim),), kv_dtype)
 
     def run(self, batch: Batch, pool: PageAllocator) -> Floats:
         weights, num_rows = self._weights, len(batch.token_ids)
@@ -45,7 +48,8 @@ class FusedRunner:
         if len(batch.image_rows):
             self._activations.residual[np.flatnonzero(batch.token_ids < 0), : weights.hidden_size] = batch.image_rows
         kv = pool.storage.numpy().reshape(len(weights.windows), 2, *pool.keys[0].shape)
-        plan = plan_attention(batch, weights.heads, self._frequencies, self._amplitude, self._team.num_threads)
+        kv = kv.view(np.int16) if kv.dtype == np.float16 else kv
+        plan = plan_attention(batch, weights.heads, self._frequencies, self._amplitude, self._scratch)
         logits = np.empty((len(batch.logit_rows), padded(self._num_logits)), np.float32)
         self._team.run(llama.forward, self._num_phases, weights, kv, batch, plan, self._activations, logits)
         return logits[:, : self._num_logits]

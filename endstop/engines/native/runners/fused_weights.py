@@ -9,9 +9,9 @@ from torch import Tensor
 
 from endstop.engines.native.batch import Floats
 from endstop.engines.native.kernels.attention import Heads
-from endstop.engines.native.kernels.linear import aligned_zeros, pack
-from endstop.engines.native.kernels.llama import LlamaWeights, Projection
-from endstop.engines.native.kernels.simd import padded
+from endstop.engines.native.kernels.linear import Projection, pack
+from endstop.engines.native.kernels.llama import LlamaWeights
+from endstop.engines.native.kernels.simd import aligned_zeros, padded
 from endstop.models.attention import sliding_window
 
 _NO_WINDOW = 1 << 40
@@ -20,7 +20,7 @@ _Affine = tuple[Tensor, Tensor]  # weight and bias
 
 
 @torch.no_grad()
-def pack_model(model: Any) -> LlamaWeights:
+def pack_model(model: Any, quantise: bool) -> LlamaWeights:
     config, layers = model.config, model.model.layers
     attentions = [layer.self_attn for layer in layers]
     head_size, mlp_size = attentions[0].head_dim, config.intermediate_size
@@ -31,6 +31,9 @@ def pack_model(model: Any) -> LlamaWeights:
     def output(layer: Any) -> _Affine:
         weight, bias = _affine(layer.self_attn.o_proj)
         return _pad_blocks(weight.T, head_size).T, bias
+
+    def gate_up(layer: Any) -> _Affine:
+        return _side_by_side([layer.mlp.gate_proj, layer.mlp.up_proj], mlp_size)
 
     def head_norms(attention: Any) -> Floats:
         return _rows([attention.q_norm, attention.k_norm]) if hasattr(attention, "q_norm") else np.zeros((2, 0), "f")
@@ -47,14 +50,14 @@ def pack_model(model: Any) -> LlamaWeights:
         ),
         windows=np.array([_window(attention) for attention in attentions], np.int64),
         attention_norm=_rows(layer.input_layernorm for layer in layers),
-        qkv=_projection(layers, qkv),
+        qkv=_projection(layers, qkv, quantise),
         head_norms=np.stack([head_norms(attention) for attention in attentions]),
-        output=_projection(layers, output),
+        output=_projection(layers, output, quantise),
         mlp_norm=_rows(layer.post_attention_layernorm for layer in layers),
-        gate_up=_projection(layers, lambda layer: _side_by_side([layer.mlp.gate_proj, layer.mlp.up_proj], mlp_size)),
-        down=_projection(layers, lambda layer: _affine(layer.mlp.down_proj)),
+        gate_up=_projection(layers, gate_up, quantise),
+        down=_projection(layers, lambda layer: _affine(layer.mlp.down_proj), quantise),
         final_norm=_rows([model.model.norm])[0],
-        head=_projection([model.lm_head], _affine),
+        head=pack(*_affine(model.lm_head), quantise),
     )
 
 
@@ -87,15 +90,12 @@ def _rows(norms: Iterable[Any]) -> Floats:
     return np.stack([_vector(norm.weight) for norm in norms])
 
 
-def _projection(layers: Any, read: Callable[[Any], _Affine]) -> Projection:
+def _projection(layers: Any, read: Callable[[Any], _Affine], quantise: bool) -> Projection:
     """Packs one layer at a time, so that the model is never in memory three times."""
-    weights, biases = None, []
+    stacks: list[Floats] = []
     for index, layer in enumerate(layers):
-        weight, bias = read(layer)
-        packed = pack(weight)
-        if weights is None:
-            weights = aligned_zeros((len(layers), *packed.shape), packed.dtype)
-        weights[index] = packed
-        biases.append(_vector(bias))
-    assert weights is not None
-    return Projection(weights, np.stack(biases))
+        parts = pack(*read(layer), quantise)
+        stacks = stacks or [aligned_zeros((len(layers), *part.shape[1:]), part.dtype) for part in parts]
+        for stack, part in zip(stacks, parts, strict=True):
+            stack[index] = part[0]
+    return Projection(*stacks)

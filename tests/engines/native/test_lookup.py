@@ -1,0 +1,43 @@
+import pytest
+
+from endstop.engines.native.lookup import PromptLookup
+from tests.engines.driving import complete, open_engine, request
+
+
+@pytest.mark.parametrize(
+    ("token_ids", "least_chance", "draft"),
+    [
+        ([], 0.1, []),
+        ([1, 2, 3], 0.1, []),
+        ([1, 2, 3, 1], 0.3, [2]),
+        ([1, 2, 3, 1], 0.5, []),
+        ([1, 5, 1, 6, 1], 0.3, [6]),  # the latest
+        ([4, 1, 5, 1, 6, 4, 1], 0.5, [5]),  # the longest
+        ([1, 2, 3, 4, 5, 6, 1, 2, 3], 0.3, [4, 5, 6]),
+        ([1, 2, -(2**55), 1], 0.01, [2]),
+        ([0xD800, 200_000, 0xD800], 0.3, [200_000]),
+    ],
+)
+def test_drafts(token_ids, least_chance, draft):
+    lookup = PromptLookup()
+    lookup.draft(token_ids[:2], least_chance)
+    assert lookup.draft(token_ids, least_chance) == draft
+
+
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize(
+    "sampling",
+    [{}, {"logprobs": 2, "prompt_logprobs": 0}, {"temperature": 1.0, "frequency_penalty": 0.1, "min_tokens": 50}],
+)
+async def test_drafts_save_steps_and_change_no_output(sampling, fused, tiny_folder):
+    wanted = request([5, 6, 7, 5, 6, 5], 120, logit_bias=dict.fromkeys((5, 6, 7), 50.0), **sampling)
+    results, steps = [], []
+    for prompt_lookup in (True, False):
+        with open_engine(tiny_folder, prompt_lookup=prompt_lookup, fused=fused, page_size=4) as engine:
+            results.append(await complete(engine, wanted))
+            steps.append(engine.stats().steps)
+            assert engine.stats().kv.used == 0
+    drafted, plain = results
+    assert steps[0] < steps[1] == 120
+    assert drafted.token_ids == plain.token_ids
+    assert drafted == plain or not fused  # there, even the logprobs are the same to the last bit
