@@ -11,6 +11,9 @@ controller_options:
       RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
       RAY_SERVE_ENABLE_HA_PROXY: "1"
       RAY_SERVE_HAPROXY_NBTHREAD: "1"
+      # Both run ten times a second by default, on cores that a model may need.
+      RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.25"
+      RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "10000"
       # HAProxy reloads when ingress scales, and would cut the streams that it has after 120 s.
       RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"
       # A replica that has stopped answering is killed, and not given time to finish its streams.

@@ -83,6 +83,7 @@ class EngineArgs(_Section):
     max_num_seqs: Count = 64
     fused: bool = True
     prompt_lookup: bool = True
+    max_chunk_interval_s: Annotated[float, Field(ge=0, le=60)] = 0.25
     pipeline_parallel_size: Count = 1
     speculative_config: dict[str, Any] | None = None
     hf_overrides: dict[str, JsonValue] = {}
@@ -168,7 +169,9 @@ class ModelConfig(_Section):
 
     @property
     def vllm_args(self) -> dict[str, Any]:
-        return self.engine_args.model_dump(exclude_unset=True, exclude={"fused", "prompt_lookup"})
+        return self.engine_args.model_dump(
+            exclude_unset=True, exclude={"fused", "prompt_lookup", "max_chunk_interval_s"}
+        )
 
     @property
     def need_for_vllm(self) -> str | None:

@@ -20,6 +20,19 @@ _HAPROXY_FILES = {
     "RAY_SERVE_HAPROXY_SERVER_STATE_BASE": "",
     "RAY_SERVE_HAPROXY_SERVER_STATE_FILE": "server-state",
 }
+# Ray's housekeeping is paced for a cluster with a dashboard. Here it would only take cores from the model.
+_HOUSEKEEPING = {
+    "RAY_num_workers_soft_limit": "0",  # no idle workers
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_enable_timeline": "0",
+    "RAY_event_stats": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_raylet_check_gc_period_milliseconds": "1000",
+    "RAY_object_manager_timer_freq_ms": "1000",
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "10000",
+    "RAY_report_worker_backlog_interval_ms": "10000",
+    "RAY_ray_events_report_interval_ms": "10000",
+}
 
 
 def quiet_environment(home: Path) -> dict[str, str]:
@@ -36,6 +49,7 @@ def quiet_environment(home: Path) -> dict[str, str]:
         **{name: str(home / file) for name, file in _HAPROXY_FILES.items()},
         # Ray would keep ingress up for 30 s after Ctrl-C, for the sake of a load balancer that is not there.
         "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
+        **_HOUSEKEEPING,
     }
     return {name: os.environ.get(name, value) for name, value in defaults.items()} | {
         "HOME": str(home),

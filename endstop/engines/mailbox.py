@@ -16,13 +16,17 @@ class Mailbox:
     """
 
     def __init__(self, interval_s: float) -> None:
-        self._interval_s = interval_s
+        self._interval_s = self._least_interval_s = interval_s
         self._loop = asyncio.get_running_loop()
         self._lock = threading.Lock()
         self._wake = asyncio.Event()
         self._chunks: list[TokenChunk] = []
         self._error: Exception | None = None
         self._is_reader_starved = True
+
+    def stretch(self, interval_s: float) -> None:
+        """Uses this interval from now on if it is the longer. A reader that asked for every chunk still gets them."""
+        self._interval_s = self._least_interval_s and max(self._least_interval_s, interval_s)
 
     def put(self, item: TokenChunk | Exception) -> None:
         """May be called from any thread. An exception is raised to the reader after the chunks before it."""

@@ -40,3 +40,15 @@ async def test_an_error_comes_after_the_chunks_before_it():
     assert (await anext(chunks)).token_ids == (1,)
     with pytest.raises(ValueError, match="lost"):
         await anext(chunks)
+
+
+@pytest.mark.parametrize(("asked", "is_held"), [(0.001, True), (0, False)])
+async def test_stretching_holds_chunks_unless_the_reader_wants_each(asked, is_held):
+    mailbox = Mailbox(asked)
+    chunks = mailbox.read()
+    mailbox.stretch(NEVER)
+    mailbox.put(TokenChunk((1,)))
+    await anext(chunks)
+    mailbox.put(TokenChunk((2,)))
+    _, pending = await asyncio.wait([asyncio.ensure_future(anext(chunks))], timeout=0.05 if is_held else 30)
+    assert bool(pending) == is_held

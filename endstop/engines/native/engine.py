@@ -17,6 +17,8 @@ from endstop.messages import GenerationRequest, PlacedImage, TokenChunk
 
 logger = logging.getLogger(__name__)
 
+_CHUNKS_PER_S = 64  # over all streams. Passing so many on takes the graph some 6% of a core, which the model may need.
+
 # A generation with a mailbox is an arrival, one without is an abort, and None stops the thread.
 _Command = tuple[Generation, Mailbox | None] | None
 
@@ -31,12 +33,14 @@ class NativeEngine:
         max_length: int,
         find_guide: FindGuide | None,
         vision: ImageEncoder | None,
+        max_chunk_interval_s: float,
     ) -> None:
         self.max_length = max_length
         self.max_running = core.max_running
         self._core = core
         self._find_guide = find_guide
         self._vision = vision
+        self._max_chunk_interval_s = max_chunk_interval_s
         self._vocabulary_size = vocabulary_size
         self._commands: SimpleQueue[_Command] = SimpleQueue()
         self._mailboxes: dict[Generation, Mailbox] = {}
@@ -110,7 +114,9 @@ class NativeEngine:
                 self._stats = self._core.stats()
             results = self._core.step()
             self._stats = self._core.stats()
+            interval_s = min(self._stats.running / _CHUNKS_PER_S, self._max_chunk_interval_s)
             for generation, result in results:
+                self._mailboxes[generation].stretch(interval_s)
                 self._mailboxes[generation].put(result)
                 if is_last(result):
                     del self._mailboxes[generation]

@@ -46,6 +46,7 @@ class NativeOptions:
     max_num_seqs: int = 64
     fused: bool = True
     prompt_lookup: bool = True
+    max_chunk_interval_s: float = 0.25
 
 
 def load_engine(
@@ -88,7 +89,8 @@ def load_engine(
     max_step_tokens = options.max_num_batched_tokens or _STEP_TOKENS
     core = EngineCore(runner, pool, options.prefix_cache, max_step_tokens, options.max_num_seqs, options.prompt_lookup)
     encoder = ImageEncoder(vision, process_images) if vision and process_images else None
-    return NativeEngine(core, vocabulary_size, min(context_length, num_tokens), find_guide, encoder)
+    interval_s = options.max_chunk_interval_s if device.type == "cpu" else 0
+    return NativeEngine(core, vocabulary_size, min(context_length, num_tokens), find_guide, encoder, interval_s)
 
 
 def load_pooler(

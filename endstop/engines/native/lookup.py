@@ -4,7 +4,11 @@ import sys
 
 _LONGEST_MATCH = 16
 _LONGEST_DRAFT = 15
-_DOUBT = 1.5  # a match of n tokens goes on with a chance of about n / (n + this)
+
+
+def _chance(length: int) -> float:
+    """That a match of so many tokens goes on for one more. Fitted to SmolLM2's free text: 0.22, 0.52, 0.67, 0.74..."""
+    return max(0.0, 1 - 1 / (length + 0.3))
 
 
 class PromptLookup:
@@ -25,11 +29,11 @@ class PromptLookup:
             source = start + length
 
         draft: list[int] = []
-        chance = length / (length + _DOUBT)
+        chance = _chance(length)
         for token_id in token_ids[source : source + _LONGEST_DRAFT]:
             if chance < least_chance or token_id < 0:  # a negative id is part of an image
                 break
             draft.append(token_id)
             length += 1
-            chance *= length / (length + _DOUBT)
+            chance *= _chance(length)
         return draft

@@ -40,8 +40,11 @@ class Sampler:
             self._counts[token_id] = self._counts.get(token_id, 0) + 1
 
     def adjust(self, logits: Floats) -> Floats:
-        """A copy of the logits with biases and penalties applied."""
-        params, scores = self._params, logits.copy()
+        """The logits with biases and penalties applied. Those given are left as they are."""
+        params, must_go_on = self._params, self._num_output_tokens < self._params.min_tokens
+        if not (len(self._biased_ids) or self._seen or self._counts or must_go_on):
+            return logits
+        scores = logits.copy()
         if len(self._biased_ids):
             scores[self._biased_ids] += self._biases
         if self._seen:
@@ -53,7 +56,7 @@ class Sampler:
         if self._counts:
             counts = np.fromiter(self._counts.values(), np.float32, len(self._counts))
             scores[list(self._counts)] -= params.presence_penalty + params.frequency_penalty * counts
-        if self._num_output_tokens < params.min_tokens:
+        if must_go_on:
             scores[self._stop_ids] = -2 * _LARGEST  # not out of the question: a guide may leave nothing else
         return scores
 

@@ -16,7 +16,7 @@ from endstop.engines.native.kernels.simd import SHORT_ROWS, TALL_ROWS, WIDTH, St
 from endstop.engines.native.kernels.team import Member, share
 
 _BLOCK_ROWS = 12 * TALL_ROWS  # the rows of input that stay in cache while the panels go by
-_PREFETCH_AHEAD = 48 * WIDTH
+_PREFETCH_AHEAD = 128 * WIDTH
 _LARGEST_INT8 = 127
 _STORAGE: dict[torch.dtype, Any] = {
     torch.float32: np.float32,

@@ -22,6 +22,8 @@ _LINE = 8  # int64s in a cache line; counters that different threads write are t
 _SPINS_BEFORE_SLEEP = 4000  # some 100 microseconds
 _SLEEP_MICROSECONDS = 20
 
+_Inbox = SimpleQueue[Callable[[int], object] | None]
+
 _usleep = types.ExternalFunction("usleep", types.int32(types.uint32))
 
 
@@ -41,10 +43,13 @@ class Team:
 
     def __init__(self, num_threads: int) -> None:
         self.num_threads = num_threads
-        self._inboxes: list[SimpleQueue[Callable[[int], object] | None]] = []
-        for rank in range(1, num_threads):
-            self._inboxes.append(SimpleQueue())
-            threading.Thread(target=_help, args=(self._inboxes[-1], rank), name=f"kernels-{rank}", daemon=True).start()
+        self._inboxes: list[_Inbox] = [SimpleQueue() for _ in range(1, num_threads)]
+        self._helpers = [
+            threading.Thread(target=_help, args=(inbox, rank), name=f"kernels-{rank}", daemon=True)
+            for rank, inbox in enumerate(self._inboxes, 1)
+        ]
+        for helper in self._helpers:
+            helper.start()
 
     def run(self, step: Callable[..., object], num_phases: int, *args: object) -> None:
         """Calls `step(board, rank, *args)` on every thread, and returns when its work is done.
@@ -57,11 +62,13 @@ class Team:
         step(board, 0, *args)
 
     def close(self) -> None:
-        for inbox in self._inboxes:
+        """Waits for the helpers. One that freed a tensor while Python was exiting would abort the process."""
+        for inbox, helper in zip(self._inboxes, self._helpers, strict=True):
             inbox.put(None)
+            helper.join()
 
 
-def _help(inbox: SimpleQueue[Callable[[int], object] | None], rank: int) -> None:
+def _help(inbox: _Inbox, rank: int) -> None:
     while job := inbox.get():
         job(rank)
 

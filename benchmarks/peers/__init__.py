@@ -1,0 +1,1 @@
+"""Endstop beside its peers, on the same workloads and the same machine."""

@@ -1,0 +1,105 @@
+"""Runs every contender through the workloads in turns, and writes results.json, results.md and chart.svg.
+
+python -m benchmarks.peers --llama-server PROGRAM --gguf FOLDER
+"""
+
+import argparse
+import asyncio
+import itertools
+import json
+from collections.abc import AsyncIterator
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+from transformers import AutoTokenizer
+
+from benchmarks.peers import in_process, report, servers
+from benchmarks.peers.results import ENDSTOP, ENDSTOP_INT8, ENGINE, GENERATE, LLAMA_F16, LLAMA_Q8, Result, by_cell
+from benchmarks.peers.servers import Contender
+from benchmarks.peers.workloads import CONCURRENCIES, EXTRACTION, FREE_TEXT, WARM_UP, Workload, workloads
+from benchmarks.server import SMALL_MODEL
+
+
+def _contenders(args: argparse.Namespace) -> list[Contender]:
+    """In an order that keeps the two sides of each ratio close in time."""
+
+    def llama(name: str, weights: str, *only: str) -> list[Contender]:
+        if not args.llama_server:
+            return []
+        return [
+            Contender(name, partial(servers.peer, servers.llama_command(args.llama_server, args.gguf, weights)), only)
+        ]
+
+    def guided(name: str, guidance: in_process.Guidance) -> Contender:
+        return Contender(f"{GENERATE}, {name}", partial(in_process.generate, guidance), (EXTRACTION,), runs_once=True)
+
+    everyone = [
+        *(Contender(name, partial(servers.peer, command)) for name, command in args.peer),
+        *llama(LLAMA_F16, "f16"),
+        Contender(ENDSTOP, partial(servers.endstop, [])),
+        Contender(ENGINE, partial(in_process.engine_alone, True), (FREE_TEXT,)),
+        Contender(f"{ENGINE}, no lookup", partial(in_process.engine_alone, False), (FREE_TEXT,), runs_once=True),
+        Contender(GENERATE, partial(in_process.generate, None), (FREE_TEXT,)),
+        Contender(ENDSTOP_INT8, partial(servers.endstop, ["dtype=int8"]), (FREE_TEXT,)),
+        *llama(LLAMA_Q8, "q8_0", FREE_TEXT),
+        guided("outlines", in_process.with_outlines),
+        guided("lm-format-enforcer", in_process.with_format_enforcer),
+    ]
+    if unknown := set(args.only) - {each.name for each in everyone}:
+        raise SystemExit(f"error: --only has {min(unknown)!r}, which is none of {[each.name for each in everyone]}.")
+    return [each for each in everyone if each.name in args.only or not args.only]
+
+
+async def _take_turn(contender: Contender, model: str, work: list[Workload], round_: int) -> AsyncIterator[Result]:
+    async with contender.start(model) as turn:
+        for workload in (each for each in work if each.name in contender.only or not contender.only):
+            await turn.run(workload.bodies[WARM_UP], 1)
+            for concurrency in CONCURRENCIES:
+                bodies = workload.bodies[concurrency]
+                run = await turn.run(bodies, concurrency)
+                num_valid = sum(map(workload.is_valid, run.timings))
+                yield Result(
+                    model=Path(model).name,
+                    workload=workload.name,
+                    concurrency=concurrency,
+                    contender=contender.name,
+                    round=round_,
+                    tokens_per_s=run.tokens_per_s,
+                    valid_per_s=num_valid / run.wall_s,
+                    first_token_p50_ms=run.first_token_ms(50),
+                    first_token_p99_ms=run.first_token_ms(99),
+                    num_valid=num_valid,
+                    num_replies=len(run.timings),
+                    memory_gib=turn.memory_gib(),
+                )
+
+
+async def _main(args: argparse.Namespace) -> None:
+    contenders, results = _contenders(args), []
+    args.output.mkdir(parents=True, exist_ok=True)
+    for round_, model in itertools.product(range(args.rounds), args.models):
+        work = workloads(model, AutoTokenizer.from_pretrained(model), seed=round_)
+        for contender in (each for each in contenders if round_ == 0 or not each.runs_once):
+            async for result in _take_turn(contender, model, work, round_):
+                results.append(result)
+                what = f"{result.model}, {result.contender}, {result.workload} at {result.concurrency}"
+                print(f"round {round_ + 1}, {what}: {result.valid_per_s:.2f} valid replies a second", flush=True)
+                (args.output / "results.json").write_text(json.dumps([asdict(each) for each in results], indent=1))
+    (args.output / "results.md").write_text(report.tables(by_cell(results)))
+    report.draw(by_cell(results), args.output / "chart.svg")
+    print(f"The tables and the chart are in {args.output}.")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.peers")
+    parser.add_argument("--models", nargs="+", default=[SMALL_MODEL, "HuggingFaceTB/SmolLM2-360M-Instruct"])
+    parser.add_argument("--llama-server", type=Path, metavar="PROGRAM")
+    parser.add_argument("--gguf", type=Path, default=Path(), help="the folder with NAME-f16.gguf and NAME-q8_0.gguf")
+    parser.add_argument(
+        "--peer", nargs=2, action="append", default=[], metavar=("NAME", "COMMAND"), help=servers.peer.__doc__
+    )
+    parser.add_argument("--only", nargs="+", default=[], metavar="CONTENDER")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--output", type=Path, default=Path("build/peers"))
+    asyncio.run(_main(parser.parse_args()))

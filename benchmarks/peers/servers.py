@@ -1,0 +1,58 @@
+"""Contenders behind HTTP. Each runs only during its own turn, so that none idles on another's cores."""
+
+import shlex
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from benchmarks.load import Body, Run, run_load
+from benchmarks.server import Server, endstop_serve, running
+from endstop.stages.model import usable_cores
+from endstop_cli.environment import free_ports
+
+POOL_TOKENS = 20480  # for both servers: sixteen long prompts and their replies
+
+_LLAMA_FLAGS = f"--ctx-size {POOL_TOKENS} --parallel 16 --threads {usable_cores()} --flash-attn on"
+
+
+@dataclass(frozen=True)
+class Turn:
+    run: Callable[[list[Body], int], Awaitable[Run]]  # given the concurrency
+    memory_gib: Callable[[], float | None] = lambda: None
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    start: Callable[[str], AbstractAsyncContextManager[Turn]]  # given the model
+    only: tuple[str, ...] = ()  # the workloads that it runs, if not all
+    runs_once: bool = False  # for a slow one that no target depends on
+
+
+@asynccontextmanager
+async def endstop(settings: list[str], model: str) -> AsyncIterator[Turn]:
+    options = [f"--set={each}" for each in (f"kv_cache_tokens={POOL_TOKENS}", *settings)]
+    with tempfile.TemporaryDirectory() as folder, endstop_serve(Path(folder), model, *options) as server:
+        yield _turn(server)
+
+
+@asynccontextmanager
+async def peer(template: str, model: str) -> AsyncIterator[Turn]:
+    """The command may have {port}, {model}, and {name}, which is the model without its owner."""
+    (port,) = free_ports(1)
+    for key, value in {"port": str(port), "model": model, "name": Path(model).name}.items():
+        template = template.replace(f"{{{key}}}", value)
+    with tempfile.TemporaryDirectory() as folder, running(shlex.split(template), port, Path(folder, "log")) as server:
+        yield _turn(server)
+
+
+def llama_command(program: Path, gguf_folder: Path, weights: str) -> str:
+    gguf = gguf_folder / f"{{name}}-{weights}.gguf"
+    return f"{shlex.join([str(program), '--model', str(gguf)])} --host 127.0.0.1 --port {{port}} {_LLAMA_FLAGS}"
+
+
+def _turn(server: Server) -> Turn:
+    return Turn(partial(run_load, f"{server.url}/v1"), partial(server.memory_gib, "pss"))
