@@ -10,8 +10,9 @@ import os
 import random
 import statistics
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import aiohttp
@@ -54,16 +55,20 @@ def free_text(model: str, prompt: list[int], num_tokens: int) -> Body:
 
 
 async def run_load(url: str, bodies: Iterable[Body], concurrency: int) -> Run:
-    """Streams each body once, with `concurrency` requests in flight. Any failure ends the run."""
-    pending = iter(bodies)
-
-    async def client(session: aiohttp.ClientSession) -> list[Timing]:
-        return [await _stream(session, url, body) for body in pending]
-
+    """Streams each body once. Any failure ends the run."""
     async with _session() as session:
-        start = time.perf_counter()
-        timings = await asyncio.gather(*(client(session) for _ in range(concurrency)))
-        return Run([timing for each in timings for timing in each], time.perf_counter() - start)
+        return await run_clients(partial(_stream, session, url), bodies, concurrency)
+
+
+async def run_clients(complete: Callable[[Body], Awaitable[Timing]], bodies: Iterable[Body], concurrency: int) -> Run:
+    """Each client takes the next body as soon as it has its reply."""
+
+    async def client() -> list[Timing]:
+        return [await complete(body) for body in pending]
+
+    pending, start = iter(bodies), time.perf_counter()
+    timings = await asyncio.gather(*(client() for _ in range(concurrency)))
+    return Run([timing for each in timings for timing in each], time.perf_counter() - start)
 
 
 def _session() -> aiohttp.ClientSession:

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from endstop_cli.environment import free_ports
 from endstop_cli.serve_config import ServeConfig
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODELS = [SMALL_MODEL, "HuggingFaceTB/SmolLM2-360M-Instruct"]
 _START_TIMEOUT_S = 600
 
 
@@ -55,11 +56,17 @@ class Server:
 
     def memory_gib(self, measure: str) -> float:
         """Summed over every process: "pss" counts a shared page once, and "rss" once for each process that maps it."""
-        total = 0
+        return self._total(lambda process: getattr(process.memory_full_info(), measure)) / 2**30
+
+    def cpu_s(self) -> float:
+        return self._total(lambda process: sum(process.cpu_times()[:2]))
+
+    def _total(self, read: Callable[[psutil.Process], float]) -> float:
+        total = 0.0
         for process in (self.process, *self.process.children(recursive=True)):
             with contextlib.suppress(psutil.NoSuchProcess):
-                total += getattr(process.memory_full_info(), measure)
-        return total / 2**30
+                total += read(process)
+        return total
 
 
 def config_file(folder: Path, deployments: Sequence[Any] = (), **args: Any) -> str:

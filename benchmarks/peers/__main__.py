@@ -18,7 +18,7 @@ from benchmarks.peers import in_process, report, servers
 from benchmarks.peers.results import ENDSTOP, ENDSTOP_INT8, ENGINE, GENERATE, LLAMA_F16, LLAMA_Q8, Result, by_cell
 from benchmarks.peers.servers import Contender
 from benchmarks.peers.workloads import CONCURRENCIES, EXTRACTION, FREE_TEXT, WARM_UP, Workload, workloads
-from benchmarks.server import SMALL_MODEL
+from benchmarks.server import MODELS
 
 
 def _contenders(args: argparse.Namespace) -> list[Contender]:
@@ -93,7 +93,7 @@ async def _main(args: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.peers")
-    parser.add_argument("--models", nargs="+", default=[SMALL_MODEL, "HuggingFaceTB/SmolLM2-360M-Instruct"])
+    parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--llama-server", type=Path, metavar="PROGRAM")
     parser.add_argument("--gguf", type=Path, default=Path(), help="the folder with NAME-f16.gguf and NAME-q8_0.gguf")
     parser.add_argument(

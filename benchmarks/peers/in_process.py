@@ -1,54 +1,27 @@
 """Contenders with no server: Endstop's engine alone, and transformers, free or guided."""
 
-import asyncio
 import importlib
-import tempfile
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing, asynccontextmanager, closing
-from pathlib import Path
-from typing import Any, cast
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any
 
 import transformers
 
-from benchmarks.load import Body, Run, Timing
+from benchmarks.engine import complete, engine_for
+from benchmarks.load import Body, Run, Timing, run_clients
 from benchmarks.peers.servers import POOL_TOKENS, Turn
 from benchmarks.peers.workloads import SCHEMA
-from endstop.config import EngineArgs, ModelConfig
-from endstop.engines.protocol import Engine
-from endstop.messages import GenerationRequest, SamplingParams
-from endstop.registry.store import RegistryStore
-from endstop.stages.model import local_allotment, start_engine
 
 Guidance = Callable[[Any, Any], Callable[[], dict[str, Any]]]  # from a model and its tokenizer, options for a batch
 
 
 @asynccontextmanager
 async def engine_alone(prompt_lookup: bool, model: str) -> AsyncIterator[Turn]:
-    """It is spared all that the graph does, so it wakes its reader only for the first token and the last."""
-
-    async def complete(body: Body) -> Timing:
-        sampling = SamplingParams(body["max_tokens"], temperature=0)
-        request = GenerationRequest("benchmark", tuple(body["prompt"]), sampling, chunk_interval_s=3600)
-        start = time.perf_counter()
-        async with aclosing(cast(Engine, engine).generate(request)) as chunks:
-            arrivals = [(time.perf_counter() - start, len(chunk.token_ids)) async for chunk in chunks]
-        return Timing(arrivals[0][0], arrivals[-1][0], sum(count for _, count in arrivals), "")
-
-    async def run(bodies: list[Body], concurrency: int) -> Run:
-        async def client() -> list[Timing]:
-            return [await complete(body) for body in pending]
-
-        pending, start = iter(bodies), time.perf_counter()
-        timings = await asyncio.gather(*(client() for _ in range(concurrency)))
-        return Run([timing for each in timings for timing in each], time.perf_counter() - start)
-
-    args = EngineArgs(prompt_lookup=prompt_lookup)
-    config = ModelConfig(id=model, device="cpu", kv_cache_tokens=POOL_TOKENS, engine_args=args)
-    with tempfile.TemporaryDirectory() as folder, closing(RegistryStore(Path(folder))) as store:
-        engine = await start_engine(config, store.client, local_allotment(config))
-        with closing(engine):
-            yield Turn(run)
+    args = {"prompt_lookup": prompt_lookup}
+    async with engine_for(model, kv_cache_tokens=POOL_TOKENS, engine_args=args) as engine:
+        yield Turn(partial(run_clients, partial(complete, engine)))
 
 
 @asynccontextmanager
@@ -58,7 +31,7 @@ async def generate(guidance: Guidance | None, name: str) -> AsyncIterator[Turn]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
     new_options = guidance(model, tokenizer) if guidance else dict
 
-    def complete(batch: list[Body]) -> list[Timing]:
+    def complete_batch(batch: list[Body]) -> list[Timing]:
         start, max_tokens = time.perf_counter(), batch[0]["max_tokens"]
         prompts = [
             body.get("prompt")
@@ -75,7 +48,7 @@ async def generate(guidance: Guidance | None, name: str) -> AsyncIterator[Turn]:
     async def run(bodies: list[Body], concurrency: int) -> Run:
         """These are slow and steady, so the first half of the requests is enough."""
         start, starts = time.perf_counter(), range(0, len(bodies) // 2 or 1, concurrency)
-        timings = [timing for first in starts for timing in complete(bodies[first : first + concurrency])]
+        timings = [timing for first in starts for timing in complete_batch(bodies[first : first + concurrency])]
         return Run(timings, time.perf_counter() - start)
 
     yield Turn(run)

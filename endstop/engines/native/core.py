@@ -26,7 +26,7 @@ class EngineCore:
         prefix_cache: bool,
         max_step_tokens: int,
         max_running: int,
-        prompt_lookup: bool,
+        prompt_lookup: bool = False,
     ) -> None:
         self.max_running = max_running
         self._runner = runner

@@ -33,7 +33,7 @@ class NativeEngine:
         max_length: int,
         find_guide: FindGuide | None,
         vision: ImageEncoder | None,
-        max_chunk_interval_s: float,
+        max_chunk_interval_s: float = 0,
     ) -> None:
         self.max_length = max_length
         self.max_running = core.max_running

@@ -16,7 +16,7 @@ class Scheduler:
     out the youngest sequence gives its own up and waits, so the oldest always advances.
     """
 
-    def __init__(self, cache: KVCache, max_step_tokens: int, max_running: int, drafts: bool) -> None:
+    def __init__(self, cache: KVCache, max_step_tokens: int, max_running: int, drafts: bool = False) -> None:
         self._cache = cache
         self._drafts = drafts
         self._max_step_tokens = max_step_tokens

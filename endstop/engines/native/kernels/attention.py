@@ -39,6 +39,18 @@ class AttentionPlan(NamedTuple):
     wide: WideScratch
 
 
+class _Task(NamedTuple):
+    """One tile of the queries that read one kv head."""
+
+    queries: Floats
+    first: int
+    end: int
+    keys: Stored
+    values: Stored
+    window: int
+    out_column: int
+
+
 def plan_attention(
     batch: Batch, heads: Heads, frequencies: Floats, amplitude: float, wide: WideScratch
 ) -> AttentionPlan:
@@ -119,20 +131,8 @@ def _softmax(scores: Floats, start: int, end: int, length: int, scale: float) ->
 
 
 @kernel
-def _attend_tile(
-    zeros: Tile,
-    scores: Floats,
-    queries: Floats,
-    first: int,
-    end: int,
-    keys: Stored,
-    values: Stored,
-    heads: Heads,
-    window: int,
-    batch: Batch,
-    out: Floats,
-    out_column: int,
-) -> None:
+def _attend_narrow(zeros: Tile, scores: Floats, task: _Task, heads: Heads, batch: Batch, out: Floats) -> None:
+    queries, first, end, keys, values, window, out_column = task
     dim, stride = keys.shape[1], scores.shape[1]
     earliest = max(0, batch.positions[first // heads.group] + 1 - window)
     length = batch.positions[(end - 1) // heads.group] + 1 - earliest
@@ -161,20 +161,8 @@ def _attend_tile(
 
 
 @kernel
-def _attend_wide_tile(
-    scratch: WideScratch,
-    rank: int,
-    queries: Floats,
-    first: int,
-    end: int,
-    keys: Stored,
-    values: Stored,
-    heads: Heads,
-    window: int,
-    batch: Batch,
-    out: Floats,
-    out_column: int,
-) -> None:
+def _attend_in_lanes(scratch: WideScratch, rank: int, task: _Task, heads: Heads, batch: Batch, out: Floats) -> None:
+    queries, first, end, keys, values, window, out_column = task
     dim, lanes, sums = keys.shape[1], scratch.queries[rank], scratch.sums[rank]
     for lane in range(WIDTH):
         query = min(first + lane, end - 1)
@@ -208,10 +196,10 @@ def attend(
         head, tile = divmod(task, num_tiles)
         first, end = plan.tile_starts[tile], plan.tile_starts[tile + 1]
         column = head * heads.group * queries.shape[2]
-        work = (queries[head], first, end, kv[0, head], kv[1, head], heads, window, batch, out, column)
+        work = _Task(queries[head], first, end, kv[0, head], kv[1, head], window, column), heads, batch, out
         if end - first > TALL_ROWS:
-            _attend_wide_tile(plan.wide, member.rank, *work)
+            _attend_in_lanes(plan.wide, member.rank, *work)
         elif end - first > SHORT_ROWS:
-            _attend_tile(simd.tall_tile(), scores, *work)
+            _attend_narrow(simd.tall_tile(), scores, *work)
         else:
-            _attend_tile(simd.short_tile(), scores, *work)
+            _attend_narrow(simd.short_tile(), scores, *work)

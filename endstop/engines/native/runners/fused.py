@@ -22,7 +22,9 @@ class FusedRunner:
 
     path = "fused"
 
-    def __init__(self, model: Any, num_threads: int, quantise: bool, kv_dtype: torch.dtype) -> None:
+    def __init__(
+        self, model: Any, num_threads: int, quantise: bool = False, kv_dtype: torch.dtype = torch.float32
+    ) -> None:
         if kv_dtype == torch.float16 and not HAS_FLOAT16:
             raise ConfigError("kv_dtype is float16, but this CPU lacks the F16C instructions. Leave kv_dtype out.")
         self._weights = weights = pack_model(model, quantise)

@@ -1,0 +1,33 @@
+"""Endstop's native engine in this process, with no graph around it."""
+
+import tempfile
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from pathlib import Path
+from typing import Any, cast
+
+from benchmarks.load import Body, Timing
+from endstop.config import ModelConfig
+from endstop.engines.protocol import Engine
+from endstop.messages import GenerationRequest, SamplingParams
+from endstop.registry.store import RegistryStore
+from endstop.stages.model import local_allotment, start_engine
+
+
+@asynccontextmanager
+async def engine_for(model: str, **settings: Any) -> AsyncIterator[Engine]:
+    config = ModelConfig(id=model, device="cpu", **settings)
+    with tempfile.TemporaryDirectory() as folder, closing(RegistryStore(Path(folder))) as store:
+        engine = cast(Engine, await start_engine(config, store.client, local_allotment(config)))
+        with closing(engine):
+            yield engine
+
+
+async def complete(engine: Engine, body: Body) -> Timing:
+    """A body from `free_text`. The engine wakes its reader only for the first token and the last."""
+    sampling = SamplingParams(body["max_tokens"], temperature=0)
+    request = GenerationRequest("benchmark", tuple(body["prompt"]), sampling, chunk_interval_s=3600)
+    start = time.perf_counter()
+    arrivals = [(time.perf_counter() - start, len(chunk.token_ids)) async for chunk in engine.generate(request)]
+    return Timing(arrivals[0][0], arrivals[-1][0], sum(count for _, count in arrivals), "")
