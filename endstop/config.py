@@ -16,6 +16,7 @@ Count = Annotated[int, Field(ge=1)]
 Seconds = Annotated[float, Field(gt=0, le=7 * 86400)]
 Delay = Annotated[float, Field(ge=0, le=7 * 86400)]
 CountOrAuto = Annotated[Count | Literal["auto"], one_message('must be a positive integer or "auto"')]
+BoolOrAuto = Annotated[bool | Literal["auto"], one_message('must be true, false or "auto"')]
 
 MAX_OPEN_REQUESTS = 1 << 16
 
@@ -82,7 +83,7 @@ class EngineArgs(_Section):
     max_num_batched_tokens: Count | None = None
     max_num_seqs: Count = 64
     fused: bool = True
-    prompt_lookup: bool = True
+    prompt_lookup: BoolOrAuto = "auto"
     max_chunk_interval_s: Annotated[float, Field(ge=0, le=60)] = 0.25
     pipeline_parallel_size: Count = 1
     speculative_config: dict[str, Any] | None = None
@@ -113,7 +114,7 @@ class ModelConfig(_Section):
     max_model_len: Count | None = None
     chat_template: str | None = None
     tool_format: Literal["auto", "hermes", "llama3", "mistral", "mistral_args"] = "auto"
-    reasoning: Annotated[bool | Literal["auto"], one_message('must be true, false or "auto"')] = "auto"
+    reasoning: BoolOrAuto = "auto"
     processor_args: dict[str, JsonValue] = {}
     threads: CountOrAuto = "auto"
     gpus: Annotated[float, Field(ge=0.01, allow_inf_nan=False)] | None = None

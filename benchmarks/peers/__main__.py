@@ -15,9 +15,19 @@ from pathlib import Path
 from transformers import AutoTokenizer
 
 from benchmarks.peers import in_process, report, servers
-from benchmarks.peers.results import ENDSTOP, ENDSTOP_INT8, ENGINE, GENERATE, LLAMA_F16, LLAMA_Q8, Result, by_cell
-from benchmarks.peers.servers import Contender
-from benchmarks.peers.workloads import CONCURRENCIES, EXTRACTION, FREE_TEXT, WARM_UP, Workload, workloads
+from benchmarks.peers.contender import Contender
+from benchmarks.peers.results import (
+    ENDSTOP,
+    ENDSTOP_INT8,
+    ENGINE,
+    GENERATE,
+    LLAMA_F16,
+    LLAMA_Q8,
+    NO_LOOKUP,
+    Result,
+    by_cell,
+)
+from benchmarks.peers.workloads import EXTRACTION, FREE_TEXT, WARM_UP, Workload, workloads
 from benchmarks.server import MODELS
 
 
@@ -39,7 +49,7 @@ def _contenders(args: argparse.Namespace) -> list[Contender]:
         *llama(LLAMA_F16, "f16"),
         Contender(ENDSTOP, partial(servers.endstop, [])),
         Contender(ENGINE, partial(in_process.engine_alone, True), (FREE_TEXT,)),
-        Contender(f"{ENGINE}, no lookup", partial(in_process.engine_alone, False), (FREE_TEXT,), runs_once=True),
+        Contender(NO_LOOKUP, partial(in_process.engine_alone, False), (FREE_TEXT,)),
         Contender(GENERATE, partial(in_process.generate, None), (FREE_TEXT,)),
         Contender(ENDSTOP_INT8, partial(servers.endstop, ["dtype=int8"]), (FREE_TEXT,)),
         *llama(LLAMA_Q8, "q8_0", FREE_TEXT),
@@ -55,7 +65,7 @@ async def _take_turn(contender: Contender, model: str, work: list[Workload], rou
     async with contender.start(model) as turn:
         for workload in (each for each in work if each.name in contender.only or not contender.only):
             await turn.run(workload.bodies[WARM_UP], 1)
-            for concurrency in CONCURRENCIES:
+            for concurrency in contender.concurrencies:
                 bodies = workload.bodies[concurrency]
                 run = await turn.run(bodies, concurrency)
                 num_valid = sum(map(workload.is_valid, run.timings))
@@ -87,8 +97,9 @@ async def _main(args: argparse.Namespace) -> None:
                 print(f"round {round_ + 1}, {what}: {result.valid_per_s:.2f} valid replies a second", flush=True)
                 (args.output / "results.json").write_text(json.dumps([asdict(each) for each in results], indent=1))
     (args.output / "results.md").write_text(report.tables(by_cell(results)))
-    report.draw(by_cell(results), args.output / "chart.svg")
-    print(f"The tables and the chart are in {args.output}.")
+    if served := [each for each in results if each.memory_gib is not None]:
+        report.draw(by_cell(served), args.output / "chart.svg")
+    print(f"The results are in {args.output}.")
 
 
 if __name__ == "__main__":

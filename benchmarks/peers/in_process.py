@@ -11,7 +11,7 @@ import transformers
 
 from benchmarks.engine import complete, engine_for
 from benchmarks.load import Body, Run, Timing, run_clients
-from benchmarks.peers.servers import POOL_TOKENS, Turn
+from benchmarks.peers.contender import POOL_TOKENS, Turn
 from benchmarks.peers.workloads import SCHEMA
 
 Guidance = Callable[[Any, Any], Callable[[], dict[str, Any]]]  # from a model and its tokenizer, options for a batch
@@ -46,7 +46,7 @@ async def generate(guidance: Guidance | None, name: str) -> AsyncIterator[Turn]:
         return [Timing(seconds, seconds, len(ids), str(tokenizer.decode(ids))) for ids in replies]
 
     async def run(bodies: list[Body], concurrency: int) -> Run:
-        """These are slow and steady, so the first half of the requests is enough."""
+        """These are slow, and take as long over any prompt. So they get only the first half of the requests."""
         start, starts = time.perf_counter(), range(0, len(bodies) // 2 or 1, concurrency)
         timings = [timing for first in starts for timing in complete_batch(bodies[first : first + concurrency])]
         return Run(timings, time.perf_counter() - start)

@@ -33,8 +33,7 @@ def tables(cells: Cells) -> str:
 
 
 def draw(cells: Cells, path: Path) -> None:
-    """The servers' valid replies a second, with a panel for each model and workload."""
-    cells = {key: rounds for key, rounds in cells.items() if rounds[0].memory_gib is not None}
+    """Valid replies a second, with a panel for each model and workload."""
     models, workloads = _distinct(cells, 0), _distinct(cells, 1)[::-1]
     names = sorted(_distinct(cells, 3))
     greys = {name: str(0.4 + 0.6 * index / len(names)) for index, name in enumerate(sorted({*names} - {*_OUR_COLOURS}))}

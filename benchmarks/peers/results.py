@@ -1,5 +1,6 @@
 """What was measured, and the ratios that the targets are set on."""
 
+import math
 import statistics
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 from benchmarks.peers.workloads import EXTRACTION, FREE_TEXT, LONG_PROMPT, SHARED_PREFIX
 
 ENDSTOP, ENDSTOP_INT8, ENGINE = "Endstop", "Endstop int8", "engine alone"
+NO_LOOKUP = "engine alone, no lookup"
 LLAMA_F16, LLAMA_Q8, GENERATE = "llama-server f16", "llama-server q8_0", "transformers"
 
 
@@ -29,6 +31,7 @@ class Result:
 
     @property
     def speed(self) -> float:
+        """Valid replies a second, except that a lone long prompt is judged by its first token."""
         if self.workload == LONG_PROMPT and self.concurrency == 1:
             return 1000 / self.first_token_p50_ms
         return self.valid_per_s
@@ -49,6 +52,7 @@ COMPARISONS = [
     Comparison(SHARED_PREFIX, ENDSTOP, LLAMA_F16, {}),
     Comparison(FREE_TEXT, ENDSTOP, GENERATE, {1: 4.0, 16: 2.5}),
     Comparison(FREE_TEXT, ENDSTOP, ENGINE, {1: 0.9, 16: 0.9}),
+    Comparison(FREE_TEXT, ENGINE, NO_LOOKUP, {}),
 ]
 
 Cells = dict[tuple[str, str, int, str], list[Result]]
@@ -65,7 +69,7 @@ def by_cell(results: list[Result]) -> Cells:
 def ratios(cells: Cells, comparison: Comparison, model: str, concurrency: int) -> list[float]:
     """One for each round in which both ran."""
     ours, theirs = (cells.get((model, comparison.workload, concurrency, name), []) for name in comparison[1:3])
-    return [one.speed / other.speed for one, other in zip(ours, theirs, strict=False) if other.speed]
+    return [one.speed / other.speed if other.speed else math.inf for one, other in zip(ours, theirs, strict=False)]
 
 
 def median_of(rounds: list[Result], field: str) -> float | None:

@@ -2,34 +2,18 @@
 
 import shlex
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from dataclasses import dataclass
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 
-from benchmarks.load import Body, Run, run_load
+from benchmarks.load import run_load
+from benchmarks.peers.contender import POOL_TOKENS, Turn
 from benchmarks.server import Server, endstop_serve, running
 from endstop.stages.model import usable_cores
 from endstop_cli.environment import free_ports
 
-POOL_TOKENS = 20480  # for both servers: sixteen long prompts and their replies
-
 _LLAMA_FLAGS = f"--ctx-size {POOL_TOKENS} --parallel 16 --threads {usable_cores()} --flash-attn on"
-
-
-@dataclass(frozen=True)
-class Turn:
-    run: Callable[[list[Body], int], Awaitable[Run]]  # given the concurrency
-    memory_gib: Callable[[], float | None] = lambda: None
-
-
-@dataclass(frozen=True)
-class Contender:
-    name: str
-    start: Callable[[str], AbstractAsyncContextManager[Turn]]  # given the model
-    only: tuple[str, ...] = ()  # the workloads that it runs, if not all
-    runs_once: bool = False  # for a slow one that no target depends on
 
 
 @asynccontextmanager

@@ -12,6 +12,8 @@ from endstop.engines.native.sequence import Sequence
 Indices = NDArray[np.int64]
 Floats = NDArray[np.float32]
 
+SHORT_SPAN = 16  # tokens. Up to so many, the kernels round each just as they would alone, so a draft stays within it.
+
 _NO_ROWS = np.zeros((0, 0), np.float32)
 
 

@@ -29,9 +29,9 @@ class Generation(Sequence):
             self._sampler.record(token_id)
         self._jump_forward()  # a document's opening is computed along with the prompt
 
-    def draft(self, least_chance: float) -> tuple[int, ...]:
+    def draft(self, limit: int, least_chance: float) -> tuple[int, ...]:
         num_left = self.request.sampling.max_tokens - self.num_output_tokens
-        return tuple(self._lookup.draft(self.token_ids, least_chance)[: max(0, num_left - 1)])
+        return tuple(self._lookup.draft(self.token_ids, min(limit, num_left - 1), least_chance))
 
     def advance(self, span: Span, logits: Floats) -> TokenChunk | None:
         """Takes in the logits of the span's `logit_positions`. Gives a chunk unless the prompt has further to go.

@@ -45,7 +45,7 @@ class NativeOptions:
     max_num_batched_tokens: int | None = None
     max_num_seqs: int = 64
     fused: bool = True
-    prompt_lookup: bool = True
+    prompt_lookup: bool | str = "auto"
     max_chunk_interval_s: float = 0.25
 
 
@@ -87,7 +87,9 @@ def load_engine(
         ),
     )
     max_step_tokens = options.max_num_batched_tokens or _STEP_TOKENS
-    core = EngineCore(runner, pool, options.prefix_cache, max_step_tokens, options.max_num_seqs, options.prompt_lookup)
+    # Off the fused path, a row's rounding depends on the rows beside it, and in 16 bits that changes greedy output.
+    drafts = runner.path == "fused" if options.prompt_lookup == "auto" else bool(options.prompt_lookup)
+    core = EngineCore(runner, pool, options.prefix_cache, max_step_tokens, options.max_num_seqs, drafts)
     encoder = ImageEncoder(vision, process_images) if vision and process_images else None
     interval_s = options.max_chunk_interval_s if device.type == "cpu" else 0
     return NativeEngine(core, vocabulary_size, min(context_length, num_tokens), find_guide, encoder, interval_s)
@@ -127,10 +129,8 @@ def load_runner(
     """With it, what is left of a vision-language model."""
     is_fused = device.type == "cpu" and architecture.is_llama_family and options.fused
     # The kernels sum in float32 whatever the weights are stored as, so widening them would change nothing.
-    stored_as = "auto" if options.dtype in ("float32", "int8") else options.dtype
-    if not is_fused:
-        _refuse_fused_options(options, architecture, device)
-    model = load_model(folder, architecture, stored_as if is_fused else compute_dtype(options.dtype, device))
+    keeps_dtype = options.dtype == "int8" or (is_fused and options.dtype in ("auto", "float32"))
+    model = load_model(folder, architecture, "auto" if keeps_dtype else compute_dtype(options.dtype, device))
     vision = None
     if architecture.class_name in VISION_CLASSES:
         model, vision = detach_decoder(model), model

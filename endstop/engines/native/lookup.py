@@ -3,7 +3,6 @@
 import sys
 
 _LONGEST_MATCH = 16
-_LONGEST_DRAFT = 15
 
 
 def _chance(length: int) -> float:
@@ -17,7 +16,7 @@ class PromptLookup:
     def __init__(self) -> None:
         self._text = ""
 
-    def draft(self, token_ids: list[int], least_chance: float) -> list[int]:
+    def draft(self, token_ids: list[int], limit: int, least_chance: float) -> list[int]:
         """The tokens that followed the latest of the longest matches, while the chance that all are right is enough.
 
         `token_ids` may only grow from one call to the next.
@@ -30,7 +29,7 @@ class PromptLookup:
 
         draft: list[int] = []
         chance = _chance(length)
-        for token_id in token_ids[source : source + _LONGEST_DRAFT]:
+        for token_id in token_ids[source : source + limit]:
             if chance < least_chance or token_id < 0:  # a negative id is part of an image
                 break
             draft.append(token_id)

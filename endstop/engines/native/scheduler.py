@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from endstop.engines.native.batch import Span
+from endstop.engines.native.batch import SHORT_SPAN, Span
 from endstop.engines.native.kv.cache import KVCache
 from endstop.engines.native.sequence import Sequence
 
@@ -50,6 +50,8 @@ class Scheduler:
     def complete(self, span: Span) -> None:
         span.sequence.num_computed_tokens = span.valid_end
         self._cache.commit(span.sequence)
+        if span.draft:
+            self._cache.shrink(span.sequence, span.sequence.num_computed_tokens)
 
     def _with_drafts(self, spans: list[Span], budget: int) -> list[Span]:
         """Drafts get only the rows and the pages that are left over, and only where they are likely to pay.
@@ -59,7 +61,8 @@ class Scheduler:
         num_rows = self._max_step_tokens - budget
         least_chance = num_rows / (num_rows + _FIXED_COST_ROWS)
         for index, span in enumerate(spans):
-            draft = span.sequence.draft(least_chance)[:budget] if budget else ()
+            limit = min(budget, SHORT_SPAN - (span.end - span.start))
+            draft = span.sequence.draft(limit, least_chance) if limit > 0 else ()
             if draft and self._cache.grow(span.sequence, span.end + len(draft)):
                 spans[index] = Span(span.sequence, span.start, span.end + len(draft), draft)
                 budget -= len(draft)

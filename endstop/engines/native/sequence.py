@@ -25,7 +25,7 @@ class Sequence:
         for index, (position, row) in enumerate(zip(positions, features, strict=True)):
             self.token_ids[position], self.embeddings[position] = ids[index % len(ids)], row
 
-    def draft(self, least_chance: float) -> tuple[int, ...]:
+    def draft(self, limit: int, least_chance: float) -> tuple[int, ...]:
         """Tokens that may come next, with at least that chance that all of them do."""
         return ()
 

@@ -20,8 +20,8 @@ from tests.engines.driving import complete, open_engine, request
 )
 def test_drafts(token_ids, least_chance, draft):
     lookup = PromptLookup()
-    lookup.draft(token_ids[:2], least_chance)
-    assert lookup.draft(token_ids, least_chance) == draft
+    lookup.draft(token_ids[:2], 15, least_chance)
+    assert lookup.draft(token_ids, 15, least_chance) == draft
 
 
 @pytest.mark.parametrize("fused", [True, False])
@@ -41,3 +41,9 @@ async def test_drafts_save_steps_and_change_no_output(sampling, fused, tiny_fold
     assert steps[0] < steps[1] == 120
     assert drafted.token_ids == plain.token_ids
     assert drafted == plain or not fused  # there, even the logprobs are the same to the last bit
+
+
+async def test_the_general_path_drafts_only_if_asked(tiny_folder):
+    with open_engine(tiny_folder, fused=False) as engine:
+        await complete(engine, request([5] * 8, 20, logit_bias={5: 50.0}))
+        assert engine.stats().steps == 20

@@ -17,8 +17,8 @@ from tests.engines.driving import request
 class Guessing(Sequence):
     """Drafts tokens of which about a third are right."""
 
-    def draft(self, least_chance):
-        return tuple(random.Random(len(self.token_ids)).choices(range(3), k=4))
+    def draft(self, limit, least_chance):
+        return tuple(random.Random(len(self.token_ids)).choices(range(3), k=min(4, limit)))
 
 
 class Simulation:
@@ -65,6 +65,7 @@ class Simulation:
     def check(self):
         size = self.pool.page_size
         for sequence in self.live:
+            assert len(sequence.pages) <= -(-len(sequence.token_ids) // size), "a wrong draft must keep no page"
             for position in range(sequence.num_computed_tokens):
                 slot = sequence.pages[position // size] * size + position % size
                 assert self.ledger[slot] == sequence.token_ids[: position + 1]

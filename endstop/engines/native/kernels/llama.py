@@ -8,7 +8,8 @@ import numba
 import numpy as np
 
 from endstop.engines.native.batch import Batch, Floats, Indices
-from endstop.engines.native.kernels.attention import AttentionPlan, Heads, attend, rotate_and_store
+from endstop.engines.native.kernels.attention import AttentionPlan, attend
+from endstop.engines.native.kernels.heads import Heads, Rotation, rotate_and_store
 from endstop.engines.native.kernels.linear import Projection, linear
 from endstop.engines.native.kernels.rowwise import rms_norm, swiglu
 from endstop.engines.native.kernels.simd import Stored, kernel
@@ -49,7 +50,14 @@ class Activations(NamedTuple):
 
 @kernel
 def _forward(
-    member: Member, model: LlamaWeights, kv: Stored, batch: Batch, plan: AttentionPlan, x: Activations, logits: Floats
+    member: Member,
+    model: LlamaWeights,
+    kv: Stored,
+    batch: Batch,
+    rotation: Rotation,
+    plan: AttentionPlan,
+    x: Activations,
+    logits: Floats,
 ) -> None:
     count = len(batch.positions)
     rows, size, epsilon = x.rows[:count], model.hidden_size, model.epsilon
@@ -58,7 +66,7 @@ def _forward(
     for layer in range(len(model.windows)):
         rms_norm(member, x.residual, rows, model.attention_norm[layer], size, epsilon, x.normed)
         linear(member, x.normed, count, model.qkv, layer, x.qkv, replace)
-        rotate_and_store(member, x.qkv, model.head_norms[layer], model.heads, batch, plan, x.queries, kv[layer])
+        rotate_and_store(member, x.qkv, model.head_norms[layer], model.heads, batch, rotation, x.queries, kv[layer])
         attend(member, x.queries, kv[layer], model.heads, model.windows[layer], batch, plan, x.attended)
         linear(member, x.attended, count, model.output, layer, x.residual, add)
         rms_norm(member, x.residual, rows, model.mlp_norm[layer], size, epsilon, x.normed)
@@ -78,12 +86,13 @@ def _entry_point(sources_digest: str) -> Any:
         model: LlamaWeights,
         kv: Stored,
         batch: Batch,
+        rotation: Rotation,
         plan: AttentionPlan,
         x: Activations,
         logits: Floats,
     ) -> int:
         """One thread's part in a step. `kv` is the pool as [layers, 2, kv heads, slots, dim]."""
-        _forward(Member(board, rank), model, kv, batch, plan, x, logits)
+        _forward(Member(board, rank), model, kv, batch, rotation, plan, x, logits)
         return len(sources_digest)
 
     return forward

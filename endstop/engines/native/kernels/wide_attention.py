@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from endstop.engines.native.batch import Floats, Indices
+from endstop.engines.native.batch import Batch, Floats, Indices
 from endstop.engines.native.kernels import simd
+from endstop.engines.native.kernels.heads import Heads, QueryTile
 from endstop.engines.native.kernels.rowwise import copy_row
 from endstop.engines.native.kernels.simd import TALL_ROWS, WIDTH, Stored, Vector, aligned_zeros, kernel
 
@@ -64,7 +65,7 @@ def _add_values(values: Floats, count: int, weights: Floats, decay: Vector, sums
 
 
 @kernel
-def attend_wide(
+def _sweep(
     scratch: WideScratch, rank: int, keys: Stored, values: Stored, slots: Indices, start: int, window: int
 ) -> None:
     """Turns the scratch's scaled `queries` and their `positions` into its `sums`, over the slots from `start` on."""
@@ -97,3 +98,21 @@ def attend_wide(
 
     for offset in range(0, sums.size, WIDTH):
         simd.store(sums, offset, simd.load(sums, offset) / total)
+
+
+@kernel
+def attend_wide(scratch: WideScratch, rank: int, task: QueryTile, heads: Heads, batch: Batch, out: Floats) -> None:
+    queries, first, end, keys, values, window, out_column = task
+    dim, lanes, sums = keys.shape[1], scratch.queries[rank], scratch.sums[rank]
+    for lane in range(WIDTH):
+        query = min(first + lane, end - 1)
+        scratch.positions[rank, lane] = batch.positions[query // heads.group]
+        for column in range(dim):
+            lanes[column, lane] = queries[query, column] * np.float32(heads.scale)
+    slots = batch.slots[batch.span_of_row[first // heads.group]][: batch.positions[(end - 1) // heads.group] + 1]
+    _sweep(scratch, rank, keys, values, slots, max(0, batch.positions[first // heads.group] + 1 - window), window)
+    for query in range(first, end):
+        row, head = divmod(query, heads.group)
+        target = out[row][out_column + head * dim :]
+        for column in range(dim):
+            target[column] = sums[column, query - first]

@@ -44,6 +44,12 @@ class KVCache(ABC):
         sequence.pages += self._allocator.allocate(num_missing)
         return True
 
+    def shrink(self, sequence: Sequence, num_tokens: int) -> None:
+        """Takes back the pages past `num_tokens`, which is no fewer than are computed."""
+        num_kept = -(-num_tokens // self.page_size)
+        self._allocator.free(reversed(sequence.pages[num_kept:]))
+        del sequence.pages[num_kept:]
+
     def release(self, sequence: Sequence) -> None:
         """Takes back all of the sequence's pages."""
         num_shared = self._unshare(sequence)

@@ -8,6 +8,7 @@ import torch
 from endstop.engines.native.batch import Batch, Floats
 from endstop.engines.native.kernels import llama
 from endstop.engines.native.kernels.attention import plan_attention
+from endstop.engines.native.kernels.heads import rotation_at
 from endstop.engines.native.kernels.linear import pack, unpack_rows
 from endstop.engines.native.kernels.simd import HAS_FLOAT16, TALL_ROWS, aligned_zeros, padded
 from endstop.engines.native.kernels.team import Team
@@ -51,9 +52,10 @@ class FusedRunner:
             self._activations.residual[np.flatnonzero(batch.token_ids < 0), : weights.hidden_size] = batch.image_rows
         kv = pool.storage.numpy().reshape(len(weights.windows), 2, *pool.keys[0].shape)
         kv = kv.view(np.int16) if kv.dtype == np.float16 else kv
-        plan = plan_attention(batch, weights.heads, self._frequencies, self._amplitude, self._scratch)
+        rotation = rotation_at(batch.positions, self._frequencies, self._amplitude)
+        plan = plan_attention(batch, weights.heads, self._team.num_threads, self._scratch)
         logits = np.empty((len(batch.logit_rows), padded(self._num_logits)), np.float32)
-        self._team.run(llama.forward, self._num_phases, weights, kv, batch, plan, self._activations, logits)
+        self._team.run(llama.forward, self._num_phases, weights, kv, batch, rotation, plan, self._activations, logits)
         return logits[:, : self._num_logits]
 
     def close(self) -> None:

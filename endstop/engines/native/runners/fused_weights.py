@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from endstop.engines.native.batch import Floats
-from endstop.engines.native.kernels.attention import Heads
+from endstop.engines.native.kernels.heads import Heads
 from endstop.engines.native.kernels.linear import Projection, pack
 from endstop.engines.native.kernels.llama import LlamaWeights
 from endstop.engines.native.kernels.simd import aligned_zeros, padded

@@ -13,7 +13,8 @@ from torch.nn import functional
 
 from endstop.engines.native.batch import Batch, Span
 from endstop.engines.native.kernels import simd
-from endstop.engines.native.kernels.attention import Heads, attend, plan_attention
+from endstop.engines.native.kernels.attention import attend, plan_attention
+from endstop.engines.native.kernels.heads import Heads
 from endstop.engines.native.kernels.linear import linear, pack, unpack_rows
 from endstop.engines.native.kernels.rowwise import copy_row, rms_norm, swiglu
 from endstop.engines.native.kernels.team import Member, Team, share
@@ -114,7 +115,7 @@ def test_attention(run, group, size, window, dtype):
         kv[:, :, slots[: span.end]] = torch.randn(2, 2, span.end, size).to(dtype)
 
     out = np.zeros((num_rows, 2 * group * simd.padded(size)), np.float32)
-    plan = plan_attention(batch, heads, np.zeros(size // 2, np.float32), 1.0, wide_scratch(THREADS, simd.padded(size)))
+    plan = plan_attention(batch, heads, THREADS, wide_scratch(THREADS, simd.padded(size)))
     pool = padded(kv).view(np.int16 if dtype == torch.float16 else np.float32)
     run(attend, padded(queries.flatten(1, 2), simd.TALL_ROWS), pool, heads, window, batch, plan, out)
 

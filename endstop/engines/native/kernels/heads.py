@@ -1,0 +1,82 @@
+"""Attention's inputs: projected heads, rotated by their positions and laid out as `attention` reads them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from endstop.engines.native.batch import Batch, Floats, Indices
+from endstop.engines.native.kernels.rowwise import copy_row, normalise_row
+from endstop.engines.native.kernels.simd import Stored, kernel
+from endstop.engines.native.kernels.team import Member, share
+
+
+class Heads(NamedTuple):
+    num_kv_heads: int
+    group: int  # query heads for each kv head
+    size: int  # before padding
+    scale: float
+    norm_epsilon: float
+
+
+class QueryTile(NamedTuple):
+    """The queries from `first` up to `end` of those that read one kv head."""
+
+    queries: Floats
+    first: int
+    end: int
+    keys: Stored
+    values: Stored
+    window: int
+    out_column: int
+
+
+class Rotation(NamedTuple):
+    cos: Floats  # [rows, size / 2]
+    sin: Floats
+
+
+def rotation_at(positions: Indices, frequencies: Floats, amplitude: float) -> Rotation:
+    angles = positions[:, None].astype(np.float32) * frequencies
+    return Rotation(np.cos(angles) * np.float32(amplitude), np.sin(angles) * np.float32(amplitude))
+
+
+@kernel
+def _rotate(head: Floats, norm: Floats, heads: Heads, cos: Floats, sin: Floats) -> None:
+    if len(norm):
+        normalise_row(head, norm, heads.size, heads.norm_epsilon, head)
+    second_half = head[len(cos) :]
+    for index in range(len(cos)):
+        first, second = head[index], second_half[index]
+        head[index] = first * cos[index] - second * sin[index]
+        second_half[index] = second * cos[index] + first * sin[index]
+
+
+@kernel
+def rotate_and_store(
+    member: Member,
+    qkv: Floats,
+    head_norms: Floats,
+    heads: Heads,
+    batch: Batch,
+    rotation: Rotation,
+    queries: Floats,
+    kv: Stored,
+) -> None:
+    """Splits rows of projected, padded heads (queries, keys, values) into `queries` and the layer's pool `kv`.
+
+    `head_norms` is the query and the key norm's weights, [2, dim], or [2, 0] for a model that has none.
+    """
+    dim = queries.shape[2]
+    num_query_heads = heads.num_kv_heads * heads.group
+    for row in share(member, len(batch.positions)):
+        projected, cos, sin = qkv[row], rotation.cos[row], rotation.sin[row]
+        slot = batch.slots[batch.span_of_row[row], batch.positions[row]]
+        for head in range(num_query_heads):
+            query = projected[head * dim :]
+            _rotate(query, head_norms[0], heads, cos, sin)
+            copy_row(query, queries[head // heads.group, row * heads.group + head % heads.group])
+        for head in range(heads.num_kv_heads):
+            key = projected[(num_query_heads + head) * dim :]
+            _rotate(key, head_norms[1], heads, cos, sin)
+            copy_row(key, kv[0, head, slot])
+            copy_row(key[heads.num_kv_heads * dim :], kv[1, head, slot])
