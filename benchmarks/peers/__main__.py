@@ -26,8 +26,9 @@ from benchmarks.peers.results import (
     NO_LOOKUP,
     Result,
     by_cell,
+    has_target,
 )
-from benchmarks.peers.workloads import EXTRACTION, FREE_TEXT, WARM_UP, Workload, workloads
+from benchmarks.peers.workloads import CONCURRENCIES, EXTRACTION, FREE_TEXT, WARM_UP, Workload, workloads
 from benchmarks.server import MODELS
 
 
@@ -35,14 +36,12 @@ def _contenders(args: argparse.Namespace) -> list[Contender]:
     """In an order that keeps the two sides of each ratio close in time."""
 
     def llama(name: str, weights: str, *only: str) -> list[Contender]:
-        if not args.llama_server:
-            return []
-        return [
-            Contender(name, partial(servers.peer, servers.llama_command(args.llama_server, args.gguf, weights)), only)
-        ]
+        command = partial(servers.llama_command, args.llama_server, args.gguf, weights)
+        concurrencies = CONCURRENCIES[::-1] if args.llama_server else ()
+        return [Contender(name, partial(servers.peer, command(each)), only, (each,)) for each in concurrencies]
 
     def guided(name: str, guidance: in_process.Guidance) -> Contender:
-        return Contender(f"{GENERATE}, {name}", partial(in_process.generate, guidance), (EXTRACTION,), runs_once=True)
+        return Contender(f"{GENERATE}, {name}", partial(in_process.generate, guidance), (EXTRACTION,))
 
     everyone = [
         *(Contender(name, partial(servers.peer, command)) for name, command in args.peer),
@@ -61,11 +60,21 @@ def _contenders(args: argparse.Namespace) -> list[Contender]:
     return [each for each in everyone if each.name in args.only or not args.only]
 
 
-async def _take_turn(contender: Contender, model: str, work: list[Workload], round_: int) -> AsyncIterator[Result]:
+async def _take_turn(
+    contender: Contender, model: str, work: list[Workload], round_: int, targets_only: bool
+) -> AsyncIterator[Result]:
+    cells = [
+        (workload, concurrency)
+        for workload, concurrency in itertools.product(work, contender.concurrencies)
+        if (workload.name in contender.only or not contender.only)
+        and (has_target(contender.name, workload.name, concurrency) or not targets_only)
+    ]
+    if not cells:
+        return
     async with contender.start(model) as turn:
-        for workload in (each for each in work if each.name in contender.only or not contender.only):
+        for workload, own_cells in itertools.groupby(cells, lambda cell: cell[0]):
             await turn.run(workload.bodies[WARM_UP], 1)
-            for concurrency in contender.concurrencies:
+            for _, concurrency in own_cells:
                 bodies = workload.bodies[concurrency]
                 run = await turn.run(bodies, concurrency)
                 num_valid = sum(map(workload.is_valid, run.timings))
@@ -90,8 +99,8 @@ async def _main(args: argparse.Namespace) -> None:
     args.output.mkdir(parents=True, exist_ok=True)
     for round_, model in itertools.product(range(args.rounds), args.models):
         work = workloads(model, AutoTokenizer.from_pretrained(model), seed=round_)
-        for contender in (each for each in contenders if round_ == 0 or not each.runs_once):
-            async for result in _take_turn(contender, model, work, round_):
+        for contender in contenders:
+            async for result in _take_turn(contender, model, work, round_, round_ > 0 and not args.repeat_all):
                 results.append(result)
                 what = f"{result.model}, {result.contender}, {result.workload} at {result.concurrency}"
                 print(f"round {round_ + 1}, {what}: {result.valid_per_s:.2f} valid replies a second", flush=True)
@@ -112,5 +121,6 @@ if __name__ == "__main__":
     )
     parser.add_argument("--only", nargs="+", default=[], metavar="CONTENDER")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--repeat-all", action="store_true", help="by default, what has no target runs only once")
     parser.add_argument("--output", type=Path, default=Path("build/peers"))
     asyncio.run(_main(parser.parse_args()))

@@ -22,4 +22,3 @@ class Contender:
     start: Callable[[str], AbstractAsyncContextManager[Turn]]  # given the model
     only: tuple[str, ...] = ()  # the workloads that it runs, if not all
     concurrencies: tuple[int, ...] = CONCURRENCIES
-    runs_once: bool = False  # for a slow one that no target depends on

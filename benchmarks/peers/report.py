@@ -73,7 +73,8 @@ def _ratio(rounds: list[float], target: float) -> str:
     if not rounds:
         return ""
     median = statistics.median(rounds)
-    return f"{median:.2f}x ({min(rounds):.2f} to {max(rounds):.2f})" + " **missed**" * (median < target)
+    spread = f" ({min(rounds):.2f} to {max(rounds):.2f})" if len(rounds) > 1 else ""
+    return f"{median:.2f}x{spread}" + " **missed**" * (median < target)
 
 
 def _distinct(cells: Cells, position: int) -> list[str]:

@@ -58,6 +58,13 @@ COMPARISONS = [
 Cells = dict[tuple[str, str, int, str], list[Result]]
 
 
+def has_target(contender: str, workload: str, concurrency: int) -> bool:
+    return any(
+        each.workload == workload and contender in (each.ours, each.theirs) and concurrency in each.targets
+        for each in COMPARISONS
+    )
+
+
 def by_cell(results: list[Result]) -> Cells:
     """Each model, workload, concurrency and contender's rounds."""
     cells: Cells = {}

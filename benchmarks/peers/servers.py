@@ -13,7 +13,11 @@ from benchmarks.server import Server, endstop_serve, running
 from endstop.stages.model import usable_cores
 from endstop_cli.environment import free_ports
 
-_LLAMA_FLAGS = f"--ctx-size {POOL_TOKENS} --parallel 16 --threads {usable_cores()} --flash-attn on"
+# The fastest of those tried, by concurrency. Its own speculation helps one client, and halves the speed of sixteen.
+_LLAMA_FLAGS = {
+    1: "--parallel 1 --ctx-size 2048 --cache-ram 0 --spec-type ngram-cache",
+    16: f"--parallel 16 --ctx-size {POOL_TOKENS}",
+}
 
 
 @asynccontextmanager
@@ -33,9 +37,10 @@ async def peer(template: str, model: str) -> AsyncIterator[Turn]:
         yield _turn(server)
 
 
-def llama_command(program: Path, gguf_folder: Path, weights: str) -> str:
-    gguf = gguf_folder / f"{{name}}-{weights}.gguf"
-    return f"{shlex.join([str(program), '--model', str(gguf)])} --host 127.0.0.1 --port {{port}} {_LLAMA_FLAGS}"
+def llama_command(program: Path, gguf_folder: Path, weights: str, concurrency: int) -> str:
+    start = shlex.join([str(program), "--model", str(gguf_folder / f"{{name}}-{weights}.gguf")])
+    common = f"--host 127.0.0.1 --port {{port}} --threads {usable_cores()} --flash-attn on"
+    return f"{start} {common} {_LLAMA_FLAGS[concurrency]}"
 
 
 def _turn(server: Server) -> Turn:
