@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import itertools
 import json
+import statistics
 from collections.abc import AsyncIterator
 from dataclasses import asdict
 from functools import partial
@@ -28,7 +29,7 @@ from benchmarks.peers.results import (
     by_cell,
     has_target,
 )
-from benchmarks.peers.workloads import CONCURRENCIES, EXTRACTION, FREE_TEXT, WARM_UP, Workload, workloads
+from benchmarks.peers.workloads import CONCURRENCIES, EXTRACTION, FREE_TEXT, NAMES, WARM_UP, Workload, workloads
 from benchmarks.server import MODELS
 
 
@@ -84,6 +85,7 @@ async def _take_turn(
                     concurrency=concurrency,
                     contender=contender.name,
                     round=round_,
+                    tokens_per_reply=statistics.fmean(each.num_tokens for each in run.timings),
                     tokens_per_s=run.tokens_per_s,
                     valid_per_s=num_valid / run.wall_s,
                     first_token_p50_ms=run.first_token_ms(50),
@@ -99,6 +101,7 @@ async def _main(args: argparse.Namespace) -> None:
     args.output.mkdir(parents=True, exist_ok=True)
     for round_, model in itertools.product(range(args.rounds), args.models):
         work = workloads(model, AutoTokenizer.from_pretrained(model), seed=round_)
+        work = [each for each in work if each.name in args.workloads]
         for contender in contenders:
             async for result in _take_turn(contender, model, work, round_, round_ > 0 and not args.repeat_all):
                 results.append(result)
@@ -120,6 +123,7 @@ if __name__ == "__main__":
         "--peer", nargs=2, action="append", default=[], metavar=("NAME", "COMMAND"), help=servers.peer.__doc__
     )
     parser.add_argument("--only", nargs="+", default=[], metavar="CONTENDER")
+    parser.add_argument("--workloads", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--repeat-all", action="store_true", help="by default, what has no target runs only once")
     parser.add_argument("--output", type=Path, default=Path("build/peers"))

@@ -10,6 +10,7 @@ from benchmarks.peers.results import COMPARISONS, ENDSTOP, ENDSTOP_INT8, Cells, 
 from benchmarks.peers.workloads import CONCURRENCIES
 
 _COLUMNS = {
+    "Tokens a reply": ("tokens_per_reply", ".0f"),
     "Output tokens/s": ("tokens_per_s", ".0f"),
     "Valid replies/s": ("valid_per_s", ".2f"),
     "First token p50, ms": ("first_token_p50_ms", ".0f"),

@@ -21,6 +21,7 @@ class Result:
     concurrency: int
     contender: str
     round: int
+    tokens_per_reply: float
     tokens_per_s: float
     valid_per_s: float
     first_token_p50_ms: float

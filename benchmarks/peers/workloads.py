@@ -12,7 +12,8 @@ import jsonschema
 from benchmarks.extraction import people
 from benchmarks.load import Body, Timing, free_text
 
-LONG_PROMPT, SHARED_PREFIX, EXTRACTION, FREE_TEXT = "1,024-token prompt", "shared prefix", "extraction", "free text"
+NAMES = "1,024-token prompt", "shared prefix", "extraction", "free text"
+LONG_PROMPT, SHARED_PREFIX, EXTRACTION, FREE_TEXT = NAMES
 CONCURRENCIES = 1, 16
 WARM_UP = 0  # in the place of a concurrency
 
@@ -22,7 +23,8 @@ SCHEMA = {
         "name": {"type": "string"},
         "age": {"type": "integer"},
         "occupation": {"type": "string"},
-        "events": {"type": "array", "items": {"type": "string"}, "maxItems": 3},
+        # Each text has three. Left free, a model may write none for one server, which would then look faster.
+        "events": {"type": "array", "items": {"type": "string"}, "minItems": 3, "maxItems": 3},
     },
     "required": ["name", "age", "occupation", "events"],
     "additionalProperties": False,
