@@ -49,7 +49,18 @@ def random_reply(guide: Guide, lexicon: Lexicon, budget: int, seed: int) -> Repl
     return Reply(text, token_ids, list(guide.pop_closed_at()), guide.is_finished)
 
 
-def passes_unchanged(guides: Guides, token_ids: list[int], budget: float = math.inf, keeps_room: bool = True) -> bool:
-    """Whether a model that wants these tokens gets them."""
-    guide = guides.new(budget, keeps_room)
-    return all(guide.mask()[token_id] and guide.accept(token_id) for token_id in token_ids) and guide.is_complete
+def passes_unchanged(
+    guides: Guides, lexicon: Lexicon, text: str, budget: float = math.inf, keeps_room: bool = True
+) -> bool:
+    """Whether a model that wants this text gets it. It spells as its tokenizer does, or else with a longer token."""
+    guide, rest = guides.new(budget, keeps_room), text.encode()
+    token_ids = lexicon.encode(rest)
+    while token_ids:
+        wanted = token_ids.pop(0)
+        longer = (each for each in lexicon.speller.openings(rest) if lexicon.lengths[each] >= lexicon.lengths[wanted])
+        token_id = next((each for each in longer if guide.mask()[each]), None)
+        if token_id is None or not guide.accept(token_id):
+            return False
+        rest = rest[lexicon.lengths[token_id] :]
+        token_ids = token_ids if token_id == wanted else lexicon.encode(rest)
+    return guide.is_complete

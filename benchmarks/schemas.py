@@ -72,14 +72,9 @@ class Trial:
             self.counts[f"  not accepted: {self._why_unmatched(compiled, instance)}"] += 1
             return
         self._count("valid instances that the matcher accepts", True)
-        self._count(
-            "of those, unchanged with an ample budget",
-            passes_unchanged(guides, token_ids, len(token_ids) + _AMPLE),
-            text,
-        )
-        self._count(
-            "of those, unchanged at their own length", passes_unchanged(guides, token_ids, len(token_ids), False), text
-        )
+        for name, spare in (("with an ample budget", _AMPLE), ("at their own length", 0)):
+            passes = passes_unchanged(guides, self._lexicon, text, len(token_ids) + spare, keeps_room=bool(spare))
+            self._count(f"of those, unchanged {name}", passes, text)
 
     def _is_matched(self, compiled: Compiled, token_ids: list[int]) -> bool:
         matcher = new_matcher(self._lexicon.tokenizer, compiled.grammar)

@@ -23,6 +23,7 @@ _MAX_RETHOUGHT_BYTES = 512  # a longer ending is not searched for a token's savi
 _MAX_SEARCHED_BYTES = 32 << 10  # for one token: other requests wait meanwhile
 _BYTES_PER_CANDIDATE = 256  # what trying one costs, besides its length
 _LAST_STRETCH = 128  # tokens, within which a grammar no longer lets go of a witness
+_PUNCTUATION = b'":,[]{}'
 
 
 class Refusal(Enum):
@@ -56,6 +57,7 @@ class WitnessGuide(Guide):
         if self._mask is None:
             self._mask = self._matcher.mask() & self._lexicon.is_content
             self._mask[self._lexicon.end_ids] = self.is_complete
+            self._mask[self._half_separators(self._mask)] = False
             if not self._mask.any():
                 self._mask[self._sure_tokens()] = True
         return self._mask
@@ -162,6 +164,16 @@ class WitnessGuide(Guide):
             mask &= lexicon.first_bytes != data[0]
         if refusal is Refusal.TOO_LONG or not mask.any():
             mask[self._sure_tokens()] = True
+
+    def _half_separators(self, mask: Mask) -> list[int]:
+        """Tokens that take less of a forced run of punctuation than another does, as `":` does of `":"`.
+
+        A model picks one to write a space next. With that masked too, its best choice is often an empty value.
+        """
+        forced = self._matcher.forced_bytes()
+        if forced.strip(_PUNCTUATION):
+            return []
+        return [token_id for token_id in self._lexicon.speller.openings(forced) if mask[token_id]][:-1]
 
     def _sure_tokens(self) -> list[int]:
         """Those that follow the witness and leave enough for the rest of it."""

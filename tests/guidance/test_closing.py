@@ -88,7 +88,17 @@ def test_an_ample_budget_changes_nothing(small_lexicon):
 def test_a_document_passes_at_its_own_length_when_no_room_is_kept(lexicon):
     token_ids = lexicon.encode(compact(ADA).encode())
     guides, _ = schema_guides(PERSON, lexicon)
-    assert passes_unchanged(guides, token_ids, len(token_ids), keeps_room=False)
+    assert passes_unchanged(guides, lexicon, compact(ADA), len(token_ids), keeps_room=False)
+
+
+@pytest.mark.parametrize(("schema", "offered"), [(PERSON, b'":"'), (REVIEW, b'["')])
+def test_a_model_cannot_stop_halfway_through_forced_punctuation(schema, offered, small_lexicon):
+    """It would be after a space, and without one it writes an empty value."""
+    guide = schema_guides(schema, small_lexicon)[0].new(100)
+    guide.take_forced(100)
+    tokens = [small_lexicon.content[token_id] for token_id in guide.mask().nonzero()[0]]
+    assert tokens
+    assert all(token.startswith(offered) for token in tokens)
 
 
 def test_a_guide_that_replays_some_tokens_is_where_the_first_guide_was(small_lexicon):

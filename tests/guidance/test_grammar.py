@@ -49,7 +49,7 @@ def test_replies_are_closed_and_parse(source, judge, sentence, lexicon):
     parser = lark.Lark(judge)
     for reply in random_replies(guides, required, lexicon, seeds=3):
         assert parser.parse(reply.text) is not None
-    assert passes_unchanged(guides, lexicon.encode(sentence.encode()), budget=60)
+    assert passes_unchanged(guides, lexicon, sentence, budget=60)
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_replies_are_closed_and_parse(source, judge, sentence, lexicon):
 def test_a_gbnf_rule_is_not_greedy_and_may_have_any_name(source, pattern, sentence, lexicon):
     guides, required = prepare(Constraint("grammar", source), lexicon)
     assert all(re.fullmatch(pattern, reply.text) for reply in random_replies(guides, required, lexicon))
-    assert passes_unchanged(guides, lexicon.encode(sentence.encode()), budget=60)
+    assert passes_unchanged(guides, lexicon, sentence, budget=60)
 
 
 def test_a_guide_that_refuses_for_ever_fails_its_request(tiny_lexicon):

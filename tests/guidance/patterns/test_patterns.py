@@ -39,7 +39,7 @@ def test_random_replies_match_and_a_match_passes(pattern, lexicon):
     assert isinstance(guides.new(required), TableGuide if pattern in TABLED else WitnessGuide)
     for reply in random_replies(guides, required, lexicon):
         assert re.fullmatch(pattern, reply.text), reply.text
-    assert passes_unchanged(guides, lexicon.encode((TABLED | UNTABLED)[pattern].encode()))
+    assert passes_unchanged(guides, lexicon, (TABLED | UNTABLED)[pattern])
 
 
 @pytest.mark.parametrize("is_search", [False, True])
@@ -71,7 +71,7 @@ def test_other_dialects_are_read(pattern, match, mismatch):
 def test_a_choice_is_one_of_the_strings(choices, lexicon):
     guides, required = prepare(Constraint("choice", json.dumps(choices)), lexicon)
     assert {reply.text for reply in random_replies(guides, required, lexicon)} <= set(choices)
-    assert all(passes_unchanged(guides, lexicon.encode(choice.encode())) for choice in choices[:6])
+    assert all(passes_unchanged(guides, lexicon, choice) for choice in choices[:6])
 
 
 @pytest.mark.parametrize(("budget", "text", "closed_at"), [(20, "no way at all", []), (1, "no", [""])])

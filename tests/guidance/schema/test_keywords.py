@@ -151,7 +151,7 @@ def test_random_replies_are_valid_and_a_valid_instance_passes(name, lexicon):
     guides, required = schema_guides(schema, lexicon)
     for reply in random_replies(guides, required, lexicon):
         assert_valid(reply.text, schema)
-    assert passes_unchanged(guides, lexicon.encode(compact(instance).encode()))
+    assert passes_unchanged(guides, lexicon, compact(instance))
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -176,7 +176,7 @@ def test_formats_are_enforced(name, lexicon):
     ],
 )
 def test_near_misses_do_not_pass(schema, text, small_lexicon):
-    assert not passes_unchanged(schema_guides(schema, small_lexicon)[0], small_lexicon.encode(text.encode()))
+    assert not passes_unchanged(schema_guides(schema, small_lexicon)[0], small_lexicon, text)
 
 
 def test_spaced_json_is_what_json_dumps_writes(lexicon):
