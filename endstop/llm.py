@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any, Generic, Self, TypeVar, cast, overload
 
 from pydantic import TypeAdapter
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
 from endstop.api.bodies import parse_body
 from endstop.api.pooling_replies import write_embeddings
@@ -54,6 +55,17 @@ class Result(Generic[T]):
         return self._adapter.validate_json(self.text)
 
 
+class _DeclaredFieldsOnly(GenerateJsonSchema):
+    """Pydantic drops the properties that a type does not declare, so no tokens are spent on them."""
+
+    def generate_inner(self, schema: Any) -> JsonSchemaValue:
+        result = super().generate_inner(schema)
+        is_record = schema["type"] in ("model", "dataclass", "typed-dict")
+        if is_record and "properties" in (record := self.resolve_ref_schema(result)):
+            record.setdefault("additionalProperties", False)
+        return result
+
+
 class LLM:
     """One model. `settings` are a model's keys from the config, such as `kv_cache_tokens`.
 
@@ -91,7 +103,8 @@ class LLM:
         fields = {name: list(value) if isinstance(value, tuple) else value for name, value in fields.items()}
         adapter: TypeAdapter[Any] = TypeAdapter(Any if schema is None or isinstance(schema, dict | str) else schema)
         if schema is not None:
-            fields["guided_json"] = schema if isinstance(schema, dict | str) else adapter.json_schema()
+            is_type = not isinstance(schema, dict | str)
+            fields["guided_json"] = adapter.json_schema(schema_generator=_DeclaredFieldsOnly) if is_type else schema
         listed: list[Prompt] = [prompts] if isinstance(prompts, str) else list(prompts)
         if listed and all(isinstance(each, Mapping) for each in listed):  # one conversation
             listed = [cast(Prompt, listed)]

@@ -1,5 +1,7 @@
+import json
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -32,6 +34,28 @@ async def test_results_are_typed_and_in_order_even_inside_an_event_loop(llm):
         isinstance(each.parsed, Person) and name in each.parsed.name for name, each in zip(names, results, strict=True)
     )
     assert len(llm.generate("Two numbers", schema=list[int], max_tokens=9, n=3)) == 3
+
+
+@dataclass
+class Pet:
+    name: str
+
+
+class Family(BaseModel):
+    pet: Pet
+    relatives: list["Family"] = []
+
+
+class OpenPerson(Person, extra="allow"):
+    pass
+
+
+@pytest.mark.parametrize(("schema", "has_more"), [(Person, False), (Family, False), (OpenPerson, True)])
+def test_no_tokens_go_on_properties_that_the_type_would_drop(llm, small_tokenizer, schema, has_more):
+    closers = {token_id: -100 for token, token_id in small_tokenizer.get_vocab().items() if "}" in token}
+    (result,) = llm.generate("Ada is 36.", schema=schema, max_tokens=80, temperature=0, logit_bias=closers)
+    assert json.loads(result.text) == result.parsed.model_dump(exclude_unset=True)
+    assert (json.loads(result.text).keys() > schema.model_fields.keys()) == has_more
 
 
 def test_a_string_is_a_users_message_unless_it_is_raw(llm, small_tokenizer, small_reference):
