@@ -140,12 +140,14 @@ def test_an_installed_copy_serves_without_a_checkout_and_leaves_no_process_behin
     assert where.decode().startswith(str(home))
 
     (port,) = free_ports(1)
+    # Each copy compiles the kernels afresh, so only one gets a model that needs them.
+    model = tiny_folder if source == "wheel" else save_checkpoint(tmp_path / "gpt2", tiny_model("gpt2"))
     for stray in ("graphs.py", "deployments.py"):
         (tmp_path / stray).write_text("raise SystemExit('not ours')")
     command = [
         home / "bin/endstop",
         "serve",
-        os.path.relpath(tiny_folder, tmp_path),
+        os.path.relpath(model, tmp_path),
         "--port",
         str(port),
         "--cache-dir",
