@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
+import torch
 import transformers
 
 from benchmarks.engine import complete, engine_for
@@ -27,7 +28,9 @@ async def engine_alone(prompt_lookup: bool, model: str) -> AsyncIterator[Turn]:
 @asynccontextmanager
 async def generate(guidance: Guidance | None, name: str) -> AsyncIterator[Turn]:
     """The concurrency is the batch size. A batch's requests all wait for its end, which is their first token too."""
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="auto")
+    has_bfloat16 = any(has for feature, has in torch.cpu.get_capabilities().items() if feature.endswith("bf16"))
+    dtype = torch.bfloat16 if has_bfloat16 else torch.float32  # whichever is faster on this CPU
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
     new_options = guidance(model, tokenizer) if guidance else dict
 

@@ -23,7 +23,7 @@ def server(small_folder, real_folders, tmp_path_factory):
         "engine_args": {"max_num_batched_tokens": 24},
     }
     models = [
-        {"id": SMALL_MODEL, "name": "small"},
+        {"id": SMALL_MODEL, "name": "small", "kv_cache_tokens": 16384},  # the default follows free memory
         {"id": str(save_checkpoint(folder / "tiny", tiny)), "name": "org/tiny"},
         *(
             cramped | {"name": f"{cache}-{page_size}", "prefix_cache": cache == "radix", "page_size": page_size}

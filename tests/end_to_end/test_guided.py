@@ -135,7 +135,8 @@ def test_the_sdk_parses_a_closed_reply_and_the_model_writes_the_later_fields(cli
 
 
 def test_with_an_ample_budget_closing_and_truncating_agree(ask):
-    fields = {"guided_json": NUMBER, "seed": 3, "max_tokens": 200}
+    bounded = NUMBER | {"properties": {"n": {"type": "integer", "minimum": 0, "maximum": 10**9}}}
+    fields = {"guided_json": bounded, "seed": 3, "max_tokens": 200}
     closed, truncated = choice_of(ask(**fields)), choice_of(ask(**fields, on_budget="truncate"))
     assert closed == truncated
     assert (closed["closed_early"], closed["closed_at"]) == (False, [])
