@@ -26,8 +26,8 @@ _SCHEMA = {
     "properties": {"criteria": {"type": "array", "items": {"type": "string"}}, "response": {"type": "string"}},
     "required": ["criteria", "response"],
 }
-_FREE: Body = {"max_tokens": _NUM_TOKENS, "temperature": 0, "ignore_eos": True}
-_GUIDED = _FREE | {"guided_json": _SCHEMA}
+_FREE: Body = {"temperature": 0, "ignore_eos": True}
+_GUIDED = _FREE | {"max_tokens": _NUM_TOKENS, "guided_json": _SCHEMA}
 
 
 def _prompts(count: int) -> list[str]:
@@ -56,12 +56,14 @@ def _in_process(llm: Any, prompts: list[str], fields: Body) -> int:
 
 def main(folder: Path, args: argparse.Namespace) -> None:
     with endstop_serve(folder, SMALL_MODEL) as server, endstop.LLM(SMALL_MODEL, folder / "cache") as llm:
+        # A document may end before its budget does, and free text is to be no longer than it.
+        free = _FREE | {"max_tokens": round(_in_process(llm, _prompts(16), _GUIDED) / 16)}
         ways: dict[str, Callable[[list[str]], int]] = {
             "online at 16, guided": lambda prompts: _online(server.url, prompts),
             "batch, guided": lambda prompts: _batch(folder, server.url, prompts, _GUIDED),
-            "batch, unguided": lambda prompts: _batch(folder, server.url, prompts, _FREE),
+            "batch, unguided": lambda prompts: _batch(folder, server.url, prompts, free),
             "LLM, guided": lambda prompts: _in_process(llm, prompts, _GUIDED),
-            "LLM, unguided": lambda prompts: _in_process(llm, prompts, _FREE),
+            "LLM, unguided": lambda prompts: _in_process(llm, prompts, free),
         }
         rates: dict[str, list[float]] = {name: [] for name in ways}
         for way in ways.values():
@@ -75,8 +77,8 @@ def main(folder: Path, args: argparse.Namespace) -> None:
             for other in (f"{kind}, unguided", "online at 16, guided"):
                 ratios = (ours / theirs for ours, theirs in zip(rates[f"{kind}, guided"], rates[other], strict=True))
                 print(f"{kind}, guided, against {other}: {statistics.median(ratios):.2f}x")
-        print("grammars in the server:", server.stats()["registry"]["grammar"])
-        print("grammars in LLM, which came second:", llm.stats()["registry"]["grammar"])
+        print("grammars in LLM:", llm.stats()["registry"]["grammar"])
+        print("grammars in the server, which came second:", server.stats()["registry"]["grammar"])
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
-from pydantic_core import PydanticCustomError
+from pydantic_core import PydanticCustomError, PydanticKnownError
 
 from endstop.api.fields import Addressed, Body, Items
 from endstop.api.tools import PastCall, ToolFields
@@ -74,7 +74,15 @@ class Message(Body):
         return {"role": self.role, "content": content} | {name: value for name, value in extras.items() if value}
 
 
-Messages = Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+def count_first(messages: Any) -> Any:
+    """Pydantic would validate as many as are allowed before it refused the rest."""
+    if isinstance(messages, list) and len(messages) > MAX_MESSAGES:
+        counts = {"field_type": "List", "max_length": MAX_MESSAGES, "actual_length": len(messages)}
+        raise PydanticKnownError("too_long", counts)
+    return messages
+
+
+Messages = Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES), BeforeValidator(count_first)]
 
 
 class Conversation(Addressed, ToolFields):

@@ -1,7 +1,7 @@
 """A model's vocabulary in the forms that guides need. A model replica builds it once."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,10 +10,12 @@ from llguidance import LLTokenizer, TokenizerWrapper
 
 from endstop.guidance.outline.literals import Literals
 from endstop.guidance.patterns import utf8
-from endstop.guidance.spelling import Speller
+from endstop.guidance.spelling import SHORT_TEXT, Speller
 from endstop.text.vocabulary import Vocabulary
 
 Encode = Callable[[str], list[int]]  # the model's tokenizer, adding no special tokens
+
+_MAX_CACHED_TEXTS = 1 << 12
 
 
 class Lexicon:
@@ -27,6 +29,7 @@ class Lexicon:
         self.speller = Speller(self.content)
         self.literals = cache(partial(Literals, vocabulary, self.speller))  # by the special tokens of an outline
         self._encode = encode
+        self._tokenize_short = lru_cache(_MAX_CACHED_TEXTS)(self._tokenize)
         self.tokenizer = llguidance_tokenizer(self.content, self.encode)
 
     def is_end(self, token_id: int) -> bool:
@@ -34,6 +37,9 @@ class Lexicon:
 
     def encode(self, data: bytes) -> list[int]:
         """As the model would spell these bytes in the middle of a text."""
+        return list(self._tokenize_short(data)) if len(data) <= SHORT_TEXT else self._tokenize(data)
+
+    def _tokenize(self, data: bytes) -> list[int]:
         text, rest = utf8.split(data) or ("", data)
         # SentencePiece puts a space before a text's first word, unless something else comes first.
         for lead in ("", "\n"):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+SHORT_TEXT = 128  # bytes. Endings and forced texts this short recur from token to token, and from reply to reply.
 _UNSPELLABLE = 1 << 40
 _LONGEST_PIECE = 64
 _MAX_CACHED_PIECES = 1 << 15
@@ -38,9 +39,10 @@ class Speller:
         self._is_cut = np.ones((256, 256), np.bool_)
         self._is_cut[joined[:-1], joined[1:]] = False
         self._count = lru_cache(_MAX_CACHED_PIECES)(lambda piece: self._count_suffixes(piece)[-1])
+        self._spell_short = lru_cache(_MAX_CACHED_PIECES)(self._spell)
 
     def spell(self, text: bytes) -> Spelling:
-        return Spelling(text, sum(map(self._count, self._pieces(text))))
+        return self._spell_short(text) if len(text) <= SHORT_TEXT else self._spell(text)
 
     def tokens(self, text: bytes) -> Iterator[int]:
         """None of a piece that cannot be spelled."""
@@ -57,6 +59,9 @@ class Speller:
     def openings(self, text: bytes) -> list[int]:
         """Every token that the text starts with."""
         return [self._ids[text[:length]] for length in self._lengths(text, 0)]
+
+    def _spell(self, text: bytes) -> Spelling:
+        return Spelling(text, sum(map(self._count, self._pieces(text))))
 
     def _pieces(self, text: bytes) -> list[bytes]:
         codes = np.frombuffer(text, np.uint8)

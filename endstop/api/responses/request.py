@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from endstop.api.bodies import parse_body
 from endstop.api.constraints import Schema
-from endstop.api.conversation import MAX_MESSAGES
+from endstop.api.conversation import MAX_MESSAGES, count_first
 from endstop.api.fields import Addressed, Body, Items
 from endstop.api.requests import ChatRequest
 from endstop.api.responses.items import InputItem, as_messages, needs_state
@@ -91,6 +91,7 @@ class ResponsesRequest(Addressed):
     input: Annotated[
         Items[InputItem],
         Field(min_length=1, max_length=MAX_MESSAGES),
+        BeforeValidator(count_first),
         BeforeValidator(
             lambda it: [{"role": "user", "content": it}] if isinstance(it, str) else it,
             json_schema_input_type=str | list[InputItem],
