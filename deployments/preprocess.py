@@ -10,6 +10,8 @@ from endstop.api.requests import ChatRequest, CompletionRequest, DetokenizeReque
 from endstop.config import ServerConfig
 from endstop.messages import ChoiceRequest, PoolingJob
 from endstop.metrics import STAGE_TIME
+from endstop.models.light_imports import forgo_torch
+from endstop.models.recipes import model_facts
 from endstop.stages.preprocess import Preprocessor
 
 
@@ -18,7 +20,11 @@ class Preprocess(Replica):
 
     async def __init__(self, config: ServerConfig, registry: Handle, models: dict[str, Handle]) -> None:  # type: ignore[misc]
         super().__init__()
-        self._stage = await Preprocessor.load(config, connect(registry), lambda name: call(models[name].max_length))
+        client = connect(registry)
+        facts = [await model_facts(client, model) for model in config.models]
+        if not any(each.architecture.takes_images or each.checkpoint.trusts_code for each in facts):
+            forgo_torch()
+        self._stage = await Preprocessor.load(config, client, lambda name: call(models[name].max_length))
 
     async def prepare(self, body: ChatRequest | CompletionRequest, request_id: str) -> list[ChoiceRequest] | Failure:
         with STAGE_TIME.labels("preprocess").time():

@@ -78,6 +78,7 @@ def reference_greedy(model, prompt_ids, count, **options):
 HANG = 300
 _OWN_CODE = f"""
 import os, pathlib, time
+import torch  # as many a published config's module does
 import transformers
 
 

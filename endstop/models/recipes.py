@@ -11,6 +11,7 @@ import msgpack
 from endstop.config import ModelConfig
 from endstop.models.architecture import Architecture, resolve_architecture
 from endstop.models.checkpoint import Checkpoint
+from endstop.models.light_imports import forgo_torch
 from endstop.registry.recipe import Recipe, Resolver, T
 from endstop.registry.workers import Limits, run_isolated
 from endstop.text.vocabulary import Vocabulary, read_vocabulary
@@ -20,7 +21,13 @@ _READ_LIMITS = Limits(cpu_s=300)
 
 async def _read(reader: Callable[..., T], checkpoint: Checkpoint, *args: object) -> T:
     folder = await asyncio.to_thread(checkpoint.metadata_folder)
-    return await run_isolated(reader, folder, *args, checkpoint.trusts_code, limits=_READ_LIMITS)
+    return await run_isolated(_run_reader, reader, (folder, *args), checkpoint.trusts_code, limits=_READ_LIMITS)
+
+
+def _run_reader(reader: Callable[..., T], args: tuple[object, ...], trusts_code: bool) -> T:
+    if not trusts_code:
+        forgo_torch()
+    return reader(*args, trusts_code)
 
 
 def _sources(checkpoint: Checkpoint) -> dict[str, object]:

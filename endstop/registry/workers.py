@@ -138,7 +138,6 @@ class WorkerPool:
 def _serve(descriptor: int) -> None:
     """Ends when the parent does, which closes the connection."""
     connection = Connection(descriptor)
-    sys.modules["torch"] = None  # type: ignore[assignment]  # no build needs it, and transformers loads 3x faster
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     with contextlib.suppress(EOFError, ConnectionError):
         limits, modules = connection.recv()

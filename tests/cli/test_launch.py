@@ -155,6 +155,8 @@ def test_an_installed_copy_serves_without_a_checkout_and_leaves_no_process_behin
     ]
     with running(command, port, tmp_path / "log", cwd=tmp_path) as server:
         assert_answers(server)
+        libraries = psutil.Process(server.replica("preprocess")["pid"]).memory_maps()
+        assert not [each.path for each in libraries if "libtorch" in each.path]
         family = server.process.children(recursive=True)
         (dashboard,) = (child for child in family if any("dashboard.py" in word for word in child.cmdline()))
         assert Path(dashboard.environ()["HOME"]).name.startswith("endstop-")
