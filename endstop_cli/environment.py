@@ -32,6 +32,9 @@ _HOUSEKEEPING = {
     "RAY_gcs_pull_resource_loads_period_milliseconds": "10000",
     "RAY_report_worker_backlog_interval_ms": "10000",
     "RAY_ray_events_report_interval_ms": "10000",
+    "REPORTER_UPDATE_INTERVAL_MS": "60000",  # each process's CPU and memory
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",  # below it, the log folder is listed ten times a second
+    "LOG_NAME_UPDATE_INTERVAL_S": "1",
 }
 
 
