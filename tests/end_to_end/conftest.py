@@ -11,7 +11,7 @@ from tests.tiny import save_checkpoint, tiny_model
 from tests.waiting import eventually
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def server(small_folder, real_folders, tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     tiny = tiny_model("gpt_neox", vocab_size=600)
@@ -37,23 +37,23 @@ def server(small_folder, real_folders, tmp_path_factory):
         yield running
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def client(server):
     return openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0, timeout=120)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def http(server):
     with httpx.Client(base_url=server.url, timeout=120, trust_env=False) as client:
         yield client
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def replica(server):
     return server.replica
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def when_idle(replica):
     def idle(name):
         stats = replica(name)
