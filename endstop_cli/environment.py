@@ -1,11 +1,16 @@
 """The environment for a Ray cluster that lives on one machine and contacts no other."""
 
-import contextlib
+import itertools
 import os
+import random
 import site
 import socket
 from pathlib import Path
 
+from endstop.errors import ConfigError
+
+# Above Ray's workers, and below Serve's replicas and the ports that the system gives to whoever asks for any.
+_UNASSIGNED_PORTS = range(20000, 30000)
 _PORTS = [
     "RAY_SERVE_HAPROXY_METRICS_PORT",
     "RAY_SERVE_HAPROXY_STATS_PORT",
@@ -66,5 +71,18 @@ def quiet_environment(home: Path) -> dict[str, str]:
 
 
 def free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+    """Ports that will most likely still be free when Ray gets to them, some seconds from now."""
+    candidates = random.SystemRandom().sample(_UNASSIGNED_PORTS, len(_UNASSIGNED_PORTS))
+    ports = list(itertools.islice(filter(_is_free, candidates), count))
+    if len(ports) < count:
+        raise ConfigError(f"Ray needs {count} free ports from {_UNASSIGNED_PORTS[0]} to {_UNASSIGNED_PORTS[-1]}.")
+    return ports
+
+
+def _is_free(port: int) -> bool:
+    with socket.socket() as probe:
+        try:
+            probe.bind(("", port))
+        except OSError:
+            return False
+    return True
