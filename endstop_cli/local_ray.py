@@ -39,6 +39,7 @@ def local_ray(server: ServerConfig, shows_logs: bool = True) -> Iterator[Callabl
     import ray
     from ray import serve
 
+    _wake_without_preempting()
     core: list[psutil.Process] = []
     try:
         # The dashboard would cost a gigabyte and a tenth of a core.
@@ -61,6 +62,15 @@ def start_failure(report: str) -> ConfigError:
     """From all that Ray Serve says of an application that failed."""
     ours = re.search(r"^endstop\.errors\.ConfigError: (.*)", report, re.MULTILINE)
     return ConfigError(ours[1] if ours else f"The application failed to start.\n{report.strip()}")
+
+
+def _wake_without_preempting() -> None:
+    """Ray's processes inherit this. Their timers fire over a thousand times a second, and each would otherwise take a
+    core from the middle of a model's step. Now they wait for the end of the step, or of the running thread's slice.
+    """
+    with contextlib.suppress(AttributeError, OSError):  # it is Linux's, and a sandbox may forbid it
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _are_alive(processes: list[psutil.Process]) -> bool:

@@ -16,6 +16,7 @@ import yaml
 from ray._common.usage import usage_lib
 
 from benchmarks.server import running
+from endstop.errors import ConfigError
 from endstop_cli.environment import free_ports, quiet_environment
 from endstop_cli.serve_config import ServeConfig
 from tests.tiny import save_checkpoint, tiny_model
@@ -75,6 +76,18 @@ def test_a_model_that_the_hub_lacks_is_named(monkeypatch):
 def test_a_port_in_use_is_named():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "Cannot listen on 127.0.0.1" in failure(*SERVE, "--port", str(taken.getsockname()[1]))
+
+
+def test_the_ports_kept_for_ray_are_free_and_not_among_those_that_the_system_gives_out(monkeypatch):
+    ports = free_ports(50)
+    assert len(set(ports)) == 50
+    assert max(ports) < 30000  # Serve's own start there, Linux's at 32768, and other systems' at 49152
+
+    monkeypatch.setattr("endstop_cli.environment._UNASSIGNED_PORTS", sorted(ports[:2]))
+    with socket.create_server(("127.0.0.1", ports[0])):
+        assert free_ports(1) == [ports[1]]
+        with pytest.raises(ConfigError, match="needs 2 free ports"):
+            free_ports(2)
 
 
 def test_make_serve_fails_with_the_reason_when_a_replica_cannot_start(tmp_path):
@@ -158,6 +171,8 @@ def test_an_installed_copy_serves_without_a_checkout_and_leaves_no_process_behin
         libraries = psutil.Process(server.replica("preprocess")["pid"]).memory_maps()
         assert not [each.path for each in libraries if "libtorch" in each.path]
         family = server.process.children(recursive=True)
+        if sys.platform == "linux":
+            assert os.sched_getscheduler(server.replica("ingress")["pid"]) == os.SCHED_BATCH
         (dashboard,) = (child for child in family if any("dashboard.py" in word for word in child.cmdline()))
         assert Path(dashboard.environ()["HOME"]).name.startswith("endstop-")
         if source == "wheel":
