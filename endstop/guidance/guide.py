@@ -120,3 +120,7 @@ class Guide(ABC):
     @abstractmethod
     def forced_tokens(self) -> list[int]:
         """Those that `take_forced` would try."""
+
+    @abstractmethod
+    def likely_tokens(self) -> list[int]:
+        """All of the forced text, even its last token, which the model may yet join to what follows. Only a guess."""

@@ -78,6 +78,9 @@ class WitnessGuide(Guide):
     def forced_tokens(self) -> list[int]:
         return self._matcher.forced_tokens()
 
+    def likely_tokens(self) -> list[int]:
+        return self._lexicon.encode(self._matcher.forced_bytes())
+
     def _take(self, token_id: int) -> bool:
         step = self._try(token_id)
         if isinstance(step, Step):

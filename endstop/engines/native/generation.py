@@ -30,8 +30,11 @@ class Generation(Sequence):
         self._jump_forward()  # a document's opening is computed along with the prompt
 
     def draft(self, limit: int, least_chance: float) -> tuple[int, ...]:
-        num_left = self.request.sampling.max_tokens - self.num_output_tokens
-        return tuple(self._lookup.draft(self.token_ids, min(limit, num_left - 1), least_chance))
+        if self._finish_reason():
+            return ()
+        limit = min(limit, self.request.sampling.max_tokens - self.num_output_tokens - 1)
+        likely = self._guide.likely_tokens() if self._guide else []
+        return tuple(likely[:limit] or self._lookup.draft(self.token_ids, limit, least_chance))
 
     def advance(self, span: Span, logits: Floats) -> TokenChunk | None:
         """Takes in the logits of the span's `logit_positions`. Gives a chunk unless the prompt has further to go.

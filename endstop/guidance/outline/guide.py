@@ -50,6 +50,9 @@ class OutlineGuide(Guide):
     def forced_tokens(self) -> list[int]:
         return self._phase.forced(self._lexicon)
 
+    def likely_tokens(self) -> list[int]:
+        return self._phase.guide.likely_tokens() if isinstance(self._phase, Document) else []
+
     @property
     def _is_final(self) -> bool:
         return self._phase.is_final

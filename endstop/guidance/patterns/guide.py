@@ -49,6 +49,17 @@ class TableGuide(Guide):
         return True
 
     def forced_tokens(self) -> list[int]:
+        forced, state = self._forced_text()
+        if not forced:
+            return []
+        token_ids, _ = self._table.moves(state)
+        return self._lexicon.settled_tokens(forced) if len(token_ids) else self._lexicon.encode(forced)
+
+    def likely_tokens(self) -> list[int]:
+        return self._lexicon.encode(self._forced_text()[0])
+
+    def _forced_text(self) -> tuple[bytes, int]:
+        """With the state after it."""
         forced, state = b"", self._state
         while self._table.distances[state] and len(forced) < _MAX_FORCED_BYTES:
             token_ids, targets = self._table.moves(state)
@@ -57,10 +68,7 @@ class TableGuide(Guide):
             if self._lexicon.lengths[token_ids[shortest]] > 1 or (first_bytes != first_bytes[0]).any():
                 break
             forced, state = forced + bytes(first_bytes[:1]), targets[shortest]
-        if not forced:
-            return []
-        token_ids, _ = self._table.moves(state)
-        return self._lexicon.settled_tokens(forced) if len(token_ids) else self._lexicon.encode(forced)
+        return forced, state
 
     def _target(self, state: int, token_id: int) -> int | None:
         token_ids, targets = self._table.moves(state)

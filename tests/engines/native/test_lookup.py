@@ -2,6 +2,7 @@ import pytest
 
 from endstop.engines.native.lookup import PromptLookup
 from tests.engines.driving import complete, open_engine, request
+from tests.local import serving
 
 
 @pytest.mark.parametrize(
@@ -47,3 +48,31 @@ async def test_the_general_path_drafts_only_if_asked(tiny_folder):
     with open_engine(tiny_folder, fused=False) as engine:
         await complete(engine, request([5] * 8, 20, logit_bias={5: 50.0}))
         assert engine.stats().steps == 20
+
+
+async def test_forced_text_is_drafted_and_changes_no_output(small_folder, tmp_path):
+    keys = ["age", "height", "weight", "children"]  # no two end alike, so no earlier text suggests what follows one
+    properties = {key: {"type": "integer", "minimum": -9, "maximum": 9} for key in keys}
+    schema = {"type": "object", "properties": properties, "required": keys, "additionalProperties": False}
+    tool = {"type": "function", "function": {"name": "record", "parameters": schema}}
+    cases = [
+        {"guided_json": schema},
+        {"guided_json": schema, "temperature": 1, "seed": 3},
+        {"guided_json": schema, "logprobs": True, "top_logprobs": 2},
+        {"guided_regex": "[ab] and then comes a long tail[0-9]", "logprobs": True},
+        {"tools": [tool], "tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 80},
+    ]
+    body = {"messages": [{"role": "user", "content": "Ada"}], "max_tokens": 40, "temperature": 0}
+    runs = []
+    for prompt_lookup in (True, False):
+        engine_args, run = {"prompt_lookup": prompt_lookup}, []
+        async with serving(small_folder, tmp_path, kv_cache_tokens=1024, engine_args=engine_args) as model:
+            for case in cases:
+                before = model.engine.stats().steps
+                (choice,) = (await model.post("chat/completions", **body | case, return_token_ids=True))["choices"]
+                steps = model.engine.stats().steps - before
+                run.append(((choice["token_ids"], choice["logprobs"]), steps))
+        runs.append(run)
+    for (drafted, fewer_steps), (plain, steps) in zip(*runs, strict=True):
+        assert drafted == plain
+        assert fewer_steps <= steps - 3
