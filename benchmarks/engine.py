@@ -4,22 +4,24 @@ import tempfile
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
-from pathlib import Path
 from typing import Any, cast
 
 from benchmarks.load import Body, Timing
-from endstop.config import ModelConfig
-from endstop.engines.protocol import Engine
-from endstop.messages import GenerationRequest, SamplingParams
-from endstop.registry.store import RegistryStore
-from endstop.stages.model import local_allotment, start_engine
+from endstop.config import ModelConfig, ServerConfig
+from endstop.engines.interface import Engine
+from endstop.protocol.messages import GenerationRequest, SamplingParams
+from endstop.stages.engine_loader import local_resources, start_engine
+from endstop.stages.registry import open_registry
 
 
 @asynccontextmanager
 async def engine_for(model: str, **settings: Any) -> AsyncIterator[Engine]:
     config = ModelConfig(id=model, device="cpu", **settings)
-    with tempfile.TemporaryDirectory() as folder, closing(RegistryStore(Path(folder))) as store:
-        engine = cast(Engine, await start_engine(config, store.client, local_allotment(config)))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        closing(open_registry(ServerConfig(models=[config], cache_dir=folder))) as store,
+    ):
+        engine = cast(Engine, await start_engine(config, store.client, local_resources(config)))
         with closing(engine):
             yield engine
 

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 from benchmarks.engine import engine_for
 from benchmarks.peers.workloads import prose_tokens
 from benchmarks.server import MODELS
-from endstop.messages import GenerationRequest, SamplingParams
+from endstop.protocol.messages import GenerationRequest, SamplingParams
 
 _LENGTH = 512
 _SETTINGS: list[dict[str, Any]] = [{}, {"kv_dtype": "float16"}, {"dtype": "int8"}]

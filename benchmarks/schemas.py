@@ -14,26 +14,24 @@ from typing import Any
 
 import jsonschema
 
-from benchmarks.guiding import load_lexicon, passes_unchanged, prepare, random_reply
+from benchmarks.guiding import passes_unchanged, random_reply
 from benchmarks.load import percentile_of
 from benchmarks.server import SMALL_MODEL
-from endstop.errors import RequestError
-from endstop.guidance.compiled import Compiled, Guides
-from endstop.guidance.compiler import compile_constraint
-from endstop.guidance.lexicon import Lexicon
+from endstop.guidance import CompiledConstraint, TokenizerInfo, compile_constraint
+from endstop.guidance.compiler import CompilerOutput, run_compiler
 from endstop.guidance.matcher import new_matcher
 from endstop.guidance.schema.plan import Plan
 from endstop.guidance.schema.shapes import Array, Object
-from endstop.messages import Constraint
-from endstop.models.checkpoint import Checkpoint
+from endstop.protocol.constraints import Constraint
+from endstop.protocol.errors import RequestError
 
 _SPARE_TOKENS = (0, 5, 50)
 _AMPLE = 1000  # tokens beyond an instance's own
 
 
 class Trial:
-    def __init__(self, lexicon: Lexicon, is_verbose: bool) -> None:
-        self._lexicon = lexicon
+    def __init__(self, info: TokenizerInfo, is_verbose: bool) -> None:
+        self._info = info
         self._is_verbose = is_verbose
         self.counts: Counter[str] = Counter()
         self.first_mask_ms: list[float] = []
@@ -44,44 +42,45 @@ class Trial:
         self._name = path.name
         start = time.perf_counter()
         try:
-            guides, required = prepare(constraint, self._lexicon)
+            compiled = compile_constraint(self._info, json_schema=case["schema"])
         except RequestError as error:
             self._count("schemas admitted", False, error.message)
             return
-        guide = guides.new(_AMPLE)
+        guide = compiled.new_guide(_AMPLE)
         guide.take_forced(_AMPLE)
         guide.mask()
         self.first_mask_ms.append(1000 * (time.perf_counter() - start))
-        self._count("schemas admitted", required is not None)
+        self._count("schemas admitted", True)
 
         judge = jsonschema.validators.validator_for(case["schema"])(case["schema"])
         for spare in _SPARE_TOKENS:
-            budget = (required or 0) + spare
-            reply = random_reply(guides.new(budget), self._lexicon, budget, seed=spare)
+            budget = (compiled.required_tokens or 0) + spare
+            reply = random_reply(guide := compiled.new_guide(budget), self._info, budget, seed=spare)
+            self._count("random runs with full masks", guide.fallback is None, guide.fallback or "")
             self._count("random runs valid", reply.is_finished and judge.is_valid(json.loads(reply.text)), reply.text)
-        compiled = Compiled.load(compile_constraint(constraint, []))
+        output = run_compiler(constraint, [])
         for test in case.get("tests", ()):
             if test["valid"]:
-                self._try_instance(guides, compiled, test["data"])
+                self._try_instance(compiled, output, test["data"])
 
-    def _try_instance(self, guides: Guides, compiled: Compiled, instance: Any) -> None:
+    def _try_instance(self, compiled: CompiledConstraint, output: CompilerOutput, instance: Any) -> None:
         text = _compact(instance)
-        token_ids = self._lexicon.encode(text.encode())
-        if not self._is_matched(compiled, token_ids):
+        token_ids = self._info.encode(text.encode())
+        if not self._is_matched(output, token_ids):
             self._count("valid instances that the matcher accepts", False, text)
-            self.counts[f"  not accepted: {self._why_unmatched(compiled, instance)}"] += 1
+            self.counts[f"  not accepted: {self._why_unmatched(output, instance)}"] += 1
             return
         self._count("valid instances that the matcher accepts", True)
         for name, spare in (("with an ample budget", _AMPLE), ("at their own length", 0)):
-            passes = passes_unchanged(guides, self._lexicon, text, len(token_ids) + spare, keeps_room=bool(spare))
+            passes = passes_unchanged(compiled, text, len(token_ids) + spare, keeps_reserve=bool(spare))
             self._count(f"of those, unchanged {name}", passes, text)
 
-    def _is_matched(self, compiled: Compiled, token_ids: list[int]) -> bool:
-        matcher = new_matcher(self._lexicon.tokenizer, compiled.grammar)
+    def _is_matched(self, output: CompilerOutput, token_ids: list[int]) -> bool:
+        matcher = new_matcher(self._info.llguidance, output.grammar)
         return matcher.consume_tokens(token_ids) and matcher.is_accepting()
 
-    def _why_unmatched(self, compiled: Compiled, instance: Any) -> str:
-        plan = Plan.load(compiled.plan)
+    def _why_unmatched(self, output: CompilerOutput, instance: Any) -> str:
+        plan = Plan.load(output.plan)
         for reason, variant in [
             ("properties in another order", _reordered(plan, [plan.root], instance)),
             (
@@ -89,7 +88,7 @@ class Trial:
                 json.loads(_compact(_reordered(plan, [plan.root], instance)), parse_float=_whole),
             ),
         ]:
-            if self._is_matched(compiled, self._lexicon.encode(_compact(variant).encode())):
+            if self._is_matched(output, self._info.encode(_compact(variant).encode())):
                 return reason
         return "another cause, such as a format's or a class's narrower reading"
 
@@ -127,7 +126,7 @@ if __name__ == "__main__":
     parser.add_argument("--model", default=SMALL_MODEL, help="for its vocabulary")
     parser.add_argument("--verbose", action="store_true", help="list each failure")
     args = parser.parse_args()
-    trial = Trial(load_lexicon(Checkpoint(args.model).metadata_folder()), args.verbose)
+    trial = Trial(TokenizerInfo.from_pretrained(args.model), args.verbose)
     for file in sorted(args.folder.glob("*.json")):
         trial.run(file)
     for name, count in trial.counts.items():

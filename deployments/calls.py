@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 
 from grpc import RpcError
 from ray.exceptions import RayActorError
-from ray.serve.context import _get_serve_request_context
 from ray.serve.exceptions import DeploymentUnavailableError, RequestCancelledError
 
-from endstop.errors import ConfigError, ReplicaLostError, RequestError, internal_error
+from deployments import ray_internals
 from endstop.logs import current_request, log_failure, safe_id
+from endstop.protocol.errors import ConfigError, ReplicaLostError, RequestError, internal_error
 
 T = TypeVar("T")
 Handle = Any  # a DeploymentHandle, or one of its methods
@@ -27,7 +27,7 @@ _FAILURES = (ConfigError, ReplicaLostError, RequestError)
 
 
 async def answer(work: Awaitable[T]) -> T | Failure:
-    """The callee's side of `call`."""
+    """Runs the callee's side of `call`, and returns a failure as a value."""
     _adopt_request_id()
     try:
         return await work
@@ -36,7 +36,7 @@ async def answer(work: Awaitable[T]) -> T | Failure:
 
 
 async def answers(items: AsyncGenerator[T, None]) -> AsyncGenerator[T | Failure, None]:
-    """The callee's side of `stream`."""
+    """Runs the callee's side of `stream`, and yields a failure as the last item."""
     _adopt_request_id()
     try:
         async with contextlib.aclosing(items):
@@ -47,7 +47,7 @@ async def answers(items: AsyncGenerator[T, None]) -> AsyncGenerator[T | Failure,
 
 
 async def call(method: Handle, *args: Any) -> Any:
-    """Cancelling this cancels the callee."""
+    """Calls another deployment, and raises the failure that it returns. Cancelling this cancels the callee."""
     response = method.remote(*args)
     try:
         with _translated_failures():
@@ -58,7 +58,7 @@ async def call(method: Handle, *args: Any) -> Any:
 
 
 async def stream(method: Handle, *args: Any) -> AsyncGenerator[Any, None]:
-    """`method` must have `stream=True`. Closing the generator cancels the callee."""
+    """Like `call`, for a `method` that has `stream=True`. Closing the generator cancels the callee."""
     response = method.remote(*args)
     try:
         with _translated_failures():
@@ -69,26 +69,22 @@ async def stream(method: Handle, *args: Any) -> AsyncGenerator[Any, None]:
 
 
 async def ask_every_replica(handle: Handle, method_name: str, timeout_s: float) -> list[Any]:
-    """The answers that come in time. It skips the queues, and does not wake a deployment that is scaled to zero."""
+    """Returns the answers that come in time. It skips the queues, and wakes no deployment that is scaled to zero."""
     try:
         async with asyncio.timeout(timeout_s):
-            # The public `results_async` gives up on every replica when one is slow.
-            results = await handle.broadcast(method_name)._fetch_replica_results_async()
+            results = await ray_internals.broadcast(handle, method_name)
     except (TimeoutError, DeploymentUnavailableError):
         return []
-    replies = await asyncio.gather(
-        *(asyncio.wait_for(result.get_async(), timeout_s) for result in results), return_exceptions=True
-    )
+    replies = await asyncio.gather(*(asyncio.wait_for(result, timeout_s) for result in results), return_exceptions=True)
     return [reply for reply in replies if not isinstance(reply, BaseException)]
 
 
 def _adopt_request_id() -> None:
-    """Ray carries it from one deployment to the next."""
-    current_request.set(safe_id(_get_serve_request_context().request_id) or "-")
+    current_request.set(safe_id(ray_internals.current_request_id()) or "-")
 
 
 def _as_failure(error: Exception) -> Failure:
-    """Ray would log any other error with its message, which may quote a prompt."""
+    """Returns an error that is safe to send. Ray would log any other with its message, which may quote a prompt."""
     if isinstance(error, _FAILURES):
         return error
     log_failure(logger, error)

@@ -6,23 +6,20 @@ import logging
 import os
 import time
 from collections.abc import AsyncGenerator, Callable, Collection, Coroutine
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import httpx
-from fastapi import FastAPI
 from ray import serve
 
 from deployments.calls import Handle, ask_every_replica, call, stream
+from deployments.ray_internals import BuildsOwnApp, own_deployment_handle
 from deployments.replica import Replica
 from endstop import metrics
-from endstop.api import replies
 from endstop.api.access import KEY_VARIABLE, keys_from_environment
 from endstop.api.app import create_app
-from endstop.api.conversation import Conversation
-from endstop.api.pooling_requests import PoolingBody
-from endstop.api.requests import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from endstop.config import ServerConfig
-from endstop.messages import ChoiceRequest, PoolingJob, TextChunk, Vectors
+from endstop.protocol.messages import ChoiceRequest, PoolingJob, TextChunk, Vectors
 
 T = TypeVar("T")
 
@@ -35,7 +32,7 @@ _REPLACEMENT_POLL_S = 1.0
 
 
 @serve.ingress()
-class Ingress(Replica):
+class Ingress(Replica, BuildsOwnApp):
     role = "ingress"
 
     def __init__(self, config: ServerConfig, handles: dict[str, Handle]) -> None:
@@ -45,25 +42,31 @@ class Ingress(Replica):
         self._own_key = {b"authorization": b"Bearer " + os.fsencode(keys[0])} if keys else {}
         if keys:
             logger.info("Requests need one of the %d keys in %s.", len(keys), KEY_VARIABLE)
-        self._app = create_app(RayGraph(config, handles), config.max_body_bytes, config, keys)
-
-    def __serve_build_asgi_app__(self) -> FastAPI:
-        return self._app
+        self.app = create_app(RayGraph(config, handles), config, keys, proxy_echoes_request_id=True)
 
     async def relay(self, method: str, path: str, body: bytes) -> tuple[int, dict[str, str], bytes]:
-        """A request that comes by handle. Whoever has one is inside the cluster, and needs no key."""
+        """Answers an HTTP request that comes by handle. Whoever has a handle is in the cluster, and needs no key."""
         request = httpx.Request(method, f"http://ingress{path}", content=body, headers=self._own_key)
-        response = await httpx.ASGITransport(self._app).handle_async_request(request)
+        response = await httpx.ASGITransport(self.app).handle_async_request(request)
         return response.status_code, dict(response.headers), await response.aread()
 
 
+class _RemotePreprocessor:
+    """Has each method of `Preprocessor`, as a call to the preprocess deployment."""
+
+    def __init__(self, handle: Handle) -> None:
+        self._run = handle.options(method_name="run")
+
+    def __getattr__(self, method_name: str) -> Any:
+        return partial(call, self._run, method_name)
+
+
 class RayGraph:
+    """The `Graph` whose stages are Ray Serve deployments."""
+
     def __init__(self, config: ServerConfig, handles: dict[str, Handle]) -> None:
+        self.preprocessor: Any = _RemotePreprocessor(handles["preprocess"])
         self._handles = handles
-        self._preprocess = {
-            name: handles["preprocess"].options(method_name=name)
-            for name in ("prepare", "prepare_pooling", "tokenize", "detokenize", "describe")
-        }
         self._stream = handles["postprocess"].options(method_name="stream", stream=True)
         self._pool = {model.name: handles[model.deployment_name].options(method_name="pool") for model in config.models}
         # Warm requests do not need the registry.
@@ -71,41 +74,26 @@ class RayGraph:
         self._needed += [model.deployment_name for model in config.models if model.autoscaling.min_replicas > 0]
         self._surveys: dict[str, asyncio.Future[Any]] = {}
 
-    async def prepare(self, body: ChatRequest | CompletionRequest, request_id: str) -> list[ChoiceRequest]:
-        return cast(list[ChoiceRequest], await call(self._preprocess["prepare"], body, request_id))
-
     def stream(self, choice: ChoiceRequest) -> AsyncGenerator[TextChunk, None]:
         return stream(self._stream, choice)
 
-    async def prepare_pooling(self, body: PoolingBody, request_id: str) -> PoolingJob:
-        return cast(PoolingJob, await call(self._preprocess["prepare_pooling"], body, request_id))
-
     async def pool(self, job: PoolingJob) -> Vectors:
         return cast(Vectors, await call(self._pool[job.model], job.request))
-
-    async def tokenize(self, body: TokenizeRequest | Conversation) -> replies.TokenizeReply:
-        return cast(replies.TokenizeReply, await call(self._preprocess["tokenize"], body))
-
-    async def detokenize(self, body: DetokenizeRequest) -> replies.DetokenizeReply:
-        return cast(replies.DetokenizeReply, await call(self._preprocess["detokenize"], body))
-
-    async def describe(self, model: str | None) -> list[replies.ModelCard]:
-        return cast(list[replies.ModelCard], await call(self._preprocess["describe"], model))
 
     async def unavailable(self) -> list[str]:
         needed = [self._handles[name] for name in self._needed]
         reports = await self._shared("health", lambda: _ask(needed, "stats", _HEALTH_TIMEOUT_S))
         return [name for name, answers in zip(self._needed, reports, strict=True) if not answers]
 
-    async def stats(self) -> replies.Stats:
+    async def stats(self) -> dict[str, Any]:
         replicas = await self._ask_everyone("stats")
         counts: Any = next((report.pop("counts") for report in replicas if report["role"] == "registry"), {})
-        return replies.Stats(replicas=replicas, registry=counts)
+        return {"replicas": replicas, "registry": counts}
 
     async def metrics(self) -> bytes:
         return await asyncio.to_thread(metrics.exposition, await self._ask_everyone("metrics"))
 
-    async def await_replacements(self, count: int, since: float, path: Collection[str]) -> None:
+    async def await_replacements(self, count: int, since: float, roles: Collection[str]) -> None:
         async def survey() -> list[dict[str, Any]]:
             await asyncio.sleep(_REPLACEMENT_POLL_S)
             return await self._ask_everyone("stats")
@@ -113,18 +101,16 @@ class RayGraph:
         deadline = time.monotonic() + _REPLACEMENT_TIMEOUT_S
         while time.monotonic() < deadline:
             reports = await self._shared("replacements", survey)
-            ages = (each["uptime_s"] for each in reports if each.get("model", each["role"]) in path)
+            ages = (each["uptime_s"] for each in reports if each.get("model", each["role"]) in roles)
             if sum(age <= time.monotonic() - since for age in ages) >= count:
                 return
 
     async def _ask_everyone(self, method_name: str) -> list[Any]:
-        context = serve.get_replica_context()
-        own = serve.get_deployment_handle(context.deployment, context.app_name, _check_exists=False)
-        answers = await _ask([own, *self._handles.values()], method_name, _ANSWER_TIMEOUT_S)
+        answers = await _ask([own_deployment_handle(), *self._handles.values()], method_name, _ANSWER_TIMEOUT_S)
         return [answer for each in answers for answer in each]
 
     async def _shared(self, name: str, survey: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        """Callers that overlap share one run. It has a context of its own, or Ray would cancel it with the first."""
+        """Runs `survey` once for all callers that overlap, in its own context so that no caller's end cancels it."""
         if name not in self._surveys or self._surveys[name].done():
             self._surveys[name] = asyncio.create_task(survey(), context=contextvars.Context())
         result: T = await asyncio.shield(self._surveys[name])

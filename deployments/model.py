@@ -16,9 +16,9 @@ from deployments.calls import Failure, Handle, answer, answers
 from deployments.registry import connect
 from deployments.replica import Replica
 from endstop.config import ModelConfig
-from endstop.errors import ReplicaLostError, RequestError
-from endstop.messages import GenerationRequest, PoolingRequest, TokenChunk, Vectors
-from endstop.stages.model import Allotment, start_engine, usable_cores
+from endstop.protocol.errors import ReplicaLostError, RequestError
+from endstop.protocol.messages import GenerationRequest, PoolingRequest, TokenChunk, Vectors
+from endstop.stages.engine_loader import ReplicaResources, start_engine, usable_cores
 from endstop.stages.served_model import ServedModel
 
 logger = logging.getLogger("endstop")
@@ -37,8 +37,8 @@ class Model(Replica):
         self._gpu_ids = ray.get_runtime_context().get_accelerator_ids().get("GPU", [])
         self._model: ServedModel | RequestError
         try:
-            engine = await start_engine(config, connect(registry), _allotment(gpus, num_neighbours))
-            self._model = ServedModel(engine, config.step_timeout_s)
+            engine = await start_engine(config, connect(registry), _resources(gpus, num_neighbours))
+            self._model = ServedModel(config.name, engine, config.step_timeout_s)
             self._watchdog = asyncio.create_task(self._exit_if_hung(self._model))
         except Exception as error:
             if config.autoscaling.min_replicas > 0:
@@ -98,9 +98,9 @@ class Model(Replica):
             await asyncio.to_thread(model.engine.close)
 
 
-def _allotment(gpus: float, num_neighbours: int) -> Allotment:
+def _resources(gpus: float, num_neighbours: int) -> ReplicaResources:
     """Ray's figures for the node respect a container's limits, as the system's own do not."""
     node_id = ray.get_runtime_context().get_node_id()
-    resources = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == node_id)
-    memory_bytes = resources.get("memory") or psutil.virtual_memory().available
-    return Allotment(usable_cores(resources.get("CPU")), int(memory_bytes / num_neighbours), gpus)
+    totals = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == node_id)
+    memory_bytes = totals.get("memory") or psutil.virtual_memory().available
+    return ReplicaResources(usable_cores(totals.get("CPU")), int(memory_bytes / num_neighbours), gpus)

@@ -7,8 +7,9 @@ from deployments.calls import Failure, Handle, answers, stream
 from deployments.registry import connect
 from deployments.replica import Replica
 from endstop.config import ServerConfig
-from endstop.messages import ChoiceRequest, TextChunk
+from endstop.models.checkpoint import Checkpoint
 from endstop.models.recipes import VocabularyRecipe
+from endstop.protocol.messages import ChoiceRequest, TextChunk
 from endstop.stages.postprocess import postprocess
 
 
@@ -19,7 +20,7 @@ class Postprocess(Replica):
         super().__init__()
         client = connect(registry)
         self._vocabularies = {
-            model.name: await client.get(VocabularyRecipe(model.checkpoint)) for model in config.models
+            model.name: await client.get(VocabularyRecipe(Checkpoint.of(model))) for model in config.models
         }
         self._generate = {name: handle.options(method_name="generate", stream=True) for name, handle in models.items()}
 

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from endstop.errors import ConfigError, RequestError
+from endstop.protocol.errors import ConfigError, RequestError
 
 if TYPE_CHECKING:
     from endstop.llm import LLM, Result

@@ -2,15 +2,12 @@
 
 import re
 from collections import Counter
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, field_validator, model_validator
 
-from endstop.errors import ConfigError
-from endstop.models.checkpoint import Checkpoint, local_path
-from endstop.registry.workers import COMPILE_LIMITS
-from endstop.validation import describe, one_message
+from endstop.protocol.errors import ConfigError
+from endstop.protocol.validation import describe, one_message
 
 Count = Annotated[int, Field(ge=1)]
 Seconds = Annotated[float, Field(gt=0, le=7 * 86400)]
@@ -38,7 +35,6 @@ _RESERVED_ARGS = {
     **dict.fromkeys(("tokenizer", "skip_tokenizer_init", "generation_config"), "preprocess sees to that"),
     **dict.fromkeys(("scheduler_cls", "ec_transfer_config", "stream_interval"), "Endstop needs it for itself"),
 }
-_NO_DRAFT_MODEL = (None, "ngram", "[ngram]", "ngram_gpu", "suffix")
 
 
 class _Section(BaseModel):
@@ -177,28 +173,19 @@ class ModelConfig(_Section):
     @property
     def need_for_vllm(self) -> str | None:
         """The first setting that the native engine cannot honour."""
-        needs = ["engine: vllm"] * (self.engine == "vllm") + ["tensor_parallel_size"] * (self.tensor_parallel_size > 1)
-        needs += [
-            f"engine_args.{key}" for key in self.vllm_args if key not in ("max_num_batched_tokens", "max_num_seqs")
-        ]
-        return next(iter(needs), None)
+        if self.engine == "vllm":
+            return "engine: vllm"
+        if self.tensor_parallel_size > 1:
+            return "tensor_parallel_size"
+        foreign = (key for key in self.vllm_args if key not in ("max_num_batched_tokens", "max_num_seqs"))
+        return next((f"engine_args.{key}" for key in foreign), None)
 
     @property
     def need_for_cpu(self) -> str | None:
         """A setting that only the fused CPU kernels honour."""
-        return "dtype: int8" if self.dtype == "int8" else "kv_dtype: float16" if self.kv_dtype == "float16" else None
-
-    @property
-    def draft(self) -> Checkpoint | None:
-        """The model that speculates for this one."""
-        speculation = self.engine_args.speculative_config or {}
-        if speculation.get("model") in _NO_DRAFT_MODEL:
-            return None
-        return Checkpoint(str(speculation["model"]), speculation.get("revision"), needs_tokenizer=False)
-
-    @property
-    def checkpoint(self) -> Checkpoint:
-        return Checkpoint(self.id, self.revision, trusts_code=self.trust_remote_code)
+        if self.dtype == "int8":
+            return "dtype: int8"
+        return "kv_dtype: float16" if self.kv_dtype == "float16" else None
 
     @property
     def deployment_name(self) -> str:
@@ -225,6 +212,7 @@ class ImageConfig(_Section):
 class IngressConfig(_Section):
     """The top-level keys that the routes need."""
 
+    max_body_bytes: Count = 8 << 20
     max_open_requests: Annotated[int, Field(ge=1, le=MAX_OPEN_REQUESTS)] = 2048
     max_queued_requests: Count = 1024
     max_resumes: Annotated[int, Field(ge=0)] = 3
@@ -246,9 +234,8 @@ class IngressConfig(_Section):
 class ServerConfig(IngressConfig):
     version: Literal[1] = 1
     cache_dir: str = "~/.cache/endstop"
-    max_body_bytes: Count = 8 << 20
-    compile_timeout_s: Annotated[float, Field(gt=0, le=3600)] = COMPILE_LIMITS.cpu_s
-    compile_memory_bytes: Annotated[int, Field(ge=1 << 29)] | None = COMPILE_LIMITS.memory_bytes
+    compile_timeout_s: Annotated[float, Field(gt=0, le=3600)] = 10
+    compile_memory_bytes: Annotated[int, Field(ge=1 << 29)] | None = 2 << 30
     images: ImageConfig = ImageConfig()
     autoscaling: Stages = Stages()
     models: Annotated[list[ModelConfig], Field(min_length=1)]
@@ -261,10 +248,6 @@ class ServerConfig(IngressConfig):
             rivals = " and ".join(repr(model.name) for model in models if model.deployment_name == name)
             raise ValueError(f"{rivals} would share the deployment {name}; give each a name of its own")
         return models
-
-    @property
-    def cache_path(self) -> Path:
-        return local_path(self.cache_dir)
 
     @property
     def deployment_names(self) -> list[str]:

@@ -14,17 +14,17 @@ from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
 from endstop.api.bodies import parse_body
-from endstop.api.pooling_replies import write_embeddings
-from endstop.api.pooling_requests import MAX_INPUTS, EmbeddingRequest
-from endstop.api.requests import ChatRequest, CompletionRequest
+from endstop.api.chat.request import ChatRequest
+from endstop.api.completions.request import CompletionRequest
+from endstop.api.pooling.replies import write_embeddings
+from endstop.api.pooling.requests import MAX_INPUTS, EmbeddingRequest
 from endstop.config import parse_config
-from endstop.errors import RequestError
-from endstop.messages import ChoiceRequest, TextChunk
+from endstop.protocol.errors import RequestError
+from endstop.protocol.messages import ChoiceRequest, TextChunk
 from endstop.stages.local import LocalGraph
-from endstop.stages.model import local_allotment
 
 T = TypeVar("T")
-Prompt = str | Sequence[Mapping[str, Any]]
+TextOrMessages = str | Sequence[Mapping[str, Any]]
 
 _BATCHES_IN_HAND = 2
 
@@ -67,7 +67,7 @@ class _DeclaredFieldsOnly(GenerateJsonSchema):
 
 
 class LLM:
-    """One model. `settings` are a model's keys from the config, such as `kv_cache_tokens`.
+    """Runs one model in this process. `settings` are a model's keys from the config, such as `kv_cache_tokens`.
 
     It may be called from any thread, or from inside a running event loop.
     """
@@ -82,16 +82,19 @@ class LLM:
         self._graphs: list[LocalGraph] = []  # one, until it is closed
         self._close = weakref.finalize(self, _shut_down, self._loop, self._graphs)
         threading.Thread(target=self._loop.run_forever, name="endstop", daemon=True).start()
-        self._graphs.append(self._run(LocalGraph.start(config, local_allotment(config.models[0]))))
+        self._graphs.append(self._run(LocalGraph.start(config)))
+        self._has_chat_template = self._run(self._graph.preprocessor.has_chat_template(None))
 
     @overload
-    def generate(self, prompts: str | Iterable[Prompt], schema: type[T], **fields: Any) -> list[Result[T]]: ...
+    def generate(self, prompts: str | Iterable[TextOrMessages], schema: type[T], **fields: Any) -> list[Result[T]]: ...
 
     @overload
-    def generate(self, prompts: str | Iterable[Prompt], schema: Any = None, **fields: Any) -> list[Result[Any]]: ...
+    def generate(
+        self, prompts: str | Iterable[TextOrMessages], schema: Any = None, **fields: Any
+    ) -> list[Result[Any]]: ...
 
-    def generate(self, prompts: str | Iterable[Prompt], schema: Any = None, **fields: Any) -> list[Result[Any]]:
-        """A result for each prompt, in order; with `n`, so many for each.
+    def generate(self, prompts: str | Iterable[TextOrMessages], schema: Any = None, **fields: Any) -> list[Result[Any]]:
+        """Returns a result for each prompt, in order, or with `n` that many for each.
 
         A prompt is a list of chat messages, or a string. A string is a user's message, unless `raw=True` or the model
         has no chat template. `schema` is a pydantic model, any other type that pydantic knows, or a JSON Schema.
@@ -105,10 +108,10 @@ class LLM:
         if schema is not None:
             is_type = not isinstance(schema, dict | str)
             fields["guided_json"] = adapter.json_schema(schema_generator=_DeclaredFieldsOnly) if is_type else schema
-        listed: list[Prompt] = [prompts] if isinstance(prompts, str) else list(prompts)
+        listed: list[TextOrMessages] = [prompts] if isinstance(prompts, str) else list(prompts)
         if listed and all(isinstance(each, Mapping) for each in listed):  # one conversation
-            listed = [cast(Prompt, listed)]
-        choices = self._run(self._prepare(listed, fields.pop("raw", not self._graph.has_chat_template), fields))
+            listed = [cast(TextOrMessages, listed)]
+        choices = self._run(self._prepare(listed, fields.pop("raw", not self._has_chat_template), fields))
         return [
             Result(
                 text=whole.text,
@@ -123,11 +126,11 @@ class LLM:
         ]
 
     def embed(self, texts: str | Sequence[str], **fields: Any) -> list[list[float]]:
-        """A vector for each text, from a model whose task is `embed`."""
+        """Returns a vector for each text, from a model whose task is `embed`."""
         listed, vectors = [texts] if isinstance(texts, str) else list(texts), []
         for start in range(0, len(listed), MAX_INPUTS):
             body = parse_body(EmbeddingRequest, fields | {"input": listed[start : start + MAX_INPUTS]})
-            job = self._run(self._graph.prepare_pooling(body, "embed"))
+            job = self._run(self._graph.preprocessor.prepare_pooling(body.lower(), "embed"))
             vectors += [
                 list(map(float, it.embedding))
                 for it in write_embeddings(body, job, self._run(self._graph.pool(job))).data
@@ -135,8 +138,8 @@ class LLM:
         return vectors
 
     def stats(self) -> dict[str, Any]:
-        """As the server's /stats."""
-        return self._run(self._graph.stats()).model_dump()
+        """Returns what a server's /stats would."""
+        return self._run(self._graph.stats())
 
     def close(self) -> None:
         self._close()
@@ -163,7 +166,9 @@ class LLM:
         finally:
             future.cancel()  # after Ctrl-C, so that the engine stops too
 
-    async def _prepare(self, prompts: list[Prompt], is_raw: bool, fields: dict[str, Any]) -> list[ChoiceRequest]:
+    async def _prepare(
+        self, prompts: list[TextOrMessages], is_raw: bool, fields: dict[str, Any]
+    ) -> list[ChoiceRequest]:
         choices = []
         for index, prompt in enumerate(prompts):
             body: ChatRequest | CompletionRequest
@@ -175,7 +180,7 @@ class LLM:
                     body = parse_body(
                         ChatRequest, fields | {"messages": list(messages) if isinstance(messages, tuple) else messages}
                     )
-                choices += await self._graph.prepare(body, f"prompt-{index}")
+                choices += await self._graph.preprocessor.prepare(body.lower(), f"prompt-{index}")
             except RequestError as error:
                 error.message = f"prompts[{index}]: {error.message}"
                 raise
@@ -190,7 +195,8 @@ class LLM:
                 async with aclosing(self._graph.stream(choice)) as chunks:
                     wholes[index] = TextChunk.join([chunk async for chunk in chunks])
 
-        workers = [asyncio.create_task(work()) for _ in range(_BATCHES_IN_HAND * self._graph.model.engine.max_running)]
+        (model,) = self._graph.models.values()
+        workers = [asyncio.create_task(work()) for _ in range(_BATCHES_IN_HAND * model.engine.max_running)]
         try:
             await asyncio.gather(*workers)
         finally:

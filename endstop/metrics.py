@@ -24,6 +24,7 @@ REQUESTS = _counter("requests", "Requests that have ended.", "route", "status")
 REFUSALS = _counter("refusals", "Errors sent, as a status or as an event.", "code")
 RESUMES = _counter("resumes", "Times that a request was sent again because its replica was lost.", "stage")
 EARLY_CLOSES = _counter("early_closes", "Guided choices that were closed to fit their budget.", "model")
+MASK_FALLBACKS = _counter("mask_fallbacks", "Guided choices whose masks llguidance could not give in full.", "model")
 CHOICES = _counter("choices", "Choices that have finished.", "model", "finish_reason")
 OPEN = Gauge(
     "open_requests", "Requests between their first byte and their last.", ("method",), "endstop", registry=_REGISTRY
@@ -47,12 +48,12 @@ _FROM_REPORTS: list[tuple[str, type[GaugeMetricFamily | CounterMetricFamily], st
 
 
 def collect() -> list[Metric]:
-    """This process's."""
+    """Returns this process's metrics."""
     return list(_REGISTRY.collect())
 
 
 def exposition(replicas: Iterable[tuple[Report, list[Metric]]]) -> bytes:
-    """The text format, for each replica's report and what it collected."""
+    """Returns Prometheus's text format, given each replica's report and what it collected."""
     merged: dict[str, Metric] = {}
     for report, collected in replicas:
         own = {name: report[name] for name in ("role", "replica", "model") if name in report}

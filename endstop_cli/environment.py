@@ -7,7 +7,7 @@ import site
 import socket
 from pathlib import Path
 
-from endstop.errors import ConfigError
+from endstop.protocol.errors import ConfigError
 
 # Above Ray's workers, and below Serve's replicas and the ports that the system gives to whoever asks for any.
 _UNASSIGNED_PORTS = range(20000, 30000)

@@ -16,14 +16,14 @@ from pydantic import ValidationError
 
 from endstop.api.access import keys_from_environment
 from endstop.config import ServerConfig
-from endstop.errors import ConfigError
-from endstop.validation import describe
+from endstop.protocol.errors import ConfigError
+from endstop.protocol.validation import describe
 from endstop_cli.local_ray import fetch_models, local_ray, quiet_home, start_failure
 from endstop_cli.remote import key_headers
 from endstop_cli.serve_config import ServeConfig
 
 _POLL_S = 0.25
-_DRAIN_S = 20
+DRAIN_S = 20  # for open requests, after a signal
 
 
 def launch(config: ServeConfig) -> None:
@@ -33,7 +33,7 @@ def launch(config: ServeConfig) -> None:
     with quiet_home() as home:
         _check_ray_keys(config)
         config.check_overrides(server)
-        _check_address(*config.address)
+        listen(*config.address).close()
         fetch_models(server)
         path = home / "serve_config.yaml"
         path.write_text(yaml.safe_dump(config.document))
@@ -62,23 +62,26 @@ def _check_ray_keys(config: ServeConfig) -> None:
         raise ConfigError(f"Bad config: {describe(error.errors()[0], 'the file', 'is not a known key')[1]}") from None
 
 
-def _check_address(host: str, port: int) -> None:
+def listen(host: str, port: int) -> socket.socket:
     try:
-        socket.create_server((host, int(port)), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
-    except (OSError, OverflowError) as error:
+        return socket.create_server((host, int(port)), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, OverflowError, TypeError, ValueError) as error:
         raise ConfigError(f"Cannot listen on {host}:{port}: {error}. Choose another --host or --port.") from None
 
 
+def announce(config: ServeConfig, server: ServerConfig) -> None:
+    host, port = config.address
+    click.echo(f"Endstop is serving {', '.join(model.name for model in server.models)} at http://{host}:{port}/v1")
+
+
 def _run(path: Path, config: ServeConfig, server: ServerConfig) -> None:
-    from ray.serve.scripts import cli
+    from deployments.ray_internals import serve_run
 
     with contextlib.suppress(KeyboardInterrupt), local_ray(server) as is_alive:
         try:
-            cli.main(["run", "--non-blocking", str(path)], standalone_mode=False)
+            serve_run(str(path))
             _wait_until_running(config.application_name)
-            host, port = config.address
-            names = ", ".join(model.name for model in server.models)
-            click.echo(f"Endstop is serving {names} at http://{host}:{port}/v1")
+            announce(config, server)
             while is_alive():
                 time.sleep(1)
         except (KeyboardInterrupt, click.Abort):
@@ -91,7 +94,7 @@ def _run(path: Path, config: ServeConfig, server: ServerConfig) -> None:
 def _let_requests_finish(host: str, port: int) -> None:
     """Ray Serve stops its proxy first, which cuts every connection. A second Ctrl-C does not wait."""
     address = httpx.URL(scheme="http", host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port=int(port))
-    deadline = time.monotonic() + _DRAIN_S
+    deadline = time.monotonic() + DRAIN_S
     with (
         contextlib.suppress(httpx.HTTPError, ValueError),
         httpx.Client(headers=key_headers(), trust_env=False) as client,

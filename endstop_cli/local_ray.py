@@ -13,7 +13,8 @@ from pathlib import Path
 import psutil
 
 from endstop.config import ServerConfig
-from endstop.errors import ConfigError
+from endstop.models.checkpoint import Checkpoint
+from endstop.protocol.errors import ConfigError
 from endstop_cli.environment import quiet_environment
 
 
@@ -29,7 +30,7 @@ def quiet_home() -> Iterator[Path]:
 
 def fetch_models(server: ServerConfig) -> None:
     for model in server.models:
-        for checkpoint in filter(None, (model.checkpoint, model.draft)):
+        for checkpoint in filter(None, (Checkpoint.of(model), Checkpoint.of_draft(model))):
             checkpoint.weights_folder()
 
 
@@ -60,7 +61,7 @@ def local_ray(server: ServerConfig, shows_logs: bool = True) -> Iterator[Callabl
 
 def start_failure(report: str) -> ConfigError:
     """From all that Ray Serve says of an application that failed."""
-    ours = re.search(r"^endstop\.errors\.ConfigError: (.*)", report, re.MULTILINE)
+    ours = re.search(r"^endstop\.protocol\.errors\.ConfigError: (.*)", report, re.MULTILINE)
     return ConfigError(ours[1] if ours else f"The application failed to start.\n{report.strip()}")
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from endstop.errors import ConfigError
+from endstop.protocol.errors import ConfigError
 from endstop_cli.batch.command import batch
 from endstop_cli.launch import launch
 from endstop_cli.options import graph_options
@@ -36,12 +36,14 @@ main.add_command(batch)
 @click.argument("models", metavar="[MODEL]...", nargs=-1)
 @click.option("--host", help="The address to listen on.  [default: 127.0.0.1]")
 @click.option("--port", type=click.IntRange(1, 65535), help="[default: 8000]")
+@click.option("--in-process", is_flag=True, help="Serve from this one process, with no Ray: lighter, but no replicas.")
 @graph_options
 def serve(
     models: tuple[str, ...],
     config_path: Path | None,
     host: str | None,
     port: int | None,
+    in_process: bool,
     cache_dir: str | None,
     settings: tuple[str, ...],
 ) -> None:
@@ -51,7 +53,12 @@ def serve(
     """
     config = ServeConfig.read(config_path)
     config.override(models=models, host=host, port=port, cache_dir=cache_dir, settings=settings)
-    launch(config)
+    if in_process:
+        from endstop_cli.in_process import serve_in_process  # it imports every stage, which a launcher need not
+
+        serve_in_process(config)
+    else:
+        launch(config)
 
 
 @main.command()

@@ -10,8 +10,8 @@ from typing import Any, Self
 import yaml
 
 from endstop.config import ServerConfig, parse_config
-from endstop.errors import ConfigError
-from endstop.models.checkpoint import local_path
+from endstop.models.checkpoint import Checkpoint, local_path
+from endstop.protocol.errors import ConfigError
 
 _IMPORT_PATH = "graphs.server:build"
 
@@ -90,13 +90,14 @@ class ServeConfig:
         Ray will run with another home and working folder, so every path becomes absolute.
         """
         config = parse_config(self._args)
-        self._args["cache_dir"] = str(config.cache_path)
+        self._args["cache_dir"] = str(local_path(config.cache_dir))
         self._args["models"] = self.validated_models()
         for model, parsed in zip(self._args["models"], config.models, strict=True):
-            if parsed.checkpoint.is_local:
-                model["id"] = str(parsed.checkpoint.metadata_folder())
-            if parsed.draft and parsed.draft.is_local:
-                model["engine_args"]["speculative_config"]["model"] = str(parsed.draft.metadata_folder())
+            checkpoint, draft = Checkpoint.of(parsed), Checkpoint.of_draft(parsed)
+            if checkpoint.is_local:
+                model["id"] = str(checkpoint.metadata_folder())
+            if draft and draft.is_local:
+                model["engine_args"]["speculative_config"]["model"] = str(draft.metadata_folder())
             if (template := model.get("chat_template")) and "{" not in template:
                 model["chat_template"] = str(local_path(template))
         if sys.platform != "linux":

@@ -8,10 +8,11 @@ from typing import Any
 
 from cachetools import TTLCache
 from ray.exceptions import ActorDiedError, RayError
-from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
+from ray.serve.request_router import PendingRequest, ReplicaID, RunningReplica
 
-from endstop.messages import GenerationRequest
-from endstop.prefixes import PREFIX_LENGTHS
+from deployments.ray_internals import RouterBase, close_connection
+from endstop.protocol.messages import GenerationRequest
+from endstop.stages.prefix_keys import PREFIX_LENGTHS
 
 _NEWS_DELAY_S = 10  # by when a replica's own report has a prefix that was sent to it
 _MAX_REMEMBERED = 1 << 16
@@ -22,7 +23,7 @@ _WORTHWHILE_SHARE = 0.25  # of a prompt. A chat template's opening must not draw
 _WATCH_PERIOD_S = 1.0
 
 
-class Router(RequestRouter):
+class Router(RouterBase):
     """Sends a generation to the replica with its longest prefix unless that is overloaded, and the rest by load.
 
     Replicas report their prefixes through `record_routing_stats`, so all callers agree without knowing of each other.
@@ -70,17 +71,12 @@ class Router(RequestRouter):
         super().update_replicas(replicas)
         self._reported = {each.replica_id: frozenset(each.routing_stats.get("prefixes", ())) for each in replicas}
         for replica_id in before.keys() - self.curr_replicas.keys():
-            self._see_off(before[replica_id])
+            self._forget(before[replica_id])
 
     def on_replica_actor_died(self, replica_id: ReplicaID) -> None:
         if replica := self.curr_replicas.get(replica_id):
-            self._see_off(replica)
+            self._forget(replica)
         super().on_replica_actor_died(replica_id)
-
-    def _get_pending_request_matching_internal_request_id(self, request_metadata: Any = None) -> PendingRequest | None:
-        """Ray looks by an id that all of a reply's choices share, and would spin for ever on those that it misses."""
-        waiting = (each for each in self._pending_requests_to_fulfill if not each.future.done())
-        return next((each for each in waiting if each.metadata is request_metadata), None)
 
     def _best(self, replicas: list[RunningReplica], request: GenerationRequest) -> RunningReplica:
         loads = {each: self._load(each.replica_id) for each in replicas}
@@ -111,9 +107,9 @@ class Router(RequestRouter):
                 return length
         return 0
 
-    def _see_off(self, replica: RunningReplica) -> None:
+    def _forget(self, replica: RunningReplica) -> None:
         self._last_turn.pop(replica.replica_id, None)
-        watch = asyncio.ensure_future(self._hang_up_when_dead(replica), loop=self._event_loop)
+        watch = asyncio.ensure_future(self._hang_up_when_dead(replica), loop=self.event_loop)
         self._watches.add(watch)
         watch.add_done_callback(self._watches.discard)
 
@@ -127,8 +123,7 @@ class Router(RequestRouter):
                 try:
                     await replica.get_queue_len(deadline_s=_WATCH_PERIOD_S)
                 except ActorDiedError:
-                    if replica._channel is not None:
-                        await replica._channel.close()
+                    await close_connection(replica)
                     return
             await asyncio.sleep(_WATCH_PERIOD_S)
 

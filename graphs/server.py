@@ -10,13 +10,14 @@ from deployments.ingress import Ingress
 from deployments.model import Model
 from deployments.postprocess import Postprocess
 from deployments.preprocess import Preprocess
+from deployments.ray_internals import HEAD_NODE_RESOURCE
 from deployments.registry import Registry
 from endstop.config import MAX_OPEN_REQUESTS, ModelConfig, ServerConfig, StageAutoscaling, parse_config
 from graphs.autoscaling import LoadPolicy, scaling_options
 from graphs.placement import Placement, place_models
 from graphs.routing import Router
 
-_HEAD_NODE = {"node:__internal_head__": 0.001}
+_HEAD_NODE = {HEAD_NODE_RESOURCE: 0.001}
 # Ray's default of 5 would starve the batch. Ingress bounds the queues, and /health and /stats must always get through.
 _MAX_ONGOING_REQUESTS = 2 * MAX_OPEN_REQUESTS
 _TARGET_REQUESTS = {"ingress": 256, "preprocess": 4, "postprocess": 256}  # about what one core keeps up with

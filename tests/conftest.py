@@ -1,3 +1,4 @@
+import os
 from importlib.util import find_spec
 
 import pytest
@@ -7,7 +8,7 @@ from hypothesis import settings
 
 from benchmarks.server import SMALL_MODEL
 from endstop.models.checkpoint import Checkpoint
-from endstop.text.vocabulary import read_vocabulary
+from endstop.models.tokenizers.loading import read_vocabulary
 from tests.real import POOLING_MODELS, VISION_MODEL
 from tests.tiny import save_checkpoint, tiny_model
 
@@ -21,6 +22,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
     if item.get_closest_marker("vllm") and not find_spec("vllm"):
         pytest.skip("needs vLLM: run `make test-vllm`")
+
+
+@pytest.fixture(scope="session")
+def shared_cache(tmp_path_factory):
+    """A registry folder for the whole run, so that each model is read once. For tests that count no builds."""
+    folder = tmp_path_factory.getbasetemp()
+    return (folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) / "cache"
 
 
 @pytest.fixture(scope="session")

@@ -6,18 +6,25 @@ import httpx
 
 from endstop.api.app import create_app
 from endstop.config import IngressConfig, ModelConfig, ServerConfig
+from endstop.registry.store import RegistryStore
+from endstop.registry.workers import WorkerPool
+from endstop.stages.engine_loader import ReplicaResources
 from endstop.stages.local import LocalGraph
-from endstop.stages.model import Allotment
+
+
+def new_store(cache_dir):
+    return RegistryStore(cache_dir, WorkerPool(cpu_s=60))
 
 
 def client_for(graph, api_keys=(), **limits):
-    app = create_app(graph, 8 << 20, IngressConfig(**limits), api_keys)
+    app = create_app(graph, IngressConfig(**limits), api_keys)
     return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://local")
 
 
 class Local:
     def __init__(self, graph):
-        self.graph, self.store, self.engine, self.http = graph, graph.store, graph.model.engine, client_for(graph)
+        (self.model,), (self.vocabulary,) = graph.models.values(), graph.vocabularies.values()
+        self.graph, self.store, self.engine, self.http = graph, graph.registry, self.model.engine, client_for(graph)
 
     async def post(self, route, **body):
         response = await self.http.post(f"/v1/{route}", json=body)
@@ -30,6 +37,7 @@ class Local:
 
 @contextlib.asynccontextmanager
 async def serving(folder, cache_dir, **settings):
-    config = ServerConfig(models=[ModelConfig(id=str(folder), device="cpu", **settings)], cache_dir=str(cache_dir))
-    with contextlib.closing(await LocalGraph.start(config, Allotment(2, 2 << 30, 0))) as graph:
+    model = ModelConfig(**{"id": str(folder), "name": "model", "device": "cpu"} | settings)
+    config = ServerConfig(models=[model], cache_dir=str(cache_dir))
+    with contextlib.closing(await LocalGraph.start(config, ReplicaResources(2, 2 << 30, 0))) as graph:
         yield Local(graph)

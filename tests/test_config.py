@@ -6,7 +6,7 @@ import yaml
 from ray.serve.schema import ServeDeploySchema
 
 from endstop.config import parse_config
-from endstop.errors import ConfigError
+from endstop.protocol.errors import ConfigError
 
 
 def test_the_default_config_suits_ray_and_us():

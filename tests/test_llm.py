@@ -17,13 +17,8 @@ class Person(BaseModel):
 
 
 @pytest.fixture(scope="module")
-def cache_dir(tmp_path_factory):
-    return tmp_path_factory.mktemp("cache")
-
-
-@pytest.fixture(scope="module")
-def llm(small_folder, cache_dir):
-    with endstop.LLM(small_folder, cache_dir, kv_cache_tokens=2048, engine_args={"max_num_seqs": 2}) as llm:
+def llm(small_folder, shared_cache):
+    with endstop.LLM(small_folder, shared_cache, kv_cache_tokens=2048, engine_args={"max_num_seqs": 2}) as llm:
         yield llm
 
 
@@ -77,11 +72,11 @@ def test_a_bad_prompt_is_named_before_anything_is_generated(llm):
     assert llm.stats()["replicas"][0]["generated_tokens"] == before
 
 
-def test_another_process_builds_nothing_again_and_imports_no_ray(llm, small_folder, cache_dir):
+def test_another_process_builds_nothing_again_and_imports_no_ray(llm, small_folder, shared_cache):
     script = Path(__file__).parents[1] / "examples/offline.py"
     code = f"""
 import functools, os, runpy, sys, endstop
-endstop.LLM = functools.partial(endstop.LLM, cache_dir={str(cache_dir)!r})
+endstop.LLM = functools.partial(endstop.LLM, cache_dir={str(shared_cache)!r})
 os.environ["ENDSTOP_MODEL"] = {str(small_folder)!r}
 counts = runpy.run_path({str(script)!r})["llm"].stats()["registry"]
 print([each["builds"] for each in counts.values()], "ray" in sys.modules)

@@ -32,5 +32,12 @@ def named(name):
     return {"type": "function", "function": {"name": name}}
 
 
+def slow_schema(variant=0):
+    """Which of these levels apply to a value depends on its path, so there are 2^22 combinations of them to compile."""
+    levels = {f"d{i}": {"properties": {key: {"$ref": f"#/$defs/d{i + 1}"} for key in "ab"}} for i in range(22)}
+    properties = {"a": {"allOf": [{"$ref": "#"}, {"$ref": "#/$defs/d0"}]}, "b": {"$ref": "#"}}
+    return {"$defs": levels | {"d22": {"minLength": 1 + variant}}, "properties": properties}
+
+
 def check_call(name, arguments):
     jsonschema.validate(json.loads(arguments), SCHEMAS[name] or {"const": {}})

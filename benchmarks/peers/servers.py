@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.load import run_load
 from benchmarks.peers.contender import POOL_TOKENS, Turn
 from benchmarks.server import Server, endstop_serve, running
-from endstop.stages.model import usable_cores
+from endstop.stages.engine_loader import usable_cores
 from endstop_cli.environment import free_ports
 
 # The fastest of those tried, by concurrency. Its own speculation helps one client, and halves the speed of sixteen.

@@ -1,1 +1,1 @@
-"""The OpenAI HTTP API: request and reply shapes, errors and routes."""
+"""The HTTP API. Each dialect is a package that lowers its requests to `protocol.inputs`, and writes its own replies."""

@@ -9,11 +9,11 @@ from pydantic_core import from_json
 from starlette.requests import Request
 
 from endstop import metrics
-from endstop.errors import RequestError
-from endstop.validation import describe, quote
+from endstop.protocol.errors import RequestError
+from endstop.protocol.validation import describe, quote
 
 T = TypeVar("T")
-Body = TypeVar("Body", bound=BaseModel)
+B = TypeVar("B", bound=BaseModel)
 
 _INLINE_BYTES = 64 << 10  # validating more than this would hold up the streams on the event loop
 
@@ -21,7 +21,7 @@ _INLINE_BYTES = 64 << 10  # validating more than this would hold up the streams 
 async def read_body(
     request: Request, max_bytes: int, parse: Callable[[Any], T], reserve: Callable[[int], object] | None = None
 ) -> T:
-    """`parse` is given the JSON data, and `reserve` the size of each piece of a large body as it comes."""
+    """Returns what `parse` makes of the body's JSON. `reserve` is told the size of each piece of a large body."""
     too_large = RequestError(
         f"The request body is over the limit of {max_bytes} bytes.", code="body_too_large", status=413
     )
@@ -49,7 +49,7 @@ def _decode(data: bytearray) -> Any:
         raise RequestError(f"The request body is not valid JSON: {error}.{hint}", code="invalid_json") from None
 
 
-def parse_body(shape: type[Body], data: Any) -> Body:
+def parse_body(shape: type[B], data: Any) -> B:
     try:
         return shape.model_validate(data)
     except ValidationError as error:

@@ -1,104 +1,112 @@
-"""Messages, and the fields that turn them into a prompt."""
+"""What the dialects that take messages share, as they lower them to a `Conversation`: tools, past calls, thinking."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
-from pydantic_core import PydanticCustomError, PydanticKnownError
+from pydantic import Field, model_validator
+from pydantic_core import PydanticKnownError, from_json
 
-from endstop.api.fields import Addressed, Body, Items
-from endstop.api.tools import PastCall, ToolFields
+from endstop.api.fields import Body
+from endstop.protocol.constraints import Constraint, JsonStyle, Tool
+from endstop.protocol.errors import RequestError
+from endstop.protocol.validation import quote
 
 MAX_MESSAGES = 16384
+MAX_TOOLS = 128
+NO_IMAGE_IN_RESULT = "a tool's result must be text. Send the image in a user's message"
+
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+_SHAPING = (  # the keywords by which a schema may ask for arguments
+    *("properties", "additionalProperties", "patternProperties", "unevaluatedProperties", "propertyNames", "required"),
+    *("minProperties", "enum", "$ref", "$dynamicRef", "allOf", "anyOf", "oneOf", "not", "if"),
+)
 
 
-class ImageUrl(Body):
-    ignored = frozenset({"detail"})  # a hint: the model's processor sets the resolution
+class Function(Body):
+    """A tool's definition."""
 
-    url: str
+    ignored = frozenset({"strict"})  # every schema is strict
 
-
-class Part(Body):
-    ignored = frozenset({"cache_control"})
-
-    type: Literal["text", "image_url"]
-    text: str | None = None
-    image_url: Annotated[ImageUrl | None, BeforeValidator(lambda it: {"url": it} if isinstance(it, str) else it)] = None
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]+$", max_length=128)]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
 
     @model_validator(mode="after")
     def _check_type(self) -> Self:
-        if self.model_fields_set != {"type", self.type}:
-            raise ValueError(f"a part of type {self.type} must have the field {self.type}, and no other")
+        kinds = (self.parameters or {}).get("type", "object")
+        if "object" not in (kinds if isinstance(kinds, list) else [kinds]):
+            raise ValueError(f'parameters has the type {quote(kinds)}, but a call\'s arguments are an "object"')
         return self
 
+    @property
+    def arguments_schema(self) -> dict[str, Any]:
+        """The schema that the guide enforces. With no parameters listed it takes none, unlike in JSON Schema."""
+        schema = dict(self.parameters or {})
+        if (
+            not any(schema.get(keyword) for keyword in _SHAPING)
+            and "const" not in schema
+            and schema.get("additionalProperties") != {}
+        ):
+            return _NO_ARGUMENTS
+        if "$ref" in schema and isinstance(schema.get("allOf", []), list):  # the older drafts ignore its siblings
+            schema["allOf"] = [*schema.get("allOf", []), {"$ref": schema.pop("$ref")}]
+        return schema | {"type": "object"}
 
-def image_urls(parts: Sequence[Part], param: str) -> dict[str, str]:
-    """By the field that holds each."""
-    return {f"{param}[{index}].image_url": part.image_url.url for index, part in enumerate(parts) if part.image_url}
+    def for_template(self) -> dict[str, Any]:
+        parameters = self.parameters or _NO_ARGUMENTS
+        function = {"name": self.name, "description": self.description or "", "parameters": parameters}
+        return {"type": "function", "function": function}
 
 
-def _as_parts(content: Any) -> Any:
-    if not isinstance(content, str | list):
-        raise PydanticCustomError("union", "must be a string or a list of parts")
-    return content if content and isinstance(content, list) else [{"type": "text", "text": content or ""}]
+def lower_tools(
+    functions: Sequence[Function], mode: str, names: Sequence[str] | None, json_style: JsonStyle, param_pattern: str
+) -> dict[str, Any]:
+    """Checks the tools against the choice among them, and returns the fields of a `Conversation` that hold them.
+
+    `mode` is "none", "auto" or "required", and `names` narrows the choice. `param_pattern` gives the field that holds
+    a tool's schema, from its index.
+    """
+    counts = Counter(function.name for function in functions)
+    if twice := next((name for name, count in counts.items() if count > 1), None):
+        raise RequestError(f"tools has two functions with the name {quote(twice)}.", "tools")
+    if (unknown := next((name for name in names or () if name not in counts), None)) is not None:
+        message = f"tool_choice names {quote(unknown)}, but tools has: {', '.join(counts) or 'none'}."
+        raise RequestError(message, "tool_choice")
+    tools = [
+        Tool(it.name, Constraint.of("schema", it.arguments_schema, json_style, "tools"), param_pattern.format(index))
+        for index, it in enumerate(functions)
+    ]
+    callable_tools = () if mode == "none" else tuple(it for it in tools if names is None or it.name in names)
+    if mode == "required" and not callable_tools:
+        raise RequestError("tool_choice requires a call, but there is no tool to call.", "tool_choice")
+    return {
+        "tools": callable_tools,
+        # The model is shown all of them whichever is chosen, so that the prompt stays cached.
+        "tool_definitions": [function.for_template() for function in functions] if callable_tools else [],
+        "requires_call": mode == "required",
+    }
 
 
-class Message(Body):
-    ignored = frozenset({"annotations", "parsed"})  # a reply's message may be sent back as it came
+def lower_call(call_id: str, name: str, arguments: str | dict[str, Any]) -> dict[str, Any]:
+    """Returns an earlier call as chat templates take it. They write the arguments out as JSON themselves."""
+    try:
+        parsed = from_json(arguments or "{}") if isinstance(arguments, str) else arguments
+    except ValueError:  # another server's, or cut off
+        parsed = arguments
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": parsed}}
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[Items[Part], BeforeValidator(_as_parts, json_schema_input_type=str | list[Part])] = []
-    name: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: Items[PastCall] = []
-    tool_call_id: str | None = None
 
-    @model_validator(mode="after")
-    def _check_role(self) -> Self:
-        if self.tool_calls and self.role != "assistant":
-            raise ValueError("only an assistant's message can have tool_calls")
-        if self.role == "tool" and any(part.image_url for part in self.content):
-            raise ValueError("a tool's result must be text. Send the image in a user's message")
-        if not self.content and self.role != "assistant":
-            raise PydanticCustomError("missing_field", "content")
-        return self
-
-    def for_template(self, keeps_parts: bool) -> dict[str, Any]:
-        """A vision-language model's template takes a list of parts, and any other a string."""
-        parts = [
-            {"type": "image"} if part.text is None else {"type": "text", "text": part.text} for part in self.content
-        ]
-        content = parts if keeps_parts else "\n".join(part.text or "" for part in self.content)
-        extras = {name: getattr(self, name) for name in ("name", "reasoning_content", "tool_call_id")}
-        extras["tool_calls"] = [call.for_template() for call in self.tool_calls]
-        return {"role": self.role, "content": content} | {name: value for name, value in extras.items() if value}
+def template_variables(effort: ReasoningEffort | None, given: dict[str, Any]) -> dict[str, Any]:
+    """Returns the client's variables for the chat template, over those by which templates know the effort."""
+    return ({"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}) | given
 
 
 def count_first(messages: Any) -> Any:
-    """Pydantic would validate as many as are allowed before it refused the rest."""
+    """Refuses too long a list at once. Pydantic would first validate as many messages as are allowed."""
     if isinstance(messages, list) and len(messages) > MAX_MESSAGES:
         counts = {"field_type": "List", "max_length": MAX_MESSAGES, "actual_length": len(messages)}
         raise PydanticKnownError("too_long", counts)
     return messages
-
-
-Messages = Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES), BeforeValidator(count_first)]
-
-
-class Conversation(Addressed, ToolFields):
-    messages: Messages
-    add_generation_prompt: bool | None = Field(None, description="On, unless continue_final_message is.")
-    continue_final_message: bool = False
-    add_special_tokens: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-
-    @property
-    def template_variables(self) -> dict[str, Any]:
-        effort = {"reasoning_effort": self.reasoning_effort, "enable_thinking": self.reasoning_effort != "none"}
-        return (effort if self.reasoning_effort else {}) | self.chat_template_kwargs
-
-    @property
-    def image_urls(self) -> dict[str, str]:
-        found = (image_urls(each.content, f"messages[{index}].content") for index, each in enumerate(self.messages))
-        return {param: url for urls in found for param, url in urls.items()}

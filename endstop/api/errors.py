@@ -1,22 +1,41 @@
-"""Any failure as an OpenAI error."""
+"""Writes any failure as an OpenAI error."""
 
 import logging
 
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from endstop import metrics
-from endstop.api.replies import ErrorDetail, ErrorReply
-from endstop.errors import BudgetError, RequestError, internal_error
+from endstop.api.fields import Omitted
 from endstop.logs import log_failure
+from endstop.protocol.errors import BudgetError, RequestError, WrongTaskError, internal_error
 
 logger = logging.getLogger(__name__)
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_ROUTES_BY_TASK = {
+    "generate": "/v1/chat/completions, /v1/completions and /v1/responses",
+    "embed": "/v1/embeddings",
+    "classify": "/v1/classify",
+    "rerank": "/v1/rerank and /v1/score",
+}
+
+
+class ErrorDetail(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+    required_tokens: Omitted[int] = None
+
+
+class ErrorReply(BaseModel):
+    error: ErrorDetail
 
 
 def error_reply(error: Exception) -> tuple[int, ErrorReply]:
-    """The HTTP status and the body. Each call counts as one refusal."""
+    """Returns the HTTP status and the body. Each call counts as one refusal in the metrics."""
     if isinstance(error, HTTPException):
         error = RequestError(f"{error.detail}. /docs lists the routes.", status=error.status_code)
     if not isinstance(error, RequestError):
@@ -29,6 +48,8 @@ def error_reply(error: Exception) -> tuple[int, ErrorReply]:
     detail = ErrorDetail(message=error.message, type=kind, param=error.param, code=error.code)
     if isinstance(error, BudgetError):
         detail.required_tokens = error.required_tokens
+    if isinstance(error, WrongTaskError):
+        detail.message += f" It serves {_ROUTES_BY_TASK[error.task]}."
     return error.status, ErrorReply(error=detail)
 
 

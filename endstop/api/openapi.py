@@ -6,7 +6,7 @@ from typing import Any
 from fastapi import FastAPI
 from pydantic import BaseModel
 
-from endstop.api.replies import ErrorReply
+from endstop.api.errors import ErrorReply
 
 _REFERENCE = "#/components/schemas/{model}"
 
@@ -26,7 +26,7 @@ def new_app() -> FastAPI:
 
 
 def documented(reply: type[BaseModel], *bodies: type[BaseModel], streams: bool = False) -> dict[str, Any]:
-    """A route's keyword arguments."""
+    """Returns the keyword arguments with which a route documents its reply and the bodies that it takes."""
     responses: dict[int | str, Any] = {"4XX": {"model": ErrorReply}, "5XX": {"model": ErrorReply}}
     if streams:
         responses[200] = {"content": {"text/event-stream": {}}}

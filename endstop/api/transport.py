@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from endstop.api.visit import Visit
+from endstop.api.middleware import RequestContext
 
 KEEP_ALIVE_S = 15.0  # a stream that waits for a new replica must not look dead to the proxies on its way
 
@@ -39,7 +39,7 @@ class EventStream(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         ending = ""
         try:
-            await Visit.of(scope).run(self._relay(send))
+            await RequestContext.of(scope).run(self._relay(send))
         except ClientDisconnect:
             raise
         except Exception as error:

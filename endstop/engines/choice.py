@@ -4,10 +4,10 @@ from importlib.util import find_spec
 from typing import Literal, NamedTuple
 
 from endstop.config import ModelConfig
-from endstop.errors import ConfigError
+from endstop.protocol.errors import ConfigError
 
 
-class Choice(NamedTuple):
+class EngineChoice(NamedTuple):
     engine: Literal["native", "vllm"]
     reason: str
 
@@ -16,14 +16,16 @@ def is_vllm_installed() -> bool:
     return find_spec("vllm") is not None
 
 
-def choose_engine(config: ModelConfig, has_gpu: bool, has_vllm: bool) -> Choice:
+def choose_engine(config: ModelConfig, has_gpu: bool, has_vllm: bool) -> EngineChoice:
     """Asked on the replica's own node: the head node may have neither."""
     if config.engine == "native":
-        return Choice("native", "engine is native")
+        return EngineChoice("native", "engine is native")
     if has_vllm and (config.engine == "vllm" or has_gpu):
-        return Choice("vllm", "engine is vllm" if config.engine == "vllm" else "it has a GPU and vLLM is installed")
+        return EngineChoice(
+            "vllm", "engine is vllm" if config.engine == "vllm" else "it has a GPU and vLLM is installed"
+        )
     reason = "vLLM is not installed on its node" if has_gpu or config.engine == "vllm" else "it has no GPU"
     if need := config.need_for_vllm:
         remedy = "Run pip install '.[vllm]' in Endstop's folder there" if not has_vllm else "Set device to cuda"
         raise ConfigError(f"{config.name} needs vLLM for {need}, but {reason}. {remedy}, or remove that setting.")
-    return Choice("native", reason)
+    return EngineChoice("native", reason)

@@ -2,15 +2,18 @@
 
 from collections.abc import Collection
 
-from endstop.errors import RequestError
-from endstop.messages import GenerationRequest, PoolingRequest
+from endstop.protocol.errors import RequestError
+from endstop.protocol.messages import GenerationRequest, PoolingRequest
 
 
-def check_request(request: GenerationRequest, max_length: int, vocabulary_size: int) -> None:
-    check_length(len(request.prompt_ids), request.sampling.max_tokens, max_length)
-    check_token_ids(request.prompt_ids + request.output_ids, vocabulary_size, "prompt")
+def check_request(request: GenerationRequest, max_length: int, vocabulary_size: int, min_room: int = 0) -> None:
+    """`min_room` is the room that the engine needs after the prompt even if `max_tokens` is less."""
+    param, budget_param = (request.field_names.get(name, name) for name in ("prompt", "max_tokens"))
+    max_tokens = max(request.sampling.max_tokens, min_room)
+    check_length(len(request.prompt_ids), max_tokens, max_length, param, budget_param)
+    check_token_ids(request.prompt_ids + request.output_ids, vocabulary_size, param)
     if not request.prompt_ids:
-        raise RequestError("The prompt has no tokens.", "prompt")
+        raise RequestError("The prompt has no tokens.", param)
 
 
 def check_inputs(request: PoolingRequest, max_length: int, vocabulary_size: int) -> None:
@@ -22,13 +25,9 @@ def check_inputs(request: PoolingRequest, max_length: int, vocabulary_size: int)
 
 
 def check_length(
-    num_prompt_tokens: int,
-    max_tokens: int | None,
-    max_length: int,
-    param: str = "prompt",
-    budget_param: str = "max_tokens",
+    num_prompt_tokens: int, max_tokens: int | None, max_length: int, param: str, budget_param: str
 ) -> None:
-    """With no `max_tokens`, there must be room for one token."""
+    """Refuses a prompt that leaves no room for `max_tokens`, or for one token if that is None."""
     room = max_length - num_prompt_tokens
     limit = f"The longest request that this model takes is {max_length} tokens"
     if room < (0 if max_tokens == 0 else 1):

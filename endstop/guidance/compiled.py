@@ -1,83 +1,134 @@
-"""A constraint once it is compiled, and the guides that are made from it."""
+"""A compiled constraint, bound to one model's tokenizer: the source of guides."""
 
+import json
+import logging
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Self
+from collections.abc import Callable, Sequence
+from typing import Any, get_args
 
-import msgpack
-
-from endstop.guidance.compiler import pattern_start
-from endstop.guidance.grammar import GrammarPrefix
+from endstop.guidance.compiler import CompilerOutput, pattern_start, run_compiler
+from endstop.guidance.grammar import GrammarState
 from endstop.guidance.guide import Guide
-from endstop.guidance.lexicon import Lexicon
 from endstop.guidance.matcher import Matcher
+from endstop.guidance.parser_state import ParserState
 from endstop.guidance.patterns.guide import TableGuide
-from endstop.guidance.patterns.table import TokenTable
-from endstop.guidance.prefix import Prefix
 from endstop.guidance.schema.plan import Plan
-from endstop.guidance.spelling import Speller, Spelling
-from endstop.guidance.witness import Step, WitnessGuide
-from endstop.messages import Constraint, GenerationRequest
+from endstop.guidance.tokenizer_info import TokenizerInfo
+from endstop.guidance.witness import WitnessGuide
+from endstop.protocol.constraints import Constraint, ConstraintKind, JsonStyle
+from endstop.protocol.errors import BudgetError, bad_constraint
+from endstop.protocol.validation import quote
 
-MAX_LIVE_CONSTRAINTS = 512  # whose `Guides` a model replica keeps
-
-
-@dataclass
-class Compiled:
-    """A token table, or else a grammar for the masks and some short documents, one of which is the first witness."""
-
-    table: TokenTable | None = None
-    grammar: str = ""
-    documents: list[bytes] = field(default_factory=list)
-    plan: str = ""  # of a schema
-    _witnesses: dict[Speller, Spelling | None] = field(default_factory=dict)
-
-    @classmethod
-    def load(cls, data: bytes) -> Self:
-        fields = msgpack.unpackb(data)
-        return cls(TokenTable.load(fields["table"])) if "table" in fields else cls(**fields)
-
-    def witness(self, speller: Speller) -> Spelling | None:
-        if speller not in self._witnesses:
-            spellings = (spelling for text in self.documents if (spelling := speller.spell(text)).is_possible)
-            self._witnesses[speller] = min(spellings, key=lambda spelling: spelling.num_tokens, default=None)
-        return self._witnesses[speller]
-
-    def required_tokens(self, speller: Speller) -> int | None:
-        """A budget that is enough, if the vocabulary can spell any of the documents."""
-        if self.table:
-            return int(self.table.distances[0])
-        return witness.num_tokens if (witness := self.witness(speller)) else None
+logger = logging.getLogger(__name__)
 
 
-class Guides:
-    """Makes guides for one constraint and one model. Making this compiles the masks, so do it off the event loop."""
+class CompiledConstraint:
+    """Makes a guide for each reply under one constraint. Any number of replies and threads may share it."""
 
-    def __init__(self, constraint: Constraint, compiled: Compiled, lexicon: Lexicon) -> None:
-        self.compiled = compiled
-        self._lexicon = lexicon
-        self._table = compiled.table
-        if self._table:
-            return
-        self._matcher = Matcher(lexicon.tokenizer, compiled.grammar)
-        self._witness = compiled.witness(lexicon.speller)
-        self._start: Callable[[], Prefix]
-        if constraint.kind == "grammar":
-            self._start = GrammarPrefix.start(compiled.grammar).fresh
-        else:
-            prefix = Plan.load(compiled.plan).start() if compiled.plan else pattern_start(constraint)
-            self._start = lambda: prefix
+    def __init__(self, constraint: Constraint, output: CompilerOutput, info: TokenizerInfo) -> None:
+        """Raises `RequestError` if the model's vocabulary cannot spell any valid document."""
+        self.info = info
+        self._constraint = constraint
+        self._output = output
+        self._start: tuple[Matcher, Callable[[], ParserState]] | None = None
+        spellings = (spelling for text in output.documents if (spelling := info.speller.spell(text)).is_possible)
+        self._witness = min(spellings, key=lambda spelling: spelling.num_tokens, default=None)
+        if self.required_tokens is None and constraint.kind != "grammar":
+            raise bad_constraint("This model's vocabulary has no tokens with which to write a valid reply.")
 
-    def for_request(self, request: GenerationRequest) -> Guide:
-        """Caught up with the request's tokens so far."""
-        guide = self.new(request.sampling.max_tokens if request.closes_within_budget else math.inf)
-        guide.replay(request.output_ids)
-        return guide
+    @property
+    def required_tokens(self) -> int | None:
+        """A budget that is enough for a whole document. None only for a grammar in which no sentence was found."""
+        if self._output.table:
+            return int(self._output.table.distances[0])
+        return self._witness.num_tokens if self._witness else None
 
-    def new(self, budget: float, keeps_room: bool = True) -> Guide:
-        if self._table:
-            return TableGuide(self._table, self._lexicon, budget)
-        return WitnessGuide(
-            self._lexicon, budget, self._matcher.fresh(), Step(self._start(), self._witness), keeps_room
-        )
+    def guide(self, max_tokens: int | None = None) -> Guide:
+        """Returns a guide that closes its document within `max_tokens`. With None, it only keeps the text valid.
+
+        Raises `BudgetError` if `max_tokens` is less than `required_tokens`.
+        """
+        if max_tokens is None:
+            return self.new_guide(math.inf)
+        if max_tokens < (required := self.required_tokens or 0):
+            message = f"max_tokens is {max_tokens}, but a reply for this {self._constraint.kind} needs {required}."
+            raise BudgetError(f"{message} Raise max_tokens.", "max_tokens", required)
+        return self.new_guide(max_tokens)
+
+    def new_guide(self, budget: float, keeps_reserve: bool = True) -> Guide:
+        """Like `guide`, but takes any budget. Without `keeps_reserve`, later values may get no tokens to spare."""
+        if self._output.table:
+            return TableGuide(self._output.table, self.info, budget)
+        matcher, new_state = self._loaded()
+        return WitnessGuide(self.info, budget, matcher.fork(), new_state(), self._witness, keeps_reserve)
+
+    def warm_up(self) -> None:
+        """Does now the slow work that the first guide would otherwise do."""
+        if not self._output.table:
+            self._loaded()
+
+    def _loaded(self) -> tuple[Matcher, Callable[[], ParserState]]:
+        if self._start is None:
+            output = self._output
+            if output.fallback:
+                logger.warning("A schema's masks fall back: %s. Its tokens are still checked.", output.fallback)
+            self._start = Matcher(self.info.llguidance, output.grammar, output.fallback), self._state_factory()
+        return self._start
+
+    def _state_factory(self) -> Callable[[], ParserState]:
+        if self._constraint.kind == "grammar":  # each reply winds a parser of its own back and forth
+            return GrammarState.start(self._output.grammar).fresh
+        state = Plan.load(self._output.plan).start() if self._output.plan else pattern_start(self._constraint)
+        return lambda: state
+
+
+def compile_constraint(
+    info: TokenizerInfo,
+    *,
+    json_schema: Any = None,
+    regex: str | None = None,
+    choice: Sequence[str] | None = None,
+    grammar: str | None = None,
+    json_style: JsonStyle = "compact",
+) -> CompiledConstraint:
+    """Compiles one constraint for a model. Raises `RequestError`, with the cause, for one that cannot be kept.
+
+    `json_schema` is a JSON Schema, as data or as text, or a pydantic model. `grammar` is Lark or GBNF.
+    """
+    arguments: list[tuple[str, ConstraintKind, Any]] = [
+        ("json_schema", "schema", json_schema),
+        ("regex", "regex", regex),
+        ("choice", "choice", choice),
+        ("grammar", "grammar", grammar),
+    ]
+    given = [argument for argument in arguments if argument[2] is not None]
+    if len(given) != 1:
+        found = " and ".join(name for name, _, _ in given) or "none"
+        raise bad_constraint(f"Give one of json_schema, regex, choice and grammar, but the call has {found}.")
+    if json_style not in get_args(JsonStyle):
+        raise bad_constraint(f"json_style is {quote(json_style)}, but must be one of {quote(get_args(JsonStyle))}.")
+    ((name, kind, value),) = given
+    constraint = Constraint.of(kind, _checked(name, value), json_style, name)
+    compiled = CompiledConstraint(constraint, run_compiler(constraint, info.content), info)
+    compiled.warm_up()
+    return compiled
+
+
+def _checked(name: str, value: Any) -> Any:
+    """Returns an argument of `compile_constraint` as text or JSON data, or says what it should have been."""
+    if name == "json_schema":
+        try:
+            schema = json.loads(value) if isinstance(value, str) else value
+        except ValueError as error:
+            raise bad_constraint(f"json_schema is not valid JSON: {error}.") from None
+        if hasattr(schema, "model_json_schema"):
+            return schema.model_json_schema()
+        if not isinstance(schema, dict | bool):
+            raise bad_constraint(f"json_schema is {quote(value)}, but must be a JSON Schema or a pydantic model.")
+        return schema
+    if name == "choice":
+        if not (isinstance(value, list | tuple) and value and all(isinstance(each, str) for each in value)):
+            raise bad_constraint(f"choice is {quote(value)}, but must be a list of one or more strings.")
+    elif not isinstance(value, str):
+        raise bad_constraint(f"{name} is {quote(value)}, but must be a string.")
+    return value

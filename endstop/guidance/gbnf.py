@@ -26,10 +26,10 @@ def to_lark(source: str) -> str:
     rules = {name: rule.alternatives for name, rule in gbnf.GrammarParser().parse(source).items()}
     if missing := sorted({"root"}.union(*map(_references, rules.values())) - rules.keys()):
         raise ValueError(f"it has no rule named {missing[0]}")
-    return _Writer(rules).write()
+    return _LarkWriter(rules).write()
 
 
-class _Writer:
+class _LarkWriter:
     def __init__(self, rules: dict[str, Any]) -> None:
         self._rules = rules
         self._numbers = {name: number for number, name in enumerate(rules)}

@@ -11,11 +11,11 @@ from typing import Self
 
 from llguidance import LLMatcher, LLTokenizer
 
-from endstop.errors import bad_constraint
 from endstop.guidance.gbnf import to_lark
-from endstop.guidance.lexicon import llguidance_tokenizer
-from endstop.guidance.matcher import new_matcher
-from endstop.guidance.prefix import Prefix
+from endstop.guidance.matcher import failure_cause, new_matcher
+from endstop.guidance.parser_state import ParserState
+from endstop.guidance.tokenizer_info import llguidance_tokenizer
+from endstop.protocol.errors import bad_constraint
 
 _END = 256
 _MAX_STEPS = 200  # in one search; a run of forced bytes is one
@@ -59,7 +59,7 @@ def _byte_tokenizer() -> LLTokenizer:
 
 
 class _Parser:
-    """One reply's prefixes share it, and each winds it to its own text."""
+    """A matcher over single bytes. One reply's states share it, and each winds it to its own text."""
 
     def __init__(self, matcher: LLMatcher) -> None:
         self.matcher = matcher
@@ -74,7 +74,9 @@ class _Parser:
             self.matcher.rollback(len(self._text) - shared)
         count = self.matcher.try_consume_tokens(list(text[shared:])) if shared < len(text) else 0
         self._text = text[: shared + count]
-        return len(self._text) == len(text) and not self.matcher.is_error()
+        if self.matcher.is_error():  # nothing else can tell which texts the grammar takes
+            raise bad_constraint(f"The grammar is too complex to follow: {failure_cause(self.matcher)}. Simplify it.")
+        return len(self._text) == len(text)
 
     def is_ending(self, data: bytes) -> bool:
         if self.matcher.is_stopped():
@@ -83,10 +85,10 @@ class _Parser:
 
 
 @dataclass
-class GrammarPrefix(Prefix):
+class GrammarState(ParserState):
     _parser: _Parser
     _text: bytes = b""
-    _hint: bytes = b""  # the last ending that was found, for this prefix or a shorter one
+    _hint: bytes = b""  # the last ending that was found, for this text or a shorter one
 
     may_lack_ending = True
 

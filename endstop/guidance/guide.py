@@ -1,75 +1,103 @@
-"""What an engine asks of a constraint. It needs nothing installed but numpy."""
+"""The interface between a constraint and a decoding loop."""
 
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from endstop.errors import RequestError
+from endstop.guidance.tokenizer_info import TokenizerInfo
 
-if TYPE_CHECKING:
-    from endstop.guidance.lexicon import Lexicon
+Mask = NDArray[np.bool_]  # [vocabulary]; True where a token may be sampled
 
-Mask = NDArray[np.bool_]
 
-MAX_REFUSALS = 64  # in a row. A sound guide needs under half as many, and an engine must never be held in a loop.
+def pack_mask(mask: Mask, row: NDArray[np.int32]) -> None:
+    """Sets bit `i % 32` of word `i // 32` for each token `i` of the mask, and clears the rest of the row."""
+    bits = np.packbits(mask, bitorder="little")
+    words = np.zeros(len(row), "<i4")
+    words.view(np.uint8)[: len(bits)] = bits
+    row[:] = words
 
 
 class Guide(ABC):
-    """One reply's constraint. An engine samples under `mask` and calls `accept`, and again if that refuses.
+    """Follows one reply. A decoding loop samples under its mask and calls `accept`, and samples again if refused.
 
-    The mask knows nothing of the budget until a token is refused. So a reply that fits is sampled just as it would be
-    with no budget, and a refusal shows exactly where the model wanted something else.
+    The mask ignores the budget until a token is refused. So a reply that fits is sampled just as it would be with no
+    budget, and a refusal shows exactly where the model wanted something else.
 
-    Between tokens, the state depends only on the constraint, the budget and the tokens, which is what `replay` needs.
+    Between tokens, the state depends only on the constraint, the budget and the tokens so far. So a new guide can
+    catch up with a reply that another one began.
     """
 
-    def __init__(self, lexicon: "Lexicon", budget: float) -> None:
-        self._lexicon = lexicon
+    def __init__(self, info: TokenizerInfo, budget: float) -> None:
+        self._info = info
         self._num_left = budget
         self._has_ended = False
-        self._num_refusals = 0
         self._closed_at: dict[str, None] = {}
 
     @property
     @abstractmethod
     def is_complete(self) -> bool:
-        """Whether the text so far is a whole document."""
+        """Whether the text so far is a whole document. It may still go on, as `12` may to `123`."""
 
     @property
     def is_finished(self) -> bool:
+        """Whether the reply is over: it is complete, and it has ended, cannot go on or has no budget left."""
         return self._has_ended or (self.is_complete and (self._num_left == 0 or self._is_final))
+
+    @property
+    def closed_at(self) -> list[str]:
+        """The JSON pointers of the values that the guide has cut short or filled in. "" is the whole reply."""
+        return list(self._closed_at)
+
+    @property
+    def fallback(self) -> str | None:
+        """Why the masks allow more than they should, if llguidance has passed a limit. `accept` is still exact."""
+        return None
 
     @abstractmethod
     def mask(self) -> Mask:
-        """The tokens worth offering. It is never empty, and shrinks with each refusal to tokens that are taken."""
+        """Returns the tokens worth sampling. It is never empty, and each refusal narrows it. Do not change it."""
+
+    def fill_bitmask(self, row: Any) -> None:
+        """Writes the mask into `row`, a numpy array or CPU tensor of int32, as llguidance and xgrammar do.
+
+        Once the reply is finished, only the end tokens are set.
+        """
+        words, num_words = np.asarray(row), -(-self._info.vocab_size // 32)
+        if words.dtype != np.int32 or words.ndim != 1 or len(words) < num_words:
+            raise ValueError(f"The row is {words.dtype}{list(words.shape)}, but must be int32[{num_words}] or longer.")
+        pack_mask(self._info.end_mask if self.is_finished else self.mask(), words)
 
     @abstractmethod
     def allows(self, token_id: int) -> bool:
-        """True only if the mask has the token. It may be much cheaper than the mask, and may say False if not."""
+        """A quick test of one token. True means that the mask has it; after False, ask the mask."""
 
     def accept(self, token_id: int) -> bool:
-        """Takes a token from the mask, or refuses it."""
-        if self._lexicon.is_end(token_id):
-            is_taken = self._has_ended = self.is_complete
-        elif is_taken := self._offer(token_id):
+        """Takes the token that the model sampled. False means that it is refused, and the next mask is narrower."""
+        token_id = int(token_id)
+        if self._info.is_end(token_id):
+            self._has_ended = self.is_complete
+            return self._has_ended
+        if self._has_ended or self._num_left <= 0 or not 0 <= token_id < self._info.vocab_size:
+            return False
+        if is_taken := self._offer(token_id):
             self._spend()
-        self._num_refusals = 0 if is_taken else self._num_refusals + 1
-        if self._num_refusals > MAX_REFUSALS:
-            raise RequestError("Generation failed: the constraint accepts no token that the model offers.", status=500)
         return is_taken
 
     def take(self, token_id: int) -> bool:
-        """Takes a token that is not the model's own choice, if the document can still be closed after it."""
+        """Takes a token that is forced or replayed, if the document can still be closed after it.
+
+        Unlike `accept`, it keeps no reserve for later values, and a refusal changes nothing.
+        """
         if is_taken := self._take(token_id):
             self._spend()
         return is_taken
 
     def take_forced(self, limit: int) -> list[int]:
-        """Takes up to `limit` tokens about which the model has no say, spelled as it would spell them."""
+        """Takes and returns up to `limit` tokens about which the model has no say, spelled as it would spell them."""
         taken = []
         for token_id in [] if self.is_finished else self.forced_tokens()[:limit]:
             if not self.take(token_id):
@@ -78,23 +106,26 @@ class Guide(ABC):
         return taken
 
     def replay(self, token_ids: Iterable[int]) -> None:
-        """Catches up with the tokens that another replica's guide took."""
+        """Catches up with the tokens that another guide took."""
         for token_id in token_ids:
-            if self._lexicon.is_end(token_id) and self.is_complete:
+            if self._info.is_end(token_id) and self.is_complete:
                 self._has_ended = True
             elif not self.take(token_id):
                 raise ValueError(f"The token {token_id} does not continue the constraint.")
 
     def fork(self) -> Self:
-        """Another at the same position, with which to try tokens out. Dropping it is the way to roll back."""
+        """Returns an independent guide at the same position. To roll back, drop it."""
         other = copy.copy(self)
         other._closed_at = dict(self._closed_at)
         return other
 
-    def pop_closed_at(self) -> tuple[str, ...]:
-        """The JSON pointers of the values that were cut or filled in since the last call."""
-        pointers, self._closed_at = tuple(self._closed_at), {}
-        return pointers
+    @abstractmethod
+    def forced_tokens(self) -> list[int]:
+        """Returns the tokens that `take_forced` would try."""
+
+    @abstractmethod
+    def likely_tokens(self) -> list[int]:
+        """Returns a draft of all the forced text, even its last token, which the model may join to what follows."""
 
     def _mark(self, pointers: Iterable[str]) -> None:
         self._closed_at.update(dict.fromkeys(pointers))
@@ -107,20 +138,12 @@ class Guide(ABC):
     @property
     @abstractmethod
     def _is_final(self) -> bool:
-        """Whether nothing can follow."""
+        """Whether nothing can follow the text so far."""
 
     @abstractmethod
     def _offer(self, token_id: int) -> bool:
-        """The model's choice. Narrows the mask if it is refused."""
+        """Takes the model's own choice, or refuses it and narrows the mask."""
 
     @abstractmethod
     def _take(self, token_id: int) -> bool:
         """Takes the token if the document can still be closed after it, and else changes nothing."""
-
-    @abstractmethod
-    def forced_tokens(self) -> list[int]:
-        """Those that `take_forced` would try."""
-
-    @abstractmethod
-    def likely_tokens(self) -> list[int]:
-        """All of the forced text, even its last token, which the model may yet join to what follows. Only a guess."""

@@ -1,6 +1,8 @@
-"""llguidance, as the source of masks and forced tokens."""
+"""Wraps llguidance's matcher, which gives a guide its masks and its forced tokens."""
 
 import copy
+import logging
+import re
 from typing import Self
 
 import numpy as np
@@ -8,7 +10,16 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from endstop.guidance.guide import Mask
 
-_LIMITS = LLParserLimits(verbose_errors=False)
+logger = logging.getLogger(__name__)
+
+# llguidance's defaults stop at some 500 optional properties, or 2,000 alternatives.
+_LIMITS = LLParserLimits(
+    max_items_in_row=100_000,  # default 2,000: the rules that one position may be in at once
+    step_max_items=2_000_000,  # default 50,000: the parser's work for one mask, some 20,000 to the millisecond
+    step_lexer_fuel=2_000_000,  # default 200,000: the lexer's work for one mask, some 14,000 to the millisecond
+    verbose_errors=False,
+)
+_LIMIT_MESSAGE = re.compile(r"Current row has \d+ items; max is \d+|[Tt]oo many (?:items|states|expressions)")
 
 
 def grammar_error(grammar: str) -> str | None:
@@ -24,22 +35,34 @@ def new_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
     return LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
 
 
-class Matcher:
-    """Only advises: each token is checked after it is sampled. So once llguidance gives up, it allows everything."""
+def failure_cause(matcher: LLMatcher) -> str:
+    """Says why a matcher has failed. llguidance's own message is not used whole, since it may quote the reply."""
+    if limit := _LIMIT_MESSAGE.search(matcher.get_error()):
+        return f"llguidance passed a limit ({limit[0].lower()})"
+    return "llguidance could not follow the text"
 
-    def __init__(self, tokenizer: LLTokenizer, grammar: str) -> None:
+
+class Matcher:
+    """Computes masks for one reply. They only advise, since the guide checks each token after it is sampled.
+
+    So if llguidance fails, the reply goes on with a mask of every token. That is logged, and shows in `fallback`.
+    """
+
+    def __init__(self, tokenizer: LLTokenizer, grammar: str, fallback: str | None = None) -> None:
+        self.fallback = fallback
         self._matcher = new_matcher(tokenizer, grammar)
         self._size = tokenizer.vocab_size - 1
+        self._is_failure_logged = False
 
-    def fresh(self) -> Self:
-        """Another at the same position, without compiling the grammar again."""
+    def fork(self) -> Self:
+        """Returns an independent matcher at the same position, without compiling the grammar again."""
         other = copy.copy(self)
         other._matcher = self._matcher.deep_copy()
         return other
 
     def mask(self) -> Mask:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        if self._matcher.is_error():
+        if self._has_failed():
             return np.ones(self._size, np.bool_)
         return np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
 
@@ -48,10 +71,18 @@ class Matcher:
         return not self.forced_bytes() and self._matcher.validate_tokens([token_id]) == 1
 
     def forced_bytes(self) -> bytes:
-        return b"" if self._matcher.is_error() else self._matcher.compute_ff_bytes()
+        return b"" if self._has_failed() else self._matcher.compute_ff_bytes()
 
     def forced_tokens(self) -> list[int]:
-        return [] if self._matcher.is_error() else self._matcher.compute_ff_tokens()
+        return [] if self._has_failed() else self._matcher.compute_ff_tokens()
 
     def consume(self, token_id: int) -> None:
         self._matcher.consume_token(token_id)
+
+    def _has_failed(self) -> bool:
+        if not self._matcher.is_error():
+            return False
+        if not self._is_failure_logged:
+            self.fallback, self._is_failure_logged = failure_cause(self._matcher), True
+            logger.warning("A reply goes on without masks: %s. Its tokens are still checked.", self.fallback)
+        return True

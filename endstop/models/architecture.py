@@ -6,9 +6,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Self
 
-from endstop.errors import ConfigError
 from endstop.models.checkpoint import read_json
 from endstop.models.pooling import Classifier, Embedder, read_classifier, read_embedder
+from endstop.protocol.errors import ConfigError
 
 _LLAMA_FAMILY = {"llama", "mistral", "qwen2", "qwen3"}
 _CLASSIFIER = "ForSequenceClassification"

@@ -5,23 +5,39 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
-from endstop.errors import ConfigError
+from endstop.protocol.errors import ConfigError
+
+if TYPE_CHECKING:  # the native engine imports this file, and does without pydantic
+    from endstop.config import ModelConfig
 
 _METADATA = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
 _WEIGHTS = {"model.safetensors": "model*.safetensors", "pytorch_model.bin": "pytorch_model*.bin"}  # preferred first
 _TOKENIZERS = ["tokenizer.json", "*.model", "vocab.*", "tekken.json"]
+_NO_DRAFT_MODEL = (None, "ngram", "[ngram]", "ngram_gpu", "suffix")
 
 
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
-    """A model that is already on disk is used as it is, and the hub is not asked."""
+    """A model's files, named by a hub id or a folder. Files that are already on disk are not fetched again."""
 
     id: str
     revision: str | None = None
     needs_tokenizer: bool = True  # a draft model uses its target's
     trusts_code: bool = False  # whether Python files that come with it may run
+
+    @classmethod
+    def of(cls, config: "ModelConfig") -> Self:
+        return cls(config.id, config.revision, trusts_code=config.trust_remote_code)
+
+    @classmethod
+    def of_draft(cls, config: "ModelConfig") -> Self | None:
+        """Returns the checkpoint of the model that speculates for this one, if there is one."""
+        speculation = config.engine_args.speculative_config or {}
+        if speculation.get("model") in _NO_DRAFT_MODEL:
+            return None
+        return cls(str(speculation["model"]), speculation.get("revision"), needs_tokenizer=False)
 
     @property
     def is_local(self) -> bool:
@@ -62,7 +78,7 @@ class Checkpoint:
 
     @property
     def _metadata(self) -> list[str]:
-        return _METADATA + ["*.py"] * self.trusts_code
+        return [*_METADATA, "*.py"] if self.trusts_code else _METADATA
 
     def _has_code(self, folder: Path) -> bool:
         """An earlier download, made without trust, left it out."""

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from endstop.errors import ConfigError
 from endstop.models.checkpoint import read_json
+from endstop.protocol.errors import ConfigError
 
 Activation = Literal["identity", "sigmoid", "softmax"]
 

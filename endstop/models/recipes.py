@@ -1,43 +1,46 @@
-"""The registry's entries about a model."""
+"""The registry's entries about a model: its architecture and its vocabulary."""
 
 import asyncio
 import json
 from collections.abc import Callable
+from contextlib import closing, nullcontext
 from dataclasses import asdict, dataclass, replace
-from importlib.metadata import version
 
 import msgpack
 
 from endstop.config import ModelConfig
+from endstop.guidance.vocabulary import Vocabulary
 from endstop.models.architecture import Architecture, resolve_architecture
 from endstop.models.checkpoint import Checkpoint
 from endstop.models.light_imports import forgo_torch
-from endstop.registry.recipe import Recipe, Resolver, T
-from endstop.registry.workers import Limits, run_isolated
-from endstop.text.vocabulary import Vocabulary, read_vocabulary
-
-_READ_LIMITS = Limits(cpu_s=300)
-
-
-async def _read(reader: Callable[..., T], checkpoint: Checkpoint, *args: object) -> T:
-    folder = await asyncio.to_thread(checkpoint.metadata_folder)
-    return await run_isolated(_run_reader, reader, (folder, *args), checkpoint.trusts_code, limits=_READ_LIMITS)
+from endstop.models.tokenizers.loading import read_vocabulary
+from endstop.protocol.errors import ConfigError
+from endstop.registry.client import RegistryClient
+from endstop.registry.recipe import Recipe, T
+from endstop.registry.store import READ_CPU_S, RegistryStore
+from endstop.registry.workers import LimitError, WorkerDiedError, WorkerPool
 
 
-def _run_reader(reader: Callable[..., T], args: tuple[object, ...], trusts_code: bool) -> T:
-    if not trusts_code:
-        forgo_torch()
-    return reader(*args, trusts_code)
+@dataclass(frozen=True)
+class ModelInfo:
+    """What every stage knows of a model. Its checkpoints are pinned to one commit, so all nodes load the same."""
+
+    checkpoint: Checkpoint
+    draft: Checkpoint | None
+    architecture: Architecture
+    vocabulary: Vocabulary
 
 
-def _sources(checkpoint: Checkpoint) -> dict[str, object]:
-    # The files give every value that a config sets, nested ones too, and the versions fix the defaults of the rest.
-    trust = {"trusts_code": True} if checkpoint.trusts_code else {}
-    return {
-        "files": checkpoint.metadata_digests(),
-        "versions": [version("transformers"), version("tokenizers")],
-        **trust,
-    }
+async def load_model_info(registry: RegistryClient, config: ModelConfig) -> ModelInfo:
+    checkpoint, draft = Checkpoint.of(config), Checkpoint.of_draft(config)
+    overrides = json.dumps(config.engine_args.hf_overrides, sort_keys=True)
+    architecture = await registry.get(ArchitectureRecipe(checkpoint, draft, config.task, config.pooling, overrides))
+    return ModelInfo(
+        checkpoint=replace(checkpoint, revision=architecture.commit),
+        draft=draft and replace(draft, revision=architecture.draft_commit),
+        architecture=architecture,
+        vocabulary=await registry.get(VocabularyRecipe(checkpoint)),
+    )
 
 
 @dataclass(frozen=True)
@@ -47,15 +50,15 @@ class ArchitectureRecipe(Recipe[Architecture]):
     draft: Checkpoint | None = None
     task: str = "auto"
     pooling: str | None = None
-    overrides: str = "{}"  # of the config, as JSON
+    overrides: str = "{}"  # of the checkpoint's config, as JSON
 
     def inputs(self) -> object:
-        sources = [_sources(each) | {"commit": each.commit()} for each in (self.checkpoint, self.draft) if each]
+        sources = [[_sources(each), each.commit()] for each in (self.checkpoint, self.draft) if each]
         return [sources, self.task, self.pooling, self.overrides]
 
-    async def build(self, registry: Resolver) -> bytes:
+    async def build(self, registry: RegistryStore) -> bytes:
         architecture = await _read(
-            resolve_architecture, self.checkpoint, self.task, self.pooling, json.loads(self.overrides)
+            registry, resolve_architecture, self.checkpoint, self.task, self.pooling, json.loads(self.overrides)
         )
         commits = {"commit": self.checkpoint.commit(), "draft_commit": self.draft and self.draft.commit()}
         return bytes(msgpack.packb(asdict(architecture) | commits))
@@ -72,33 +75,31 @@ class VocabularyRecipe(Recipe[Vocabulary]):
     def inputs(self) -> object:
         return _sources(self.checkpoint)
 
-    async def build(self, registry: Resolver) -> bytes:
-        vocabulary = await _read(read_vocabulary, self.checkpoint)
-        return bytes(msgpack.packb(asdict(vocabulary), default=sorted))
+    async def build(self, registry: RegistryStore) -> bytes:
+        return bytes(msgpack.packb(vars(await _read(registry, read_vocabulary, self.checkpoint)), default=sorted))
 
     def load(self, data: bytes) -> Vocabulary:
         fields = msgpack.unpackb(data, use_list=False)
         return Vocabulary(**fields | {name: frozenset(fields[name]) for name in ("special_ids", "end_ids")})
 
 
-@dataclass(frozen=True)
-class ModelFacts:
-    """The checkpoints are pinned to the commits that the registry saw, so that every node loads the same ones."""
-
-    checkpoint: Checkpoint
-    draft: Checkpoint | None
-    architecture: Architecture
-    vocabulary: Vocabulary
+def _sources(checkpoint: Checkpoint) -> object:
+    """The files give every value that a config sets. The libraries' versions, in every key, fix the defaults."""
+    return [checkpoint.metadata_digests(), checkpoint.trusts_code]
 
 
-async def model_facts(registry: Resolver, config: ModelConfig) -> ModelFacts:
-    overrides = json.dumps(config.engine_args.hf_overrides, sort_keys=True)
-    architecture = await registry.get(
-        ArchitectureRecipe(config.checkpoint, config.draft, config.task, config.pooling, overrides)
-    )
-    return ModelFacts(
-        checkpoint=replace(config.checkpoint, revision=architecture.commit),
-        draft=config.draft and replace(config.draft, revision=architecture.draft_commit),
-        architecture=architecture,
-        vocabulary=await registry.get(VocabularyRecipe(config.checkpoint)),
-    )
+async def _read(registry: RegistryStore, reader: Callable[..., T], checkpoint: Checkpoint, *args: object) -> T:
+    """Calls `reader(folder, *args, trusts_code)` in another process, to keep transformers out of the registry."""
+    folder = await asyncio.to_thread(checkpoint.metadata_folder)
+    # Code that comes with a model gets a process to itself, and may import torch there.
+    with closing(WorkerPool(READ_CPU_S)) if checkpoint.trusts_code else nullcontext(registry.readers) as pool:
+        try:
+            return await pool.run(_run_reader, reader, (folder, *args), checkpoint.trusts_code)
+        except (LimitError, WorkerDiedError) as error:
+            raise ConfigError(f"Reading the model {checkpoint.id} failed: {error}") from None
+
+
+def _run_reader(reader: Callable[..., T], args: tuple[object, ...], trusts_code: bool) -> T:
+    if not trusts_code:
+        forgo_torch()
+    return reader(*args, trusts_code)

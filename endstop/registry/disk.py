@@ -4,8 +4,8 @@ import contextlib
 import hashlib
 import logging
 import os
-import tempfile
 import threading
+import uuid
 from pathlib import Path
 
 logger = logging.getLogger(__name__)
@@ -16,7 +16,7 @@ _DIGEST_SIZE = hashlib.sha256().digest_size
 
 
 class DiskCache:
-    """A missing, damaged or unwritable entry costs a rebuild and nothing more. Processes may share the folder."""
+    """A bounded folder of entries, which processes may share. A missing, damaged or unwritable one costs a rebuild."""
 
     def __init__(self, folder: Path, max_bytes: int) -> None:
         self._folder = folder
@@ -40,11 +40,12 @@ class DiskCache:
 
     def write(self, key: str, data: bytes) -> None:
         content = _HEADER + _checksum(key, data) + data
+        partial = self._folder / f"{uuid.uuid4().hex}.partial"
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=self._folder, suffix=".partial", delete=False) as file:
-                file.write(content)
-            Path(file.name).replace(self._folder / key)
+            partial.touch(0o600)  # an entry holds a client's schema
+            partial.write_bytes(content)
+            partial.replace(self._folder / key)
             with self._lock:
                 if self._num_bytes is None or self._num_bytes + len(content) > self._max_bytes:
                     self._num_bytes = self._trim()
@@ -52,6 +53,8 @@ class DiskCache:
                     self._num_bytes += len(content)
         except OSError as error:
             logger.warning("Cannot write to the cache in %s: %s", self._folder, error)
+            with contextlib.suppress(OSError):
+                partial.unlink()
 
     def _trim(self) -> int:
         """Deletes the files used longest ago, until a tenth of the room is free. Returns the bytes left."""

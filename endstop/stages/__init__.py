@@ -1,1 +1,1 @@
-"""What each deployment does to a request, free of how the stages reach one another."""
+"""What each deployment does to a request. The stages know no API dialect, nor how they reach one another."""

@@ -1,74 +1,71 @@
-"""One pooling model's way from a request body to the inputs that an engine can run."""
+"""Turns a neutral pooling input into the tokenised inputs that an engine can run."""
 
 from collections.abc import Sequence
 
-from endstop.api.conversation import Conversation
-from endstop.api.pooling_requests import EmbeddingRequest, Input, Pair, PoolingBody, RerankRequest
+from endstop.config import ModelConfig
 from endstop.engines.limits import check_token_ids
-from endstop.errors import RequestError
-from endstop.messages import Image, PoolingInput, PoolingJob, PoolingRequest
-from endstop.models.architecture import Architecture
+from endstop.models.recipes import ModelInfo
+from endstop.models.tokenizers.batches import BatchEncoder, Tokens
+from endstop.protocol.errors import RequestError
+from endstop.protocol.inputs import Conversation, PoolingInput, PoolingItem, TextPair
+from endstop.protocol.messages import EncodedInput, Image, PoolingJob, PoolingRequest
 from endstop.stages.prompts import PromptBuilder
-from endstop.text.batches import BatchEncoder, Tokens
 
 _CHARACTERS_PER_TOKEN = 128  # no vocabulary's average comes near, and tokenising megabytes would take seconds
 _FOREIGN_IDS = " They may be another tokenizer's: send text (in LangChain, set check_embedding_ctx_length=False)."
 
 
 class PoolingBuilder:
-    """Its methods tokenise, so they belong off the event loop."""
+    """Tokenises and truncates for one pooling model. Making it and calling it both belong off the event loop."""
 
-    def __init__(
-        self, name: str, architecture: Architecture, vocabulary_size: int, encoder: BatchEncoder, prompts: PromptBuilder
-    ) -> None:
-        self._name = name
-        self._embedder, self._classifier = architecture.embedder, architecture.classifier
-        self._vocabulary_size = vocabulary_size
-        self._encoder = encoder
+    def __init__(self, config: ModelConfig, model: ModelInfo, prompts: PromptBuilder) -> None:
+        self._name = config.name
+        self._embedder, self._classifier = model.architecture.embedder, model.architecture.classifier
+        self._vocabulary_size = model.vocabulary.size
+        self._encoder = BatchEncoder(model.checkpoint.metadata_folder(), config.trust_remote_code)
         self._prompts = prompts
 
-    def job(
-        self, body: PoolingBody, inputs: list[Input], images: Sequence[Image], request_id: str, max_length: int
-    ) -> PoolingJob:
-        """`images` are those of the first input, for only a lone input may have any."""
-        if isinstance(body, EmbeddingRequest) and self._embedder and (body.dimensions or 0) > self._embedder.dimensions:
-            message = f"dimensions is {body.dimensions}, but this model's embeddings have {self._embedder.dimensions}."
+    def job(self, given: PoolingInput, images: Sequence[Image], request_id: str, max_length: int) -> PoolingJob:
+        """Returns the engine's request, and how to read its vectors. `images` are those of a lone conversation."""
+        if self._embedder and (given.dimensions or 0) > self._embedder.dimensions:
+            message = f"dimensions is {given.dimensions}, but this model's embeddings have {self._embedder.dimensions}."
             raise RequestError(message, "dimensions")
-        if isinstance(inputs[0].value, str | Pair):
-            encoded = self._encode_texts(body, inputs, max_length)
+        if isinstance(given.items[0].value, str | TextPair):
+            encoded = self._encode_texts(given, max_length)
         else:
-            encoded = [self._encode_other(each, images, _cut_length(body, 1, max_length)) for each in inputs]
-        for (param, *_), each in zip(inputs, encoded, strict=True):
+            cut = _cut_length(given, 1, max_length)
+            encoded = [self._encode_other(item, bool(given.add_special_tokens), images, cut) for item in given.items]
+        for item, each in zip(given.items, encoded, strict=True):
             if not each.token_ids:
-                raise RequestError(f"{param} has no tokens.", param)
+                raise RequestError(f"{item.param} has no tokens.", item.param)
             if len(each.token_ids) > max_length:
-                raise _too_long(param, f"{len(each.token_ids)} tokens", max_length, can_cut=not images)
-            check_token_ids(each.token_ids, self._vocabulary_size, param, _FOREIGN_IDS)
+                raise _too_long(item.param, f"{len(each.token_ids)} tokens", max_length, can_cut=not images)
+            check_token_ids(each.token_ids, self._vocabulary_size, item.param, _FOREIGN_IDS)
 
-        request = PoolingRequest(request_id, tuple(encoded), body.cache_salt)
+        request = PoolingRequest(request_id, tuple(encoded), given.cache_salt)
         if self._classifier:
             return PoolingJob(self._name, request, self._classifier.labels, self._classifier.activation)
         return PoolingJob(self._name, request, is_normalised=bool(self._embedder and self._embedder.is_normalised))
 
-    def _encode_texts(self, body: PoolingBody, inputs: list[Input], max_length: int) -> list[PoolingInput]:
-        texts = [list(each.value) if isinstance(each.value, Pair) else [str(each.value)] for each in inputs]
-        adds_special = body.add_special_tokens is not False
-        num_special = self._encoder.num_special_tokens(len(texts[0])) * adds_special
-        cut = _cut_length(body, num_special + len(texts[0]), max_length)
+    def _encode_texts(self, given: PoolingInput, max_length: int) -> list[EncodedInput]:
+        texts = [list(it.value) if isinstance(it.value, TextPair) else [str(it.value)] for it in given.items]
+        is_pair, adds_special = len(texts[0]) == 2, given.add_special_tokens is not False
+        num_special = self._encoder.num_special_tokens(len(texts[0])) if adds_special else 0
+        cut = _cut_length(given, num_special + len(texts[0]), max_length)
         max_characters = max_length * _CHARACTERS_PER_TOKEN
         prepared = {text: self._prepared(text, max_characters) for text in {text for each in texts for text in each}}
         tokens = self._encoder.tokenize(prepared.values(), max_length)
 
         encoded = []
-        for given, each in zip(inputs, texts, strict=True):
+        for item, each in zip(given.items, texts, strict=True):
             parts = [tokens[prepared[text]] for text in each]
-            if isinstance(body, RerankRequest) and (most := body.max_tokens_per_doc):
+            if most := given.max_second_tokens:
                 parts[1] = Tokens(self._encoder.shorten(parts[1].ids, most), min(parts[1].length, most))
             length, longest = num_special + sum(part.length for part in parts), max(map(len, each))
             if cut is None and (length > max_length or longest > max_characters):
-                param = given.first_param if len(each) == 2 and parts[0].length > parts[1].length else given.param
+                param = item.first_param if is_pair and parts[0].length > parts[1].length else item.param
                 size = f"{longest} characters" if longest > max_characters else f"{length} tokens"
-                raise _too_long(param, size + " with its pair" * (len(each) == 2), max_length)
+                raise _too_long(param, f"{size} with its pair" if is_pair else size, max_length)
             encoded.append(self._encoder.join(parts, (cut or max_length) - num_special, adds_special))
         return encoded
 
@@ -77,18 +74,22 @@ class PoolingBuilder:
         text = self._embedder.prefix + text if self._embedder else text
         return text.lower() if self._embedder and self._embedder.lowers_case else text
 
-    def _encode_other(self, given: Input, images: Sequence[Image], cut: int | None) -> PoolingInput:
-        if not isinstance(given.value, Conversation):
-            return PoolingInput(tuple(map(int, given.value[:cut])))
-        token_ids, placed = self._prompts.conversation(given.value, images, given.param)
+    def _encode_other(
+        self, item: PoolingItem, add_special_tokens: bool, images: Sequence[Image], cut: int | None
+    ) -> EncodedInput:
+        """Encodes token ids or a conversation."""
+        if not isinstance(item.value, Conversation):
+            return EncodedInput(tuple(map(int, item.value[:cut])))
+        token_ids, placed = self._prompts.encode(item.value, add_special_tokens, images)
         if cut and placed and placed[-1].end > cut:
-            raise _too_long(given.param, f"images up to token {placed[-1].end}", cut, can_cut=False)
-        return PoolingInput(token_ids[:cut], images=placed)
+            raise _too_long(item.param, f"images up to token {placed[-1].end}", cut, can_cut=False)
+        return EncodedInput(token_ids[:cut], images=placed)
 
 
-def _cut_length(body: PoolingBody, least: int, max_length: int) -> int | None:
-    if (length := body.truncate_prompt_tokens) is None:
-        return max_length if isinstance(body, RerankRequest) and body.max_tokens_per_doc else None
+def _cut_length(given: PoolingInput, least: int, max_length: int) -> int | None:
+    """Returns the length to which inputs are truncated, or None if a long one is to be refused."""
+    if (length := given.truncate_prompt_tokens) is None:
+        return max_length if given.max_second_tokens else None
     if length != -1 and not least <= length <= max_length:
         message = f"truncate_prompt_tokens is {length}, but must be from {least} to {max_length}, or -1 for the most."
         raise RequestError(message, "truncate_prompt_tokens")

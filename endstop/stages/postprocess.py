@@ -1,22 +1,34 @@
-"""Turns one choice's tokens into the text that the client gets."""
+"""The postprocess stage: it turns one choice's tokens into the text that the client gets."""
 
+import codecs
 import time
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from dataclasses import replace
 
 from endstop import metrics
-from endstop.messages import CallDelta, ChoiceRequest, TextChunk, TextLogprob, TokenChunk, TokenLogprob
-from endstop.text.detokenizer import Detokenizer
-from endstop.text.reply_parser import Parts, ReplyParser
-from endstop.text.stops import StopMatcher
-from endstop.text.vocabulary import Vocabulary
+from endstop.guidance.vocabulary import Vocabulary
+from endstop.models.tokenizers.detokenizer import Detokenizer
+from endstop.protocol.messages import (
+    CallDelta,
+    ChoiceRequest,
+    ReplyPart,
+    Segment,
+    TextChunk,
+    TextLogprob,
+    TokenChunk,
+    TokenLogprob,
+)
+from endstop.stages.stops import StopMatcher
+
+_new_utf8_decoder = codecs.getincrementaldecoder("utf-8")
 
 
 async def postprocess(
     choice: ChoiceRequest, vocabulary: Vocabulary, chunks: AsyncGenerator[TokenChunk, None]
 ) -> AsyncGenerator[TextChunk, None]:
-    """Closes `chunks` at a stop string, which stops the engine."""
+    """Yields the text of each chunk. At a stop string it closes `chunks`, which stops the engine."""
     decoder, seconds = ChoiceDecoder(choice, vocabulary), 0.0
     async with aclosing(chunks):
         async for chunk in chunks:
@@ -33,72 +45,103 @@ async def postprocess(
 
 
 class ChoiceDecoder:
-    """What it has released depends only on the tokens so far. So a resumed choice replays them, and goes on."""
+    """Decodes one choice's chunks, and applies its stop strings.
+
+    It parses nothing. If the reply has thinking or calls, the guide's segments say which part each byte is in.
+    What it has released depends only on the tokens so far, so a resumed choice replays them and goes on.
+    """
 
     def __init__(self, choice: ChoiceRequest, vocabulary: Vocabulary) -> None:
         self._request, self._options = choice.generation, choice.text
         self._vocabulary = vocabulary
-        outline = choice.generation.outline
-        kept = outline.special_tokens if outline else ()
-        self._detokenizer = Detokenizer(vocabulary, choice.text.skip_special_tokens, choice.text.starts_text, kept)
-        hidden = [text for text in kept if choice.text.skip_special_tokens and vocabulary.special_ids_of((text,))]
-        self._parser = ReplyParser(outline, choice.generation.constraint is not None, hidden) if outline else None
         self._stops = StopMatcher(choice.text.stop, choice.text.include_stop)
-        self._num_tokens = 0
-        self._is_content = False  # of the last token
+        self._utf8: dict[ReplyPart, codecs.IncrementalDecoder] = defaultdict(lambda: _new_utf8_decoder("replace"))
+        self._drops_space = choice.text.starts_text and vocabulary.drops_leading_space
+        self._is_first_chunk = True
+        self._num_tokens = self._num_calls = 0
         self._offset = len(choice.text.echo or "")
-        for token_id in choice.generation.output_ids:
-            self._add(token_id)
+        # The text since the last chunk.
+        self._content = self._reasoning = ""
+        self._calls: list[CallDelta] = []
 
     def decode(self, chunk: TokenChunk) -> TextChunk:
-        pieces: list[Parts] = []
-        logprobs: list[TextLogprob] = []
-        if self._num_tokens == 0 and self._options.echo is not None:
-            pieces.append(Parts(content=self._options.echo))
-            if self._request.sampling.prompt_logprobs is not None:
-                logprobs += self._spell_prompt(self._options.echo, chunk.prompt_logprobs)
+        segments: dict[int, list[Segment]] = defaultdict(list)
+        for segment in chunk.segments:
+            segments[segment.position].append(segment)
+        logprobs = self._begin(chunk, segments) if self._is_first_chunk else []
 
         count = num_reasoning_tokens = 0
         while count < len(chunk.token_ids) and not self._stops.has_stopped:
-            num_reasoning_tokens += bool(self._parser and self._parser.is_thinking)
-            offset, self._is_content = self._offset, False
-            pieces.append(self._add(chunk.token_ids[count]))
+            offset = self._offset
+            parts = self._add_token(chunk.token_ids[count], segments[self._num_tokens])
+            num_reasoning_tokens += "reasoning" in parts
             if chunk.logprobs:
-                logprobs.append(replace(self._spell(chunk.logprobs[count], offset), is_content=self._is_content))
+                logprobs.append(replace(self._spell(chunk.logprobs[count], offset), is_content="content" in parts))
             count += 1
+        self._add_segments(segments[self._num_tokens])  # text that the guide had held back when the budget ended
 
         finish_reason = "stop" if self._stops.has_stopped else chunk.finish_reason
-        if finish_reason and self._parser and not self._stops.has_stopped:
-            pieces.append(self._parser.flush())
-            pieces[-1].content = self._stops.add(pieces[-1].content, may_stop=False)
         if finish_reason:
-            pieces.append(Parts(content=self._stops.flush()))  # but not the bytes of a character that was cut in two
-        return TextChunk(
-            text="".join(piece.content for piece in pieces),
+            self._content += self._stops.flush()  # but not the bytes of a character that was cut in two
+        text = TextChunk(
+            text=self._content,
             token_ids=chunk.token_ids[:count],
             logprobs=tuple(logprobs),
             num_cached_tokens=chunk.num_cached_tokens,
             finish_reason=finish_reason,
             closed_at=chunk.closed_at,
-            reasoning="".join(piece.reasoning for piece in pieces),
+            reasoning=self._reasoning,
             num_reasoning_tokens=num_reasoning_tokens,
-            calls=CallDelta.join(delta for piece in pieces for delta in piece.calls),
+            calls=CallDelta.join(self._calls),
         )
+        self._content, self._reasoning, self._calls = "", "", []
+        return text
 
-    def _add(self, token_id: int) -> Parts:
-        """Stop strings count only in the content."""
-        sampling = self._request.sampling
+    def _begin(self, chunk: TokenChunk, segments: dict[int, list[Segment]]) -> list[TextLogprob]:
+        """Replays the tokens that were delivered before a resume, or else echoes the prompt. Returns its logprobs."""
+        self._is_first_chunk = False
+        for position, token_id in enumerate(self._request.output_ids):
+            self._add_token(token_id, segments[position])
+        self._content, self._reasoning, self._calls = "", "", []
+        if self._request.output_ids or self._options.echo is None:
+            return []
+        self._content = self._options.echo
+        if self._request.sampling.prompt_logprobs is None:
+            return []
+        return list(self._spell_prompt(self._options.echo, chunk.prompt_logprobs))
+
+    def _add_token(self, token_id: int, segments: list[Segment]) -> set[ReplyPart]:
+        """Takes in a token and its segments. Returns the parts of the reply that the token counts towards."""
+        position, parts = self._num_tokens, {segment.part for segment in segments}
         self._num_tokens += 1
-        if token_id in sampling.stop_token_ids and not self._options.include_stop:
-            return Parts()
-        piece = self._detokenizer.add(token_id)
-        self._offset += len(piece)
-        parts = self._parser.add(piece) if self._parser else Parts(content=piece)
-        self._is_content = self._parser is None or bool(parts.content) or self._parser.holds_content
-        parts.content = self._stops.add(parts.content, may_stop=self._num_tokens > sampling.min_tokens)
-        if parts.calls and not self._stops.has_stopped:  # the content is over, and comes before them
-            parts.content += self._stops.flush()
-        return Parts(content=parts.content) if self._stops.has_stopped else parts
+        self._add_segments(segments)
+        is_stop_token = token_id in self._request.sampling.stop_token_ids
+        if self._request.reply_format and not is_stop_token:
+            return parts
+        if is_stop_token and (self._num_calls or not self._options.include_stop):
+            return parts - {"content"}
+        # No segment has this token's own bytes: the reply is all content, or the token is the one that ends it.
+        part: ReplyPart = "reasoning" if "reasoning" in parts else "content"
+        if not (self._options.skip_special_tokens and token_id in self._vocabulary.special_ids):
+            self._add_segments([Segment(position, part, self._vocabulary.token_bytes[token_id])])
+        return {part}
+
+    def _add_segments(self, segments: list[Segment]) -> None:
+        for _, part, data, tool in segments:
+            if self._stops.has_stopped:
+                return
+            if self._drops_space and (data or part != "content"):
+                data, self._drops_space = data.removeprefix(b" "), False
+            text = self._utf8[part].decode(data)
+            self._offset += len(text)
+            if part == "reasoning":
+                self._reasoning += text
+            elif part == "content":  # stop strings count only here
+                self._content += self._stops.add(text, may_stop=self._num_tokens > self._request.sampling.min_tokens)
+            else:
+                self._content += self._stops.flush()  # the content is over, and comes before the calls
+                self._num_calls += tool is not None
+                self._calls.append(CallDelta(self._num_calls - 1, tool, text))
 
     def _spell(self, entry: TokenLogprob, offset: int) -> TextLogprob:
         spelling = self._vocabulary.token_bytes
@@ -109,11 +152,10 @@ class ChoiceDecoder:
         detokenizer = Detokenizer(self._vocabulary, skip_special_tokens=False, starts_text=False)
         offset = 0
         for token_id, entry in zip(self._request.prompt_ids, (None, *entries), strict=True):
-            yield (
-                self._spell(entry, offset)
-                if entry
-                else TextLogprob(self._vocabulary.token_bytes[token_id], None, (), 0)
-            )
+            if entry:
+                yield self._spell(entry, offset)
+            else:
+                yield TextLogprob(self._vocabulary.token_bytes[token_id], None, (), 0)
             # The tokenizer may have added a BOS or a leading space that the client's text does not have.
             piece = detokenizer.add(token_id)
             offset += next(len(part) for part in (piece, piece.removeprefix(" "), "") if text.startswith(part, offset))

@@ -1,120 +1,100 @@
-"""Finds a request's model, tokenises the request, and refuses what the model cannot take."""
+"""The preprocess stage: it finds a request's model, tokenises the request, and refuses what the model cannot take."""
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from typing import Self
 
-from endstop.api import replies
-from endstop.api.conversation import Conversation
-from endstop.api.pooling_requests import PoolingBody
-from endstop.api.requests import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
+from endstop import metrics
 from endstop.config import ModelConfig, ServerConfig
-from endstop.errors import RequestError
-from endstop.images.decoding import ImageReader
-from endstop.images.placement import ImagePlacer
-from endstop.messages import ChoiceRequest, Image, PoolingJob
-from endstop.models.processor import find_processor
-from endstop.models.recipes import ModelFacts, model_facts
-from endstop.registry.recipe import Resolver
-from endstop.stages.chat import ChatFormat
-from endstop.stages.constraints import Admission
+from endstop.models.images.decoding import ImageReader
+from endstop.models.recipes import ModelInfo, load_model_info
+from endstop.protocol.errors import RequestError, WrongTaskError
+from endstop.protocol.inputs import Conversation, GenerationInput, PoolingInput
+from endstop.protocol.messages import ChoiceRequest, Image, ModelDescription, PoolingJob
+from endstop.protocol.validation import quote
+from endstop.registry.client import RegistryClient
+from endstop.stages.admission import Admission
 from endstop.stages.pooling import PoolingBuilder
 from endstop.stages.prompts import PromptBuilder
-from endstop.text.batches import BatchEncoder
-from endstop.text.encoder import PromptEncoder
-from endstop.validation import quote
 
-AskMaxLength = Callable[[str], Awaitable[int]]  # asks a replica of the model with that name
+AskMaxLength = Callable[[str], Awaitable[int]]  # asks a replica of the named model for its longest request
 
 
-_ROUTES = {
-    "generate": "/v1/chat/completions and /v1/completions",
-    "embed": "/v1/embeddings",
-    "classify": "/v1/classify",
-    "rerank": "/v1/rerank and /v1/score",
-}
+class _ModelState:
+    """What preprocess keeps for one model. Making it reads the tokenizer, so do that off the event loop."""
 
-
-@dataclass
-class _Model:
-    config: ModelConfig
-    task: str
-    builder: PromptBuilder
-    admission: Admission | None  # if it generates
-    pooling: PoolingBuilder | None  # if it does not
-    max_length: int
-    is_length_final: bool  # with `kv_cache_tokens: auto`, only a replica knows whether its pool lowers it
-
-    async def choices(
-        self, body: ChatRequest | CompletionRequest, request_id: str, images: list[Image]
-    ) -> list[ChoiceRequest]:
-        assert self.admission
-        choices = await asyncio.to_thread(self.builder.choices, body, request_id, self.max_length, images)
-        tightest = min((choice.generation for choice in choices), key=lambda request: request.sampling.max_tokens)
-        budget_param = None if body.token_budget is None else body.budget_param
-        tool_params = list(body.callable_tools) if isinstance(body, ChatRequest) else []
-        await self.admission.check(tightest, body.constraint_param, budget_param, tool_params)
-        return choices
+    def __init__(self, config: ModelConfig, info: ModelInfo, registry: RegistryClient) -> None:
+        self.config = config
+        self.task = info.architecture.task
+        self.prompts = PromptBuilder(config, info)
+        self.admission = Admission(registry, info) if self.task == "generate" else None
+        self.pooling = None if self.task == "generate" else PoolingBuilder(config, info, self.prompts)
+        self.max_length = info.architecture.limit_context(config.max_model_len)
+        # With `kv_cache_tokens: auto`, only a replica knows whether its KV pool lowers the length.
+        self.is_length_final = self.task != "generate" or config.kv_cache_tokens != "auto"
+        if self.task == "generate" and config.kv_cache_tokens != "auto":
+            self.max_length = min(self.max_length, config.kv_cache_tokens)
 
 
 class Preprocessor:
-    def __init__(self, models: list[_Model], images: ImageReader, ask_max_length: AskMaxLength) -> None:
+    """Preprocesses for every model of the config. A model's name may be None wherever only one model fits."""
+
+    def __init__(self, models: list[_ModelState], images: ImageReader, ask_max_length: AskMaxLength) -> None:
         self._models = {model.config.name: model for model in models}
         self._images = images
         self._ask_max_length = ask_max_length
         self._created = int(time.time())
 
     @classmethod
-    async def load(cls, config: ServerConfig, registry: Resolver, ask_max_length: AskMaxLength) -> Self:
-        models = [await _load_model(model, registry) for model in config.models]
+    async def load(cls, config: ServerConfig, registry: RegistryClient, ask_max_length: AskMaxLength) -> Self:
+        models = [
+            await asyncio.to_thread(_ModelState, model, await load_model_info(registry, model), registry)
+            for model in config.models
+        ]
         return cls(models, ImageReader(config.images), ask_max_length)
 
-    async def prepare(self, body: ChatRequest | CompletionRequest, request_id: str) -> list[ChoiceRequest]:
-        model = self._find(body.model, "generate")
-        images = await self._read_images(model, body.image_urls if isinstance(body, ChatRequest) else {}, body.n)
-        if not model.is_length_final:  # a request that would be refused anyway must not wake the model
-            await model.choices(body, request_id, images)
-            await self._max_length(model, may_wake=True)
-        return await model.choices(body, request_id, images)
+    async def prepare(self, given: GenerationInput, request_id: str) -> list[ChoiceRequest]:
+        """Returns an engine request for each choice of the reply."""
+        with metrics.STAGE_TIME.labels("preprocess").time():
+            model = self._find(given.model, "generate")
+            images = await self._read_images(model, given.source, given.n)
+            if not model.is_length_final:  # a request that would be refused anyway must not wake the model
+                await _admitted_choices(model, given, request_id, images)
+                await self._max_length(model, may_wake=True)
+            return await _admitted_choices(model, given, request_id, images)
 
-    async def prepare_pooling(self, body: PoolingBody, request_id: str) -> PoolingJob:
-        model, inputs = self._find(body.model, body.task), body.inputs()
-        assert model.pooling
-        images = await self._read_images(model, inputs[0].image_urls)
-        return await asyncio.to_thread(model.pooling.job, body, inputs, images, request_id, model.max_length)
+    async def prepare_pooling(self, given: PoolingInput, request_id: str) -> PoolingJob:
+        with metrics.STAGE_TIME.labels("preprocess").time():
+            model = self._find(given.model, given.task)
+            assert model.pooling
+            images = await self._read_images(model, given.items[0].value)
+            return await asyncio.to_thread(model.pooling.job, given, images, request_id, model.max_length)
 
-    async def tokenize(self, body: TokenizeRequest | Conversation) -> replies.TokenizeReply:
-        model = self._find(body.model)
-        images = await self._read_images(model, body.image_urls if isinstance(body, Conversation) else {})
-        tokens = await asyncio.to_thread(model.builder.tokenize, body, images)
-        return replies.TokenizeReply(tokens=tokens, count=len(tokens), max_model_len=await self._max_length(model))
+    async def tokenize(
+        self, name: str | None, source: str | Conversation, add_special_tokens: bool
+    ) -> tuple[list[int], int]:
+        """Returns the tokens, and the length of the model's longest request."""
+        model = self._find(name)
+        images = await self._read_images(model, source)
+        token_ids, _ = await asyncio.to_thread(model.prompts.encode, source, add_special_tokens, images)
+        return list(token_ids), await self._max_length(model)
 
-    async def detokenize(self, body: DetokenizeRequest) -> replies.DetokenizeReply:
-        builder = self._find(body.model).builder
-        return replies.DetokenizeReply(
-            prompt=await asyncio.to_thread(builder.detokenize, body.tokens, body.skip_special_tokens)
-        )
+    async def detokenize(self, name: str | None, token_ids: list[int], skip_special_tokens: bool) -> str:
+        return await asyncio.to_thread(self._find(name).prompts.detokenize, token_ids, skip_special_tokens)
 
-    async def describe(self, name: str | None) -> list[replies.ModelCard]:
-        """One model's card, or every model's."""
+    async def describe(self, name: str | None) -> list[ModelDescription]:
+        """Describes one model, or with None every model."""
         return [
-            replies.ModelCard(
-                id=model.config.name,
-                root=model.config.id,
-                task=model.task,
-                created=self._created,
-                max_model_len=await self._max_length(model),
-            )
-            for model in (self._models.values() if name is None else [self._find(name)])
+            ModelDescription(it.config.name, it.config.id, it.task, await self._max_length(it), self._created)
+            for it in (self._models.values() if name is None else [self._find(name)])
         ]
 
-    def has_chat_template(self, name: str | None) -> bool:
-        return self._find(name).builder.has_chat_template
+    async def has_chat_template(self, name: str | None) -> bool:
+        return self._find(name).prompts.has_chat_template
 
-    def _find(self, name: str | None, task: str | None = None) -> _Model:
-        """With no name, the task's only model. The tokenizer's routes take any, and a generative one by default."""
+    def _find(self, name: str | None, task: str | None = None) -> _ModelState:
+        """Returns the named model, or else the only one for the task. With no task, a generative model is preferred."""
         if name is None:
             fitting = [model for model in self._models.values() if model.task == (task or "generate")]
             if len(fitting) != 1 and len(self._models) != 1:
@@ -126,45 +106,33 @@ class Preprocessor:
         if task not in (None, model.task):
             others = ", ".join(each for each, other in self._models.items() if other.task == task) or "none"
             message = (
-                f"The model {name} has the task {model.task}, so it serves {_ROUTES[model.task]}. "
-                f"This route needs a model with the task {task}, of which this server has: {others}."
+                f"This request needs a model with the task {task}, of which this server has: {others}. "
+                f"The model {name} has the task {model.task}."
             )
-            raise RequestError(message, "model", "wrong_task")
+            raise WrongTaskError(message, model.task)
         return model
 
-    async def _read_images(self, model: _Model, urls: dict[str, str], num_copies: int = 1) -> list[Image]:
-        if urls and not model.builder.takes_images:
-            param = next(iter(urls))
+    async def _read_images(self, model: _ModelState, source: object, num_copies: int = 1) -> list[Image]:
+        if not (isinstance(source, Conversation) and source.image_urls):
+            return []
+        if not model.prompts.takes_images:
+            param = next(iter(source.image_urls))
             raise RequestError(f"{param}: The model {model.config.name} does not take images.", param, "invalid_image")
-        return await self._images.read(urls, num_copies) if urls else []
+        return await self._images.read(source.image_urls, num_copies)
 
-    async def _max_length(self, model: _Model, may_wake: bool = False) -> int:
+    async def _max_length(self, model: _ModelState, may_wake: bool = False) -> int:
+        """Returns the model's longest request. Only `may_wake` asks a model that is scaled to zero."""
         if not model.is_length_final and (may_wake or model.config.autoscaling.min_replicas > 0):
             model.max_length = await self._ask_max_length(model.config.name)
             model.is_length_final = True
         return model.max_length
 
 
-async def _load_model(config: ModelConfig, registry: Resolver) -> _Model:
-    return await asyncio.to_thread(_build_model, config, await model_facts(registry, config), registry)
-
-
-def _build_model(config: ModelConfig, facts: ModelFacts, registry: Resolver) -> _Model:
-    folder, architecture, vocabulary = facts.checkpoint.metadata_folder(), facts.architecture, facts.vocabulary
-    processor = find_processor(config, facts)
-    encoder = PromptEncoder(
-        folder, config.chat_template, processor and processor.chat_template, config.trust_remote_code
-    )
-    chat = ChatFormat(encoder, processor is not None, config.tool_format, config.reasoning)
-    placer = ImagePlacer(processor) if processor else None
-    builder = PromptBuilder(config.name, architecture, vocabulary, encoder, placer, config.prefix_cache, chat)
-    max_length, pooling = architecture.limit_context(config.max_model_len), None
-    if architecture.task != "generate":
-        pooling = PoolingBuilder(
-            config.name, architecture, vocabulary.size, BatchEncoder(folder, config.trust_remote_code), builder
-        )
-    elif config.kv_cache_tokens != "auto":
-        max_length = min(max_length, config.kv_cache_tokens)
-    is_length_final = pooling is not None or config.kv_cache_tokens != "auto"
-    admission = None if pooling else Admission(registry, facts.checkpoint, vocabulary)
-    return _Model(config, architecture.task, builder, admission, pooling, max_length, is_length_final)
+async def _admitted_choices(
+    model: _ModelState, given: GenerationInput, request_id: str, images: list[Image]
+) -> list[ChoiceRequest]:
+    assert model.admission
+    choices = await asyncio.to_thread(model.prompts.choices, given, request_id, model.max_length, images)
+    tightest = min((choice.generation for choice in choices), key=lambda request: request.sampling.max_tokens)
+    await model.admission.check(tightest, given)
+    return choices

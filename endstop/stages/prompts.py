@@ -1,21 +1,24 @@
-"""One model's way from a request body to the choices that an engine can run."""
+"""Turns a neutral input into the requests that an engine can run: one for each choice of the reply."""
 
 import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 
-from endstop.api.conversation import Conversation
-from endstop.api.requests import ChatRequest, CompletionRequest, TokenizeRequest
+from endstop.config import ModelConfig
 from endstop.engines.limits import check_length, check_token_ids
-from endstop.errors import RequestError
-from endstop.images.placement import ImagePlacer
-from endstop.messages import ChoiceRequest, GenerationRequest, Image, PlacedImage, SamplingParams, TextOptions
-from endstop.models.architecture import SAMPLING_FIELDS, Architecture
-from endstop.prefixes import prefix_keys
-from endstop.stages.chat import ChatFormat
-from endstop.text.detokenizer import detokenize
-from endstop.text.encoder import PromptEncoder
-from endstop.text.vocabulary import Vocabulary
+from endstop.formats.chat import ChatFormat
+from endstop.models.images.placement import ImagePlacer
+from endstop.models.images.processor import find_processor
+from endstop.models.recipes import ModelInfo
+from endstop.models.tokenizers.detokenizer import detokenize
+from endstop.models.tokenizers.encoder import PromptEncoder
+from endstop.protocol.constraints import ReplyFormat
+from endstop.protocol.errors import RequestError
+from endstop.protocol.inputs import Conversation, GenerationInput, Prompt
+from endstop.protocol.messages import ChoiceRequest, GenerationRequest, Image, PlacedImage, SamplingParams, TextOptions
+from endstop.stages.prefix_keys import prefix_keys
+
+TokenIds = tuple[int, ...]
 
 _TRIAL_CHARACTERS = 8  # for each token of the longest request
 _TRIAL_MARGIN = 64  # tokens, for those that the cut itself makes
@@ -24,140 +27,145 @@ _QUIET_INTERVAL_S = 1.0  # nobody is watching, so chunks only limit what a lost 
 
 
 class PromptBuilder:
-    """Its methods tokenise, so they belong off the event loop."""
+    """Holds one model's tokenizer and chat template. Making it and calling it both belong off the event loop."""
 
-    def __init__(
-        self,
-        name: str,
-        architecture: Architecture,
-        vocabulary: Vocabulary,
-        encoder: PromptEncoder,
-        placer: ImagePlacer | None = None,
-        caches_prefixes: bool = True,
-        chat: ChatFormat | None = None,
-    ) -> None:
-        self.takes_images = placer is not None
-        self.has_chat_template = bool(encoder.source)
-        self._placer = placer
-        self._caches_prefixes = caches_prefixes
-        self._chat = chat or ChatFormat(encoder, self.takes_images)
-        self._name = name
-        self._sampling_defaults = architecture.sampling_defaults
-        self._context_length = architecture.context_length
-        self._vocabulary = vocabulary
-        self._encoder = encoder
-        self._longest_token = max(map(len, vocabulary.token_bytes))
+    def __init__(self, config: ModelConfig, model: ModelInfo) -> None:
+        processor = find_processor(config, model)
+        self._encoder = PromptEncoder(
+            model.checkpoint.metadata_folder(),
+            config.chat_template,
+            processor and processor.chat_template,
+            config.trust_remote_code,
+        )
+        self.takes_images = processor is not None
+        self.has_chat_template = bool(self._encoder.source)
+        self._config = config
+        self._architecture, self._vocabulary = model.architecture, model.vocabulary
+        self._placer = ImagePlacer(processor) if processor else None
+        self._chat = ChatFormat(self._encoder, self.takes_images, config.tool_format, config.reasoning)
+        self._longest_token = max(map(len, model.vocabulary.token_bytes))
 
-    def tokenize(self, body: TokenizeRequest | Conversation, images: Sequence[Image] = ()) -> list[int]:
-        if isinstance(body, Conversation):
-            return list(self.conversation(body, images, "messages")[0])
-        self._check_characters(body.prompt, self._context_length, "prompt")
-        return self._encoder.encode(body.prompt, body.add_special_tokens)
-
-    def conversation(
-        self, body: Conversation, images: Sequence[Image], param: str
-    ) -> tuple[tuple[int, ...], tuple[PlacedImage, ...]]:
-        return self._encode_chat(self._chat.render(body), body, images, param)
+    def encode(
+        self, source: str | Conversation, add_special_tokens: bool, images: Sequence[Image] = ()
+    ) -> tuple[TokenIds, tuple[PlacedImage, ...]]:
+        """Returns the tokens of a text or a conversation, and the places of its images among them."""
+        if isinstance(source, Conversation):
+            return self._encode(self._chat.render(source), add_special_tokens, images, source.param)
+        return self._encode(source, add_special_tokens, (), "prompt")
 
     def detokenize(self, token_ids: list[int], skip_special_tokens: bool) -> str:
         check_token_ids(token_ids, self._vocabulary.size, "tokens")
         return detokenize(self._vocabulary, token_ids, skip_special_tokens)
 
     def choices(
-        self, body: ChatRequest | CompletionRequest, request_id: str, max_length: int, images: Sequence[Image] = ()
+        self, given: GenerationInput, request_id: str, max_length: int, images: Sequence[Image] = ()
     ) -> list[ChoiceRequest]:
-        """In the reply's order: each prompt's `n` choices together."""
-        is_chat = isinstance(body, ChatRequest)
-        echo = isinstance(body, CompletionRequest) and body.echo
-        prompts: list[str | list[int]]
-        outline, placed = None, tuple[PlacedImage, ...]()
-        if isinstance(body, ChatRequest):
-            rendered, outline = self._chat.prompt(body)
-            self._check_beginning(rendered, max_length, "messages")
-            chat_ids, placed = self._encode_chat(rendered, body, images, "messages")
-            prompts = [list(chat_ids)]
+        """Returns the requests in the reply's order, with each prompt's `n` choices together."""
+        prompts: Sequence[Prompt]
+        reply_format, placed = None, tuple[PlacedImage, ...]()
+        if isinstance(given.source, Conversation):
+            rendered, reply_format = self._chat.prompt(given.source)
+            self._check_beginning(rendered, max_length, given.source.param)
+            token_ids, placed = self._encode(rendered, given.add_special_tokens, images, given.source.param)
+            prompts = [list(token_ids)]
         else:
-            prompts = body.prompts
-        calls = outline.calls if outline else None
-        constraint = None if calls and calls.is_required else body.constraint  # there will be no content
-        sampling = self._sampling(body, echo)
-        starts_text = isinstance(body, ChatRequest) and not body.continue_final_message
-        text = TextOptions(
-            tuple(body.stop), body.include_stop_str_in_output, body.skip_special_tokens, starts_text=starts_text
-        )
+            prompts = given.source
+        shared, text = self._shared_by_choices(given, reply_format)
+
+        choices: list[ChoiceRequest] = []
+        for prompt, prompt_ids in zip(prompts, self._encode_prompts(prompts, given, max_length), strict=True):
+            max_tokens = max_length - len(prompt_ids) if given.max_tokens is None else given.max_tokens
+            if (min_tokens := shared.sampling.min_tokens) > max_tokens:
+                message = f"min_tokens is {min_tokens}, but the reply can have at most {max_tokens} tokens."
+                raise RequestError(message, "min_tokens")
+            if given.echo:
+                text = replace(text, echo=prompt if isinstance(prompt, str) else detokenize(self._vocabulary, prompt))
+            keys = prefix_keys(prompt_ids, placed, given.cache_salt) if self._config.prefix_cache else ()
+            for draw in range(given.n):
+                # Every request has a seed, so that it goes on the same way on another replica.
+                seed = shared.sampling.seed + draw if shared.sampling.is_seed_given else secrets.randbits(63)
+                generation = replace(
+                    shared,
+                    request_id=f"{request_id}-{len(choices)}",
+                    prompt_ids=prompt_ids,
+                    sampling=replace(shared.sampling, max_tokens=max_tokens, seed=seed),
+                    images=placed,
+                    prefix_keys=keys,
+                )
+                choices.append(ChoiceRequest(self._config.name, generation, text))
+        return choices
+
+    def _shared_by_choices(
+        self, given: GenerationInput, reply_format: ReplyFormat | None
+    ) -> tuple[GenerationRequest, TextOptions]:
+        """Returns a request that lacks only its prompt, budget and seed, and how its tokens are to become text."""
+        calls = reply_format.calls if reply_format else None
+        constraint = None if calls and calls.is_required else given.constraint  # there will be no content
+        text = given.text
         if constraint:  # the text must be the very bytes that the guide saw, and all of them
             text = TextOptions()
         elif calls:
             text = replace(text, skip_special_tokens=True)
-        interval_s = _STREAM_INTERVAL_S if body.stream or text.stop else _QUIET_INTERVAL_S
+        request = GenerationRequest(
+            request_id="",
+            prompt_ids=(),
+            sampling=self._sampling(given, is_guided=bool(constraint or calls)),
+            chunk_interval_s=_STREAM_INTERVAL_S if given.stream or text.stop else _QUIET_INTERVAL_S,
+            constraint=constraint,
+            closes_within_budget=given.closes_within_budget,
+            cache_salt=given.cache_salt,
+            reply_format=reply_format and replace(reply_format, skips_special_tokens=text.skip_special_tokens),
+            field_names=given.field_names,
+        )
+        return request, text
 
-        params = [
-            "messages" if is_chat else f"prompt[{at}]" if len(prompts) > 1 else "prompt" for at in range(len(prompts))
-        ]
-        encoded: dict[int, tuple[int, ...]] = {}
-        for at in sorted(range(len(prompts)), key=lambda at: -len(prompts[at])):  # so that a refusal comes soon
-            encoded[at] = self._prompt_ids(prompts[at], body.add_special_tokens, max_length, params[at])
-            check_length(len(encoded[at]), body.token_budget, max_length, params[at], body.budget_param)
+    def _sampling(self, given: GenerationInput, is_guided: bool) -> SamplingParams:
+        """Returns the client's settings over the model's defaults, with every token that may end the reply."""
+        settings = {**self._architecture.sampling_defaults, **given.sampling}
+        params = SamplingParams(max_tokens=0, is_seed_given="seed" in settings, **settings)
+        check_token_ids(params.logit_bias, self._vocabulary.size, "logit_bias")
+        check_token_ids(params.stop_token_ids, self._vocabulary.size, "stop_token_ids")
+        if is_guided:  # only the end of its document ends the reply
+            stop_token_ids = self._vocabulary.end_ids
+        else:
+            stop_token_ids = frozenset(params.stop_token_ids).union(
+                () if params.ignore_eos else self._vocabulary.end_ids
+            )
+        return replace(params, stop_token_ids=stop_token_ids, prompt_logprobs=params.logprobs if given.echo else None)
 
-        choices: list[ChoiceRequest] = []
-        for position, prompt in enumerate(prompts):
-            prompt_ids = encoded[position]
-            max_tokens = max_length - len(prompt_ids) if body.token_budget is None else body.token_budget
-            if body.min_tokens > max_tokens:
-                message = f"min_tokens is {body.min_tokens}, but the reply can have at most {max_tokens} tokens."
-                raise RequestError(message, "min_tokens")
-            if echo:
-                text = replace(text, echo=prompt if isinstance(prompt, str) else detokenize(self._vocabulary, prompt))
-            keys = prefix_keys(prompt_ids, placed, body.cache_salt) if self._caches_prefixes else ()
-            for draw in range(body.n):
-                # Every request has a seed, so that it goes on the same way on another replica.
-                seed = secrets.randbits(63) if body.seed is None else body.seed + draw
-                drawn = replace(sampling, max_tokens=max_tokens, seed=seed)
-                if constraint or calls:  # only the end of the document ends the reply, and ignore_eos puts that off
-                    min_tokens = max_tokens if body.ignore_eos else body.min_tokens
-                    drawn = replace(drawn, stop_token_ids=self._vocabulary.end_ids, min_tokens=min_tokens)
-                generation = GenerationRequest(
-                    f"{request_id}-{len(choices)}",
-                    prompt_ids,
-                    drawn,
-                    chunk_interval_s=interval_s,
-                    constraint=constraint,
-                    closes_within_budget=body.on_budget == "close",
-                    images=placed,
-                    cache_salt=body.cache_salt,
-                    prefix_keys=keys,
-                    outline=outline,
-                )
-                choices.append(ChoiceRequest(self._name, generation, text))
-        return choices
+    def _encode_prompts(self, prompts: Sequence[Prompt], given: GenerationInput, max_length: int) -> list[TokenIds]:
+        """Tokenises and checks each prompt. The longest goes first, so that a refusal comes soon."""
+        encoded: dict[int, TokenIds] = {}
+        for index in sorted(range(len(prompts)), key=lambda index: -len(prompts[index])):
+            prompt, param = prompts[index], given.field_name("prompt")
+            if len(prompts) > 1:
+                param = f"{param}[{index}]"
+            if isinstance(prompt, str):
+                self._check_characters(prompt, max_length, param)
+                self._check_beginning(prompt, max_length, param)
+                prompt = self._encoder.encode(prompt, given.add_special_tokens)
+            if not prompt:
+                raise RequestError(f"{param} is empty, but the model needs a token to continue from.", param)
+            check_token_ids(prompt, self._vocabulary.size, param)
+            check_length(len(prompt), given.max_tokens, max_length, param, given.field_name("max_tokens"))
+            encoded[index] = tuple(prompt)
+        return [encoded[index] for index in range(len(prompts))]
 
-    def _encode_chat(
-        self, text: str, body: Conversation, images: Sequence[Image], param: str
-    ) -> tuple[tuple[int, ...], tuple[PlacedImage, ...]]:
-        self._check_characters(text, self._context_length, param)
-        token_ids = self._encoder.encode(text, body.add_special_tokens)
+    def _encode(
+        self, text: str, add_special_tokens: bool, images: Sequence[Image], param: str
+    ) -> tuple[TokenIds, tuple[PlacedImage, ...]]:
+        self._check_characters(text, self._architecture.context_length, param)
+        token_ids = self._encoder.encode(text, add_special_tokens)
         return self._placer.place(token_ids, images, param) if self._placer and images else (tuple(token_ids), ())
 
-    def _prompt_ids(
-        self, prompt: str | list[int], add_special_tokens: bool, max_length: int, param: str
-    ) -> tuple[int, ...]:
-        if isinstance(prompt, str):
-            self._check_characters(prompt, max_length, param)
-            self._check_beginning(prompt, max_length, param)
-            prompt = self._encoder.encode(prompt, add_special_tokens)
-        if not prompt:
-            raise RequestError(f"{param} is empty, but the model needs a token to continue from.", param)
-        check_token_ids(prompt, self._vocabulary.size, param)
-        return tuple(prompt)
-
     def _check_characters(self, text: str, max_length: int, param: str) -> None:
-        """Learning by how much such a text is too long would take seconds and a gigabyte."""
+        """Refuses a text that no tokens could fit. Tokenising it to learn more would take seconds and a gigabyte."""
         if len(text) > max_length * self._longest_token:
             message = f"{param} has {len(text)} characters, far past the {max_length} tokens that this model takes."
             raise RequestError(message, param, "context_length_exceeded")
 
     def _check_beginning(self, text: str, max_length: int, param: str) -> None:
-        """A text that is probably far too long is refused for its beginning, and the rest is never tokenised."""
+        """Refuses a long text if its beginning alone is too long, so that the rest is never tokenised."""
         beginning = text[: _TRIAL_CHARACTERS * max_length + _TRIAL_MARGIN]
         if (
             len(text) > 2 * len(beginning)
@@ -165,21 +173,3 @@ class PromptBuilder:
         ):
             message = f"{param} is far past the {max_length} tokens that this model takes: its start alone has {count}."
             raise RequestError(message, param, "context_length_exceeded")
-
-    def _sampling(self, body: ChatRequest | CompletionRequest, echo: bool) -> SamplingParams:
-        """All but `max_tokens` and `seed`, which differ between choices."""
-        check_token_ids(body.logit_bias, self._vocabulary.size, "logit_bias")
-        check_token_ids(body.stop_token_ids, self._vocabulary.size, "stop_token_ids")
-        given = {name: value for name in SAMPLING_FIELDS if (value := getattr(body, name)) is not None}
-        return SamplingParams(
-            max_tokens=0,
-            **self._sampling_defaults | given,
-            is_seed_given=body.seed is not None,
-            presence_penalty=body.presence_penalty,
-            frequency_penalty=body.frequency_penalty,
-            logit_bias=body.logit_bias,
-            min_tokens=body.min_tokens,
-            stop_token_ids=frozenset(body.stop_token_ids).union(() if body.ignore_eos else self._vocabulary.end_ids),
-            logprobs=body.num_logprobs,
-            prompt_logprobs=body.num_logprobs if echo else None,
-        )

@@ -1,4 +1,4 @@
-"""An engine at work in a replica: its load, its account, and the watch on its progress."""
+"""Wraps an engine with what a replica must know of it: its load, its counts, and whether it has hung."""
 
 import time
 from collections.abc import AsyncGenerator, Iterator
@@ -7,16 +7,17 @@ from dataclasses import asdict
 from typing import Any, cast
 
 from endstop import metrics
-from endstop.engines.protocol import Engine, Pooler
-from endstop.errors import ReplicaLostError, ReplicaUnreadyError
-from endstop.messages import GenerationRequest, PoolingRequest, TokenChunk, Vectors
-from endstop.prefixes import RecentPrefixes
+from endstop.engines.interface import Engine, Pooler
+from endstop.protocol.errors import ReplicaLostError, ReplicaUnreadyError
+from endstop.protocol.messages import GenerationRequest, PoolingRequest, TokenChunk, Vectors
+from endstop.stages.prefix_keys import RecentPrefixes
 
 
 class ServedModel:
-    """Preprocess has seen to it that a model gets only the requests of its task."""
+    """An engine in service. Preprocess sends it only requests of its own task, to generate or to pool."""
 
-    def __init__(self, engine: Engine | Pooler, step_timeout_s: float) -> None:
+    def __init__(self, name: str, engine: Engine | Pooler, step_timeout_s: float) -> None:
+        self.name = name
         self.engine = engine
         self.is_hung = False
         stats = engine.stats()
@@ -27,7 +28,7 @@ class ServedModel:
         self._was_asked = False
 
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[TokenChunk, None]:
-        start, first_time = time.monotonic(), None
+        start, first_time, has_fallen_back = time.monotonic(), None, False
         with self._admitted():
             self.prefixes.add(request.prefix_keys)
             async with aclosing(cast(Engine, self.engine).generate(request)) as chunks:
@@ -37,6 +38,9 @@ class ServedModel:
                         metrics.STAGE_TIME.labels("prefill").observe(first_time - start)
                         self._num_prompt_tokens += len(request.prompt_ids)
                         self._num_cached_tokens += min(chunk.num_cached_tokens, len(request.prompt_ids))
+                    if chunk.has_fallen_back and not has_fallen_back:
+                        has_fallen_back = True
+                        metrics.MASK_FALLBACKS.labels(self.name).inc()
                     if chunk.finish_reason:
                         metrics.STAGE_TIME.labels("decode").observe(time.monotonic() - first_time)
                     yield chunk
@@ -56,12 +60,12 @@ class ServedModel:
         )
 
     def demand(self) -> dict[str, float]:
-        """For the autoscaler. A request that came and went between two calls still counts as one."""
+        """Returns the autoscaler's figures. A request that came and went between two calls still counts as one."""
         least, self._was_asked = int(self._was_asked), False
         return {"load": max(self._load(), least / self.engine.max_running), "requests": max(self._num_open, least)}
 
     def check_health(self) -> None:
-        """Call it often: a hang shows as work in hand and no change from one call to the next."""
+        """Raises if the engine has died or hung. Call it often: a hang shows as no progress between calls."""
         self.engine.check_health()
         stats, now = self.engine.stats(), time.monotonic()
         progress = stats.steps, stats.kv.used
@@ -72,7 +76,7 @@ class ServedModel:
             raise ReplicaLostError(f"The engine has not ended a step in {self.step_timeout_s:g} s.")
 
     def _load(self) -> float:
-        """1 is a full batch or a full pool. A waiting sequence is taken to need as many pages as a running one."""
+        """Returns 1 for a full batch or pool. A waiting sequence is taken to need as many pages as a running one."""
         stats = self.engine.stats()
         if not stats.kv.total:
             return self._num_open / self.engine.max_running

@@ -12,10 +12,10 @@ import click
 from tqdm import tqdm
 
 from endstop.config import ServerConfig
-from endstop.errors import ConfigError
 from endstop.models.checkpoint import Checkpoint
-from endstop_cli.batch.ledger import Ledger, open_ledger
-from endstop_cli.batch.runner import Runner, Send
+from endstop.protocol.errors import ConfigError
+from endstop_cli.batch.journal import BatchJournal, open_journal
+from endstop_cli.batch.runner import BatchRunner, Send
 from endstop_cli.batch.servers import at_url, deployed
 from endstop_cli.options import graph_options
 from endstop_cli.serve_config import ServeConfig
@@ -47,33 +47,33 @@ def batch(
     settings: tuple[str, ...],
     concurrency: int | None,
 ) -> None:
-    """Answer a file of requests in OpenAI's batch format. Run it again to go on after an interruption."""
+    """HttpResponse a file of requests in OpenAI's batch format. Run it again to go on after an interruption."""
     if url and (address or models or config_path or cache_dir or settings):
         raise click.UsageError("--url uses a server as it is, so the flags for starting one do not go with it.")
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     try:
-        with open_ledger(input_path, output_path) as ledger:
-            if ledger.num_done < ledger.total and url:
-                asyncio.run(_run_at(url, ledger, concurrency))
-            elif ledger.num_done < ledger.total:
+        with open_journal(input_path, output_path) as journal:
+            if journal.num_done < journal.total and url:
+                asyncio.run(_run_at(url, journal, concurrency))
+            elif journal.num_done < journal.total:
                 config = ServeConfig.read(config_path)
                 config.override(
-                    models or (() if config_path else _named_models(ledger)), None, None, cache_dir, settings
+                    models or (() if config_path else _named_models(journal)), None, None, cache_dir, settings
                 )
-                _run_on(config.localise(), address, output_path, ledger, concurrency)
+                _run_on(config.localise(), address, output_path, journal, concurrency)
     except KeyboardInterrupt:
         click.echo("Interrupted. Run the same command to go on.", err=True)
         sys.exit(_INTERRUPTED)
     except (OSError, sqlite3.Error) as error:
         raise ConfigError(f"The batch has stopped: {error}. Run this again to go on.") from None
-    click.echo(f"{output_path} has {ledger.num_done} rows, of which {ledger.num_failed} are errors.", err=True)
+    click.echo(f"{output_path} has {journal.num_done} rows, of which {journal.num_failed} are errors.", err=True)
 
 
-def _named_models(ledger: Ledger) -> list[str]:
+def _named_models(journal: BatchJournal) -> list[str]:
     """One that cannot be found spoils only its own lines, unless there is no other."""
     found, faults = [], []
-    for model in ledger.models(_MAX_MODELS):
+    for model in journal.models(_MAX_MODELS):
         try:
             Checkpoint(model).metadata_folder()
             found.append(model)
@@ -84,31 +84,31 @@ def _named_models(ledger: Ledger) -> list[str]:
     return found
 
 
-async def _run_at(url: str, ledger: Ledger, concurrency: int | None) -> None:
+async def _run_at(url: str, journal: BatchJournal, concurrency: int | None) -> None:
     async with at_url(url) as send:
-        await _run(ledger, send, concurrency)
+        await _run(journal, send, concurrency)
 
 
 def _run_on(
-    config: ServerConfig, address: str | None, output_path: Path, ledger: Ledger, concurrency: int | None
+    config: ServerConfig, address: str | None, output_path: Path, journal: BatchJournal, concurrency: int | None
 ) -> None:
     # A run that was killed leaves its application on the cluster. By this name, the next takes it over.
     name = "endstop-batch-" + hashlib.sha256(bytes(output_path.resolve())).hexdigest()[:12]
     click.echo(f"Starting {', '.join(model.name for model in config.models)}.", err=True)
     with deployed(config.model_copy(update={"require_api_key": False}), address, name) as send:
-        asyncio.run(_run(ledger, send, concurrency))
+        asyncio.run(_run(journal, send, concurrency))
 
 
-async def _run(ledger: Ledger, send: Send, concurrency: int | None) -> None:
+async def _run(journal: BatchJournal, send: Send, concurrency: int | None) -> None:
     period_s = 0.5 if sys.stderr.isatty() else 10
     # Answers come a batch at a time, so the rate is the mean of the whole run.
-    with tqdm(total=ledger.total, initial=ledger.num_done, unit="req", smoothing=0) as bar:
-        work = asyncio.create_task(Runner(ledger, send, concurrency).run())
+    with tqdm(total=journal.total, initial=journal.num_done, unit="req", smoothing=0) as bar:
+        work = asyncio.create_task(BatchRunner(journal, send, concurrency).run())
         try:
             while not work.done():
                 await asyncio.wait([work], timeout=period_s)
-                bar.n = ledger.num_done
-                bar.set_postfix(errors=ledger.num_failed)
+                bar.n = journal.num_done
+                bar.set_postfix(errors=journal.num_failed)
         finally:
             work.cancel()
             with contextlib.suppress(asyncio.CancelledError):

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from pydantic_core import from_json, to_json
 
-from endstop.validation import quote
+from endstop.protocol.validation import quote
 
 MAX_LINE_CHARACTERS = 64 << 20
 _PATH = re.compile(r"/[!-~]*")
@@ -21,7 +21,7 @@ class BadLineError(Exception):
         self.code = code
 
 
-class Call(NamedTuple):
+class HttpRequest(NamedTuple):
     method: str
     path: str
     body: bytes
@@ -57,18 +57,18 @@ def parse_line(line: bytes) -> dict[str, Any]:
     return fields
 
 
-def as_call(fields: dict[str, Any]) -> Call:
+def as_request(fields: dict[str, Any]) -> HttpRequest:
     method, path, body = fields.get("method") or "POST", fields.get("url"), fields.get("body")
     if not isinstance(method, str) or method.upper() not in ("GET", "POST"):
         raise BadLineError("invalid_method", f'method is {quote(method)}, but must be "POST" or "GET"')
     if not isinstance(path, str) or not _PATH.fullmatch(path) or path.startswith("//"):
         raise BadLineError("invalid_url", f"url is {quote(path)}, but must be a route, such as /v1/chat/completions")
     if method.upper() == "GET":
-        return Call("GET", path, b"")
+        return HttpRequest("GET", path, b"")
     if not isinstance(body, dict):
         raise BadLineError("invalid_request", f"body is {quote(body)}, but must be an object")
     whole = {name: value for name, value in body.items() if name not in ("stream", "stream_options")}
-    return Call("POST", path, to_json(whole))
+    return HttpRequest("POST", path, to_json(whole))
 
 
 codecs.register_error("endstop-mark", lambda error: ("\udcff", error.end))

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
-from endstop.errors import ConfigError
-from endstop.validation import quote
-from endstop_cli.batch.ledger import Ledger, Line
-from endstop_cli.batch.lines import BadLineError, Call, as_call, parse_line
+from endstop.protocol.errors import ConfigError
+from endstop.protocol.validation import quote
+from endstop_cli.batch.journal import BatchJournal, Line
+from endstop_cli.batch.lines import BadLineError, HttpRequest, as_request, parse_line
 
 _BATCHES_IN_HAND = 2
 _LEAST_WINDOW = 128
@@ -22,20 +22,20 @@ RETRY_DELAYS_S = (1.0, 2.0, 4.0, 8.0, 15.0, 30.0)  # for a server that cannot be
 _NUM_TRIES = 3  # for a line on which the server fails
 
 
-class Answer(NamedTuple):
+class HttpResponse(NamedTuple):
     status: int
     headers: dict[str, str]  # by their names in lower case
     body: bytes
 
 
-Send = Callable[[Call], Awaitable[Answer]]  # raises ConnectionError
+Send = Callable[[HttpRequest], Awaitable[HttpResponse]]  # raises ConnectionError
 
 
-class Runner:
+class BatchRunner:
     """The requests in flight follow what the replicas can take. A 429 halves them, and each answer adds one back."""
 
-    def __init__(self, ledger: Ledger, send: Send, concurrency: int | None) -> None:
-        self._ledger, self._send = ledger, send
+    def __init__(self, journal: BatchJournal, send: Send, concurrency: int | None) -> None:
+        self._journal, self._send = journal, send
         self._is_fixed = concurrency is not None
         self._most = self._window = concurrency or _LEAST_WINDOW
         self._num_sent = 0
@@ -47,7 +47,7 @@ class Runner:
         sizes: dict[asyncio.Task[None], int] = {}
         survey = asyncio.create_task(self._follow_replicas())
         try:
-            for line in self._ledger.pending():
+            for line in self._journal.pending():
                 while len(sizes) >= self._most or sum(sizes.values()) > _MAX_BYTES_IN_HAND:
                     await _reap(sizes)
                 sizes[asyncio.create_task(self._answer(line))] = len(line.text)
@@ -66,7 +66,7 @@ class Runner:
                 message = f"line {line.first_number} has the custom_id {quote(fields['custom_id'])} already"
                 raise BadLineError("duplicate_custom_id", message)
             custom_id = fields["custom_id"]
-            answer = await self._deliver(as_call(fields))
+            answer = await self._deliver(as_request(fields))
             body = _decoded(answer.body)
             response = {"status_code": answer.status, "request_id": answer.headers.get("x-request-id"), "body": body}
             if answer.status != 200:
@@ -75,11 +75,11 @@ class Runner:
                 raise BadLineError(detail.get("code") or detail.get("type") or "request_failed", message)
         except BadLineError as fault:
             error = {"code": fault.code, "message": f"Line {line.number}: {fault}.", "line": line.number}
-            self._ledger.record(line, custom_id, response, error)
+            self._journal.record(line, custom_id, response, error)
         else:
-            self._ledger.record(line, custom_id, response, None)
+            self._journal.record(line, custom_id, response, None)
 
-    async def _deliver(self, call: Call) -> Answer:
+    async def _deliver(self, call: HttpRequest) -> HttpResponse:
         delays, num_failures = iter(RETRY_DELAYS_S), 0
         while True:
             try:
@@ -103,7 +103,7 @@ class Runner:
             else:
                 await asyncio.sleep(RETRY_DELAYS_S[num_failures - 1])
 
-    async def _in_turn(self, call: Call) -> tuple[Answer, float]:
+    async def _in_turn(self, call: HttpRequest) -> tuple[HttpResponse, float]:
         async with self._turn:
             await self._turn.wait_for(lambda: self._num_sent < self._window)
             self._num_sent += 1
@@ -115,7 +115,7 @@ class Runner:
             async with self._turn:
                 self._turn.notify(2)  # the window may have grown by one
 
-    async def _back_off(self, answer: Answer, sent_at: float) -> None:
+    async def _back_off(self, answer: HttpResponse, sent_at: float) -> None:
         if sent_at > self._last_cut:  # those sent before it were refused for the same crowd
             self._window, self._last_cut = max(1, self._window // 2), time.monotonic()
         given = answer.headers.get("retry-after", "")
@@ -124,7 +124,7 @@ class Runner:
     async def _follow_replicas(self) -> None:
         while not self._is_fixed:
             with contextlib.suppress(ConnectionError, KeyError, TypeError):  # another server may have no /stats
-                replicas = _decoded((await self._send(Call("GET", "/stats", b""))).body)["replicas"]
+                replicas = _decoded((await self._send(HttpRequest("GET", "/stats", b""))).body)["replicas"]
                 self._most = max(_LEAST_WINDOW, _BATCHES_IN_HAND * sum(it.get("max_running", 0) for it in replicas))
             await asyncio.sleep(_SURVEY_PERIOD_S)
 
@@ -142,12 +142,12 @@ def _decoded(body: bytes) -> Any:
         return body.decode(errors="replace")
 
 
-def _error_of(answer: Answer) -> dict[str, Any]:
+def _error_of(answer: HttpResponse) -> dict[str, Any]:
     detail = body.get("error") if isinstance(body := _decoded(answer.body), dict) else None
     return detail if isinstance(detail, dict) else {}
 
 
-def _is_outage(answer: Answer) -> bool:
+def _is_outage(answer: HttpResponse) -> bool:
     """Not the line's fault. One that has lost its replicas has had all the tries that the server can afford."""
     if answer.status in (502, 503):
         return _error_of(answer).get("code") != "replica_lost"

@@ -10,9 +10,9 @@ from typing import Any
 import aiohttp
 
 from endstop.config import ServerConfig
-from endstop.errors import ConfigError, ReplicaLostError, RequestError
-from endstop_cli.batch.lines import Call
-from endstop_cli.batch.runner import Answer, Send
+from endstop.protocol.errors import ConfigError, ReplicaLostError, RequestError
+from endstop_cli.batch.lines import HttpRequest
+from endstop_cli.batch.runner import HttpResponse, Send
 from endstop_cli.local_ray import fetch_models, local_ray, quiet_home, start_failure
 from endstop_cli.remote import key_headers, root_url
 
@@ -21,12 +21,12 @@ _CONNECT_TIMEOUT_S = 30
 
 @contextlib.asynccontextmanager
 async def at_url(url: str) -> AsyncIterator[Send]:
-    async def send(call: Call) -> Answer:
+    async def send(call: HttpRequest) -> HttpResponse:
         try:
             address = root_url(url) + call.path
             async with session.request(call.method, address, data=call.body, allow_redirects=False) as response:
                 headers = {name.lower(): value for name, value in response.headers.items()}
-                return Answer(response.status, headers, await response.read())
+                return HttpResponse(response.status, headers, await response.read())
         except (TimeoutError, ValueError, aiohttp.ClientError) as error:
             raise ConnectionError(str(error) or type(error).__name__) from error
 
@@ -36,7 +36,9 @@ async def at_url(url: str) -> AsyncIterator[Send]:
         headers=key_headers() | {"Content-Type": "application/json"},
     ) as session:
         try:
-            if (await send(Call("GET", "/v1/models", b""))).status == 404:  # or every line would be spent on a 404
+            if (
+                await send(HttpRequest("GET", "/v1/models", b""))
+            ).status == 404:  # or every line would be spent on a 404
                 raise ConfigError(f"{url} has no /v1/models. Check --url.")
         except ConnectionError as error:
             raise ConfigError(f"Cannot reach {url}: {error}") from None
@@ -56,10 +58,11 @@ def deployed(config: ServerConfig, address: str | None, name: str) -> Iterator[S
         from ray import serve
 
         from deployments.calls import call as call_replica
+        from deployments.ray_internals import is_serve_running
         from graphs.server import build
 
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
-        if not _is_serve_running():
+        if not is_serve_running():
             serve.start(proxy_location="Disabled")
             stack.callback(lambda: address and not serve.status().applications and serve.shutdown())
         stack.callback(lambda: address and serve.delete(name))
@@ -68,9 +71,9 @@ def deployed(config: ServerConfig, address: str | None, name: str) -> Iterator[S
         except RuntimeError as error:
             raise start_failure(str(error)) from None
 
-        async def send(call: Call) -> Answer:
+        async def send(call: HttpRequest) -> HttpResponse:
             try:
-                return Answer(*await call_replica(handle.relay, *call))
+                return HttpResponse(*await call_replica(handle.relay, *call))
             except (ReplicaLostError, RequestError) as error:
                 raise ConnectionError(str(error)) from error
 
@@ -93,9 +96,3 @@ def _connected(address: str) -> Iterator[None]:
         yield
     finally:
         ray.shutdown()
-
-
-def _is_serve_running() -> bool:
-    from ray.serve.context import _get_global_client
-
-    return _get_global_client(raise_if_no_controller_running=False) is not None

@@ -1,7 +1,9 @@
 import pytest
 from pydantic import ValidationError
 
-from endstop.api.requests import ChatRequest, CompletionRequest, DetokenizeRequest
+from endstop.api.chat.request import ChatRequest
+from endstop.api.completions.request import CompletionRequest
+from endstop.api.service_routes import DetokenizeRequest
 
 MANY = 1000
 

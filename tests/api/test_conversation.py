@@ -1,10 +1,10 @@
 import pytest
 
 from endstop.api.bodies import parse_body
+from endstop.api.chat.request import ChatRequest
 from endstop.api.conversation import MAX_MESSAGES
-from endstop.api.requests import ChatRequest
 from endstop.api.responses.request import ResponsesRequest
-from endstop.errors import RequestError
+from endstop.protocol.errors import RequestError
 
 
 @pytest.mark.parametrize(("shape", "field"), [(ChatRequest, "messages"), (ResponsesRequest, "input")])

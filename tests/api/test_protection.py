@@ -12,10 +12,10 @@ import pytest_asyncio
 from endstop.api import transport
 from endstop.api.access import keys_from_environment
 from endstop.api.app import create_app
-from endstop.api.requests import CompletionRequest
+from endstop.api.completions.request import CompletionRequest
 from endstop.config import IngressConfig
-from endstop.errors import ConfigError, ReplicaLostError, ReplicaUnreadyError
 from endstop.logs import log_to
+from endstop.protocol.errors import ConfigError, ReplicaLostError, ReplicaUnreadyError
 from tests.local import client_for, serving
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -24,8 +24,8 @@ BODY = {"prompt": "one two", "max_tokens": 4, "ignore_eos": True}
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def graph(tiny_folder, tmp_path_factory):
-    async with serving(tiny_folder, tmp_path_factory.mktemp("cache"), kv_cache_tokens=4096) as local:
+async def graph(tiny_folder, shared_cache):
+    async with serving(tiny_folder, shared_cache, kv_cache_tokens=4096) as local:
         yield local.graph
 
 
@@ -60,7 +60,9 @@ def log(monkeypatch):
 
 async def test_every_route_but_health_needs_a_key(graph):
     http = client_for(graph, ["first", "second"])
-    routes = [(min(route.methods), route.path) for route in create_app(graph, 1).routes] + [("GET", "/health/")]
+    routes = [(min(route.methods), route.path) for route in create_app(graph, IngressConfig()).routes] + [
+        ("GET", "/health/")
+    ]
     statuses = {path: (await http.request(method, path)).status_code for method, path in routes}
     assert statuses.pop("/health") == 200
     assert set(statuses.values()) == {401}
@@ -151,10 +153,10 @@ async def test_a_reader_that_stops_is_dropped_and_holds_no_page(graph, log):
             await asyncio.Event().wait()
 
     scope = {"type": "http", "method": "POST", "path": "/v1/completions", "headers": [], "query_string": b""}
-    await create_app(graph, 1 << 20, IngressConfig(reader_timeout_s=0.05))(scope, incoming.get, never_read)
+    await create_app(graph, IngressConfig(reader_timeout_s=0.05))(scope, incoming.get, never_read)
     assert "The client read nothing" in log.getvalue()
     async with asyncio.timeout(30):
-        while graph.model.report()["kv"]["used"] or graph.model.demand()["requests"]:  # noqa: ASYNC110
+        while graph.models["model"].report()["kv"]["used"] or graph.models["model"].demand()["requests"]:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
 
 
@@ -168,12 +170,12 @@ async def test_a_large_reply_that_is_not_read_is_dropped_too(graph, log):
         sent.append(message)
 
     scope = {"type": "http", "method": "POST", "path": "/detokenize", "headers": [], "query_string": b""}
-    await create_app(graph, 8 << 20, IngressConfig(reader_timeout_s=0.05))(scope, incoming.get, read_one_piece)
+    await create_app(graph, IngressConfig(reader_timeout_s=0.05))(scope, incoming.get, read_one_piece)
     assert (len(sent[-1]["body"]), "The client read nothing" in log.getvalue()) == (256 << 10, True)
 
 
 async def test_leaving_the_model_out_gets_no_second_queue(graph, stall):
-    http, go_on, name = client_for(graph, max_queued_requests=1), stall(0), (await graph.describe(None))[0].id
+    http, go_on, name = client_for(graph, max_queued_requests=1), stall(0), "model"
     requests = [asyncio.create_task(http.post("/v1/completions", json=BODY | {"model": it})) for it in (name, None)]
     assert (await next(asyncio.as_completed(requests))).status_code == 429
     go_on.set()
@@ -181,7 +183,7 @@ async def test_leaving_the_model_out_gets_no_second_queue(graph, stall):
 
 
 async def test_the_first_token_waits_for_no_batching_timer(graph):
-    (choice,) = await graph.prepare(CompletionRequest(**BODY | {"max_tokens": 200}), "id")
+    (choice,) = await graph.preprocessor.prepare(CompletionRequest(**BODY | {"max_tokens": 200}).lower(), "id")
     chunks = graph.stream(replace(choice, generation=replace(choice.generation, chunk_interval_s=3600)))
     assert (await anext(chunks)).finish_reason is None
     await chunks.aclose()
@@ -193,11 +195,12 @@ async def test_a_request_is_named_in_its_reply_and_its_log_lines_but_never_quote
     assert response.json()["id"] == f"cmpl-{response.headers['x-request-id']}"
     assert f"[{response.headers['x-request-id']}] /v1/completions 200" in log.getvalue()
 
-    async def fail(body, request_id):
-        raise ValueError(body.prompt)
+    async def fail(given, request_id):
+        raise ValueError(given.source)
 
-    monkeypatch.setattr(graph, "prepare", fail)
-    assert (await http.post("/v1/completions", json=BODY, headers={"X-Request-ID": "mine"})).status_code == 500
+    monkeypatch.setattr(graph.preprocessor, "prepare", fail)
+    response = await http.post("/v1/completions", json=BODY, headers={"X-Request-ID": "mine"})
+    assert (response.status_code, response.headers["x-request-id"]) == (500, "mine")
     assert "[mine] The request failed with builtins.ValueError" in log.getvalue()
     assert BODY["prompt"] not in log.getvalue()
 

@@ -1,4 +1,4 @@
-"""The ledger and the runner, against a stand-in server that echoes."""
+"""The journal and the runner, against a stand-in server that echoes."""
 
 import asyncio
 import json
@@ -6,25 +6,25 @@ import subprocess
 
 import pytest
 
-from endstop.errors import ConfigError
+from endstop.protocol.errors import ConfigError
 from endstop_cli.batch import lines, runner
-from endstop_cli.batch.ledger import open_ledger
-from endstop_cli.batch.runner import Answer, Runner
+from endstop_cli.batch.journal import open_journal
+from endstop_cli.batch.runner import BatchRunner, HttpResponse
 from tests.batches import BATCH, line, rows
 
 LINES = [line("a", prompt="naïve \u2028 🦜"), line("b", prompt="2"), line(3, prompt="3")]
 
 
 async def echo(call):
-    return Answer(200, {}, call.body)
+    return HttpResponse(200, {}, call.body)
 
 
 @pytest.fixture
 def run(tmp_path):
     async def run(data, send=echo, concurrency=8):
         (tmp_path / "in").write_bytes(data if isinstance(data, bytes) else "\n".join(data).encode())
-        with open_ledger(tmp_path / "in", tmp_path / "out") as ledger:
-            await Runner(ledger, send, concurrency).run()
+        with open_journal(tmp_path / "in", tmp_path / "out") as journal:
+            await BatchRunner(journal, send, concurrency).run()
         return rows(tmp_path / "out")
 
     return run
@@ -94,10 +94,10 @@ async def test_an_unrelated_file_is_left_as_it_is(run, tmp_path, content):
 
 async def test_two_runs_cannot_share_an_output_and_the_input_is_no_output(run, tmp_path):
     await run(LINES)
-    with open_ledger(tmp_path / "in", tmp_path / "out"), pytest.raises(ConfigError, match="Another batch"):
+    with open_journal(tmp_path / "in", tmp_path / "out"), pytest.raises(ConfigError, match="Another batch"):
         await run(LINES)
     with pytest.raises(ConfigError, match="is the input"):
-        open_ledger(tmp_path / "in", tmp_path / "in").__enter__()
+        open_journal(tmp_path / "in", tmp_path / "in").__enter__()
 
 
 async def test_it_backs_off_on_429_and_loses_nothing(run):
@@ -106,7 +106,7 @@ async def test_it_backs_off_on_429_and_loses_nothing(run):
     async def narrow(call):
         if num_open[0] >= 4:
             refusals.append(call)
-            return Answer(429, {"retry-after": "0"}, b"{}")
+            return HttpResponse(429, {"retry-after": "0"}, b"{}")
         num_open[0] += 1
         await asyncio.sleep(0.005)
         num_open[0] -= 1
@@ -119,7 +119,12 @@ async def test_it_backs_off_on_429_and_loses_nothing(run):
 
 @pytest.mark.parametrize(
     "answer",
-    [None, Answer(401, {}, b"{}"), Answer(500, {}, b"<html>"), Answer(503, {}, b'{"error": {"code": "unavailable"}}')],
+    [
+        None,
+        HttpResponse(401, {}, b"{}"),
+        HttpResponse(500, {}, b"<html>"),
+        HttpResponse(503, {}, b'{"error": {"code": "unavailable"}}'),
+    ],
 )
 async def test_a_server_that_is_away_costs_no_line(run, monkeypatch, answer):
     async def away(call):

@@ -1,12 +1,9 @@
 """The launchers, each in a process of its own."""
 
 import os
-import shutil
 import socket
 import subprocess
 import sys
-import sysconfig
-import venv
 from pathlib import Path
 
 import openai
@@ -16,12 +13,13 @@ import yaml
 from ray._common.usage import usage_lib
 
 from benchmarks.server import running
-from endstop.errors import ConfigError
+from endstop.protocol.errors import ConfigError
 from endstop_cli.environment import free_ports, quiet_environment
 from endstop_cli.serve_config import ServeConfig
+from tests.cli.stopping import assert_no_survivor
+from tests.installed import ROOT, install
 from tests.tiny import save_checkpoint, tiny_model
 
-ROOT = Path(__file__).parents[2]
 SERVE = [sys.executable, "-m", "endstop_cli", "serve"]
 
 
@@ -131,61 +129,16 @@ def test_serve_run_works_by_itself_and_without_haproxy(tiny_folder, tmp_path, mo
         assert "haproxy" not in {child.name() for child in server.process.children(recursive=True)}
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_serves_without_a_checkout_and_leaves_no_process_behind(source, tiny_folder, tmp_path):
-    checkout, home = tmp_path / "checkout", tmp_path / "venv"
-    shutil.copytree(ROOT, checkout, ignore=shutil.ignore_patterns(".*", "__pycache__"))
-    pip, offline = [sys.executable, "-m", "pip", "--quiet"], ["--no-deps", "--no-index", "--no-build-isolation"]
-    if source == "wheel":
-        subprocess.run([*pip, "wheel", *offline, "--wheel-dir", tmp_path, checkout], check=True)
-        (target,) = tmp_path.glob("*.whl")
-    else:
-        git = ["git", "-C", checkout, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-        for step in (["init", "-q"], ["add", "."], ["commit", "-qm", "test"]):
-            subprocess.run([*git, *step], check=True)
-        target = f"git+file://{checkout}"
-    venv.create(home, symlinks=True)
-    # The dependencies are borrowed. The link to the checkout is a .pth file among them, which this does not follow.
-    (next(home.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    subprocess.run([home / "bin/python", *pip[1:], "install", "--ignore-installed", *offline, target], check=True)
-    shutil.rmtree(checkout)
-    where = subprocess.check_output([home / "bin/python", "-c", "import graphs; print(graphs.__file__)"], cwd=tmp_path)
-    assert where.decode().startswith(str(home))
-
+def test_a_copy_installed_from_git_serves_and_ends_when_ray_dies(tiny_folder, tmp_path):
+    """tests/deployments has a copy installed from a wheel."""
     (port,) = free_ports(1)
-    # Each copy compiles the kernels afresh, so only one gets a model that needs them.
-    model = tiny_folder if source == "wheel" else save_checkpoint(tmp_path / "gpt2", tiny_model("gpt2"))
-    for stray in ("graphs.py", "deployments.py"):
-        (tmp_path / stray).write_text("raise SystemExit('not ours')")
-    command = [
-        home / "bin/endstop",
-        "serve",
-        os.path.relpath(model, tmp_path),
-        "--port",
-        str(port),
-        "--cache-dir",
-        "cache",
-    ]
-    with running(command, port, tmp_path / "log", cwd=tmp_path) as server:
+    command = [install("git", tmp_path), "serve", os.path.relpath(tiny_folder, tmp_path), "--port", str(port)]
+    with running([*command, "--cache-dir", "cache"], port, tmp_path / "log", cwd=tmp_path) as server:
         assert_answers(server)
         libraries = psutil.Process(server.replica("preprocess")["pid"]).memory_maps()
         assert not [each.path for each in libraries if "libtorch" in each.path]
         family = server.process.children(recursive=True)
-        if sys.platform == "linux":
-            assert os.sched_getscheduler(server.replica("ingress")["pid"]) == os.SCHED_BATCH
-        (dashboard,) = (child for child in family if any("dashboard.py" in word for word in child.cmdline()))
-        assert Path(dashboard.environ()["HOME"]).name.startswith("endstop-")
-        if source == "wheel":
-            client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
-            options = {"prompt": "one", "max_tokens": 250, "n": 32, "stream": True, "extra_body": {"ignore_eos": True}}
-            stream = client.completions.create(model=client.models.list().data[0].id, **options)
-            server.process.terminate()
-            assert [chunk.choices[0].finish_reason for chunk in stream].count("length") == 32
-            assert server.process.wait(120) == 0
-            assert server.log.read_text().endswith("Shutting down.\n")
-        else:
-            next(child for child in family if child.name() == "raylet").kill()
-            assert server.process.wait(120) == 1
-            assert "Ray has died" in server.log.read_text()
-        survivors = psutil.wait_procs(family, timeout=30)[1]
-        assert [child for child in survivors if child.status() != psutil.STATUS_ZOMBIE] == []
+        next(child for child in family if child.name() == "raylet").kill()
+        assert server.process.wait(120) == 1
+        assert "Ray has died" in server.log.read_text()
+        assert_no_survivor(family)

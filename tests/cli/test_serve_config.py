@@ -1,6 +1,6 @@
 import pytest
 
-from endstop.errors import ConfigError
+from endstop.protocol.errors import ConfigError
 from endstop_cli.serve_config import ServeConfig
 
 APPLICATION = """

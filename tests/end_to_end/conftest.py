@@ -1,14 +1,12 @@
-"""One real graph, started as a user would start it, for every test in this folder."""
+"""One `endstop serve --in-process` with every kind of model, for all that is not about Ray."""
 
-import httpx
-import openai
 import pytest
 
 from benchmarks.server import SMALL_MODEL, config_file, endstop_serve
 from tests.pictures import ONE_TILE
 from tests.real import POOLING_MODELS, VISION_MODEL
+from tests.serving import client, http, replica, when_idle  # noqa: F401
 from tests.tiny import save_checkpoint, tiny_model
-from tests.waiting import eventually
 
 
 @pytest.fixture(scope="package")
@@ -33,30 +31,5 @@ def server(small_folder, real_folders, tmp_path_factory):
         *({"id": model, "name": name} for name, model in POOLING_MODELS.items()),
         {"id": VISION_MODEL, "name": "vision", "processor_args": ONE_TILE, "kv_cache_tokens": 1024},
     ]
-    with endstop_serve(folder, "--config", config_file(folder, models=models, compile_timeout_s=3)) as running:
+    with endstop_serve(folder, "--in-process", "--config", config_file(folder, models=models)) as running:
         yield running
-
-
-@pytest.fixture(scope="package")
-def client(server):
-    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0, timeout=120)
-
-
-@pytest.fixture(scope="package")
-def http(server):
-    with httpx.Client(base_url=server.url, timeout=120, trust_env=False) as client:
-        yield client
-
-
-@pytest.fixture(scope="package")
-def replica(server):
-    return server.replica
-
-
-@pytest.fixture(scope="package")
-def when_idle(replica):
-    def idle(name):
-        stats = replica(name)
-        return stats["running"] + stats["waiting"] == 0 and stats
-
-    return lambda name: eventually(lambda: idle(name))

@@ -3,16 +3,11 @@ import socket
 
 import pytest
 
+from tests.serving import error_of
+
 CHAT = ("/v1/chat/completions", {"model": "small", "messages": [{"role": "user", "content": "hi"}], "max_tokens": 2})
 TEXT = ("/v1/completions", {"model": "small", "prompt": "hi", "max_tokens": 2})
 AUDIO = {"type": "input_audio", "input_audio": {"data": "", "format": "wav"}}
-
-
-def error_of(response, status=400):
-    assert response.status_code == status, response.text
-    error = response.json()["error"]
-    assert (error.keys(), error["type"]) == ({"message", "type", "param", "code"}, "invalid_request_error")
-    return error
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -3,12 +3,10 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
-import psutil
 import pydantic
 import pytest
 
-from tests.end_to_end.test_bad_input import error_of
-from tests.waiting import eventually
+from tests.serving import error_of
 
 STRING = {"type": "string"}
 REVIEW = {
@@ -39,7 +37,7 @@ def ask(http):
 
 def choice_of(response):
     assert response.status_code == 200, response.text
-    choice = response.json()["choices"][0]
+    (choice,) = response.json()["choices"]
     return choice | {"text": choice["message"]["content"]} if "message" in choice else choice
 
 
@@ -110,8 +108,11 @@ def test_every_200_validates_whatever_the_budget(http, model):
     ],
 )
 def test_nothing_leaves_half_a_document(ask, small_tokenizer, pressure):
-    choice = choice_of(ask(guided_json=REVIEW, **pressure(lambda text: small_tokenizer.encode(text)[0])))
-    jsonschema.validate(json.loads(choice["text"]), REVIEW)
+    fields = pressure(lambda text: small_tokenizer.encode(text)[0])
+    choices = ask(guided_json=REVIEW, **fields).raise_for_status().json()["choices"]
+    assert len(choices) == fields.get("n", 1)
+    for choice in choices:
+        jsonschema.validate(json.loads(choice["message"]["content"]), REVIEW)
 
 
 def test_an_end_token_ends_an_open_pattern_unless_it_is_held_off(ask, small_tokenizer):
@@ -210,11 +211,10 @@ def test_a_bad_constraint_is_named(ask, fields, param, cause):
     assert cause in error["message"]
 
 
-@pytest.mark.parametrize("fields", [{"regex": r"race \d{4}"}, {"guided_json": {"enum": ["race", "on"]}}])
-def test_racing_requests_share_one_build_and_warm_ones_ask_for_nothing(ask, server, fields):
+def check_racing_requests(ask, server, fields, models):
     def counts_after_a_burst():
         with ThreadPoolExecutor(8) as pool:
-            list(pool.map(lambda model: choice_of(ask(**fields, model=model)), ["small", "radix-16"] * 4))
+            list(pool.map(lambda model: choice_of(ask(**fields, model=model)), models))
         return server.stats()["registry"]["grammar"]
 
     before, cold = server.stats()["registry"]["grammar"], counts_after_a_burst()
@@ -222,17 +222,6 @@ def test_racing_requests_share_one_build_and_warm_ones_ask_for_nothing(ask, serv
     assert counts_after_a_burst() == cold
 
 
-def test_a_huge_schema_is_stopped_and_holds_up_nobody(ask, replica):
-    # Which of these levels apply to a value depends on its path, so there are 2^22 combinations of them.
-    levels = {f"d{i}": {"properties": dict.fromkeys("ab", {"$ref": f"#/$defs/d{i + 1}"})} for i in range(22)}  # noqa: RUF024
-    huge = {"$defs": levels | {"d22": {"minLength": 1}}}
-    huge["properties"] = {"a": {"allOf": [{"$ref": "#"}, {"$ref": "#/$defs/d0"}]}, "b": {"$ref": "#"}}
-    workers = psutil.Process(replica("registry")["pid"]).children()
-    spent = {worker: worker.cpu_times().user for worker in workers}
-    with ThreadPoolExecutor(1) as pool:
-        slow = pool.submit(ask, guided_json=huge)
-        busy = eventually(lambda: next(each for each in workers if each.cpu_times().user > spent[each] + 0.2))
-        assert choice_of(ask(guided_json={"enum": ["cheap", "new"]}))["text"] in ('"cheap"', '"new"')
-        assert not slow.done()
-        assert "was stopped: it took over 3 s" in error_of(slow.result())["message"]
-    assert not busy.is_running()
+@pytest.mark.parametrize("fields", [{"regex": r"race \d{4}"}, {"guided_json": {"enum": ["race", "on"]}}])
+def test_racing_requests_to_two_models_share_one_build_and_warm_ones_ask_for_nothing(ask, server, fields):
+    check_racing_requests(ask, server, fields, ["small", "radix-16"] * 4)

@@ -7,9 +7,9 @@ import pytest
 from PIL import Image
 from sentence_transformers import SentenceTransformer
 
-from tests.end_to_end.test_bad_input import error_of
 from tests.pictures import as_file, chat_body, content, data_url, disc
 from tests.real import TEXTS, reference_head
+from tests.serving import error_of
 
 QUERY = "What is the capital of France?"
 

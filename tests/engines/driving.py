@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 
 from endstop.engines.native.loader import NativeOptions, load_engine
-from endstop.messages import GenerationRequest, SamplingParams, TokenChunk
 from endstop.models.architecture import resolve_architecture
+from endstop.protocol.messages import GenerationRequest, SamplingParams, TokenChunk
 
 VLLM_ARGS = {"enforce_eager": True, "kv_cache_memory_bytes": 1 << 28}  # no compiling, and no profiling run
 

@@ -2,7 +2,7 @@ import pytest
 
 from endstop.config import ModelConfig
 from endstop.engines.choice import choose_engine
-from endstop.errors import ConfigError
+from endstop.protocol.errors import ConfigError
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import pickle
 import random
 import re
 from dataclasses import replace
@@ -13,13 +14,14 @@ import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from endstop.config import ModelConfig
-from endstop.errors import RequestError
-from endstop.messages import Constraint
-from endstop.outline import CALL_FORMATS, Calls, Outline, Thinking, Tool
-from endstop.registry.store import RegistryStore
-from endstop.stages.model import Allotment, start_engine
+from endstop.formats.descriptions import CALL_FORMATS
+from endstop.protocol.constraints import Constraint, ReplyFormat, ThinkingTags, Tool, ToolCalling
+from endstop.protocol.errors import RequestError
+from endstop.protocol.messages import TokenChunk
+from endstop.stages.engine_loader import ReplicaResources, start_engine
 from tests.engines.driving import VLLM_ARGS, complete, complete_all, idle_stats, request
 from tests.guidance.driving import assert_valid
+from tests.local import new_store
 from tests.tiny import reference_logits, save_checkpoint, tiny_model
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -40,6 +42,7 @@ RECORD = {
 }
 RECORD["properties"]["b"] |= {"uniqueItems": True, "minItems": 2}
 SCHEMA = Constraint("schema", json.dumps(RECORD))
+THINKING = ThinkingTags("<added>", "<unk>", "", has_begun=True)
 
 
 @pytest.fixture(scope="module")
@@ -59,14 +62,16 @@ def size(tiny_vocabulary):
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def start(folder):
-    registry = RegistryStore(folder / "cache").client
+async def start(folder, shared_cache):
+    registry = new_store(shared_cache).client
 
     async def start(name):
         settings = ENGINES[name] | {"id": str(folder), "device": "cpu", "kv_cache_tokens": POOL_TOKENS}
         settings |= {"page_size": PAGE_SIZE, "dtype": "float32"}
         settings["engine_args"] = settings["engine_args"] | {"max_num_batched_tokens": 24, "max_num_seqs": 8}
-        return contextlib.closing(await start_engine(ModelConfig(**settings), registry, Allotment(2, 1 << 30, 0)))
+        return contextlib.closing(
+            await start_engine(ModelConfig(**settings), registry, ReplicaResources(2, 1 << 30, 0))
+        )
 
     return start
 
@@ -279,13 +284,45 @@ async def test_a_first_token_that_is_refused_keeps_the_prompts_logprobs(engine, 
 
 async def test_thinking_gives_way_to_a_valid_call(engine, text_of):
     tools = (Tool("one", SCHEMA), Tool("two", Constraint("schema", '{"const": {}}')))
-    outline = Outline(Thinking("<added>", "<unk>", "", True), Calls(CALL_FORMATS["llama3"], tools, True, False))
+    reply_format = ReplyFormat(THINKING, ToolCalling(CALL_FORMATS["llama3"], tools, True, False))
     generations = [
-        replace(guided(None, 60 + seed, seed=seed, temperature=1), outline=outline) for seed in range(0, 60, 10)
+        replace(guided(None, 60 + seed, seed=seed, temperature=1), reply_format=reply_format)
+        for seed in range(0, 60, 10)
     ]
     for result in await complete_all(engine, generations):
         call = json.loads(text_of(replace(result, token_ids=result.token_ids[result.token_ids.index(0) :])) + "}")
         assert_valid(json.dumps(call["parameters"]), {"one": RECORD, "two": {"const": {}}}[call["name"]])
+        arguments = [each for each in result.segments if each.part == "arguments"]
+        assert arguments[0].tool == call["name"]
+        assert json.loads(b"".join(each.data for each in arguments)) == call["parameters"]
+
+
+async def test_an_unguided_reply_is_unchanged_and_has_every_segment_again_after_a_resume(engine, tiny_vocabulary):
+    plain = request([5, 6], 40, temperature=1.0, seed=2, logit_bias={0: 3.5}, presence_penalty=2.0)
+    thinking = replace(plain, reply_format=ReplyFormat(THINKING))
+    unwatched, whole = await complete_all(engine, [plain, thinking])
+    assert whole.token_ids == unwatched.token_ids
+    answer = whole.token_ids[whole.token_ids.index(0) + 1 :]
+    content = b"".join(each.data for each in whole.segments if each.part == "content")
+    assert content == b"".join(tiny_vocabulary.token_bytes[each] for each in answer if each > 2) != b""
+    assert (await complete(engine, replace(thinking, output_ids=whole.token_ids[:30]))).segments == whole.segments
+
+
+@pytest.mark.vllm
+async def test_outputs_that_vllm_joins_for_a_slow_reader_keep_all_their_results():
+    from vllm import CompletionOutput, RequestOutput
+
+    from endstop.engines.vllm import internals
+
+    def output(token_id, *pointers):
+        results = {"endstop": [pickle.dumps(TokenChunk((token_id,), closed_at=pointers))]} if pointers else None
+        completion = CompletionOutput(0, "", [token_id], None, None)
+        return RequestOutput("a", None, [1], None, [completion], False, ec_transfer_params=results)
+
+    joined = output(5, "/a")
+    for later in (output(6), output(7, "/b"), output(8)):
+        internals._add_output_keeping_results(joined, later, aggregate=True)
+    assert internals.read_chunk(joined) == TokenChunk((5, 6, 7, 8), closed_at=("/a", "/b"))
 
 
 async def test_truncation_cuts_off(engine):

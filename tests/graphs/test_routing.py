@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from endstop.prefixes import prefix_keys
+from endstop.stages.prefix_keys import prefix_keys
 from graphs.routing import Router
 from tests.engines.driving import request
 

@@ -1,19 +1,19 @@
 import pytest
 
-from benchmarks.guiding import load_lexicon
+from endstop.guidance import TokenizerInfo
 
 
 @pytest.fixture(scope="session")
-def small_lexicon(small_folder):
-    return load_lexicon(small_folder)
+def small_info(small_folder):
+    return TokenizerInfo.from_pretrained(small_folder)
 
 
 @pytest.fixture(scope="session")
-def tiny_lexicon(tiny_folder):
+def tiny_info(tiny_folder):
     """SentencePiece-style, and mostly single bytes."""
-    return load_lexicon(tiny_folder)
+    return TokenizerInfo.from_pretrained(tiny_folder)
 
 
 @pytest.fixture(params=["small", "tiny"])
-def lexicon(request):
-    return request.getfixturevalue(f"{request.param}_lexicon")
+def info(request):
+    return request.getfixturevalue(f"{request.param}_info")

@@ -5,21 +5,16 @@ import json
 import jsonschema
 import numpy as np
 
-from benchmarks.guiding import Reply, prepare, random_reply
-from endstop.messages import Constraint
-
-
-def schema_guides(schema, lexicon, is_spaced=False):
-    return prepare(Constraint("schema", json.dumps(schema), is_spaced), lexicon)
+from benchmarks.guiding import Reply, random_reply
 
 
 def compact(value):
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
-def random_replies(guides, required, lexicon, spares=(0, 1, 5, 20, 50), seeds=2):
-    for budget, seed in ((required + spare, seed) for spare in spares for seed in range(seeds)):
-        reply = random_reply(guides.new(budget), lexicon, budget, seed)
+def random_replies(compiled, spares=(0, 1, 5, 20, 50), seeds=2):
+    for budget, seed in ((compiled.required_tokens + spare, seed) for spare in spares for seed in range(seeds)):
+        reply = random_reply(compiled.guide(budget), compiled.info, budget, seed)
         assert reply.is_finished
         assert len(reply.token_ids) <= budget
         yield reply
@@ -36,20 +31,20 @@ def assert_valid(text, schema):
     judge(schema, format_checker=judge.FORMAT_CHECKER).validate(document)
 
 
-def scripted_reply(guide, lexicon, budget, wish):
+def scripted_reply(guide, info, budget, wish):
     """From a model that likes best the longest token that starts `wish(text so far)`, and then the shortest."""
     token_ids = guide.take_forced(budget)
 
     def text():
-        return b"".join(lexicon.content[token_id] for token_id in token_ids)
+        return b"".join(info.content[token_id] for token_id in token_ids)
 
     while not guide.is_finished and len(token_ids) < budget:
         wanted = wish(text().decode(errors="ignore")).encode()
-        scores = -lexicon.lengths - 1000.0 * ~lexicon.is_content
-        scores[lexicon.speller.openings(wanted)] *= -1
-        scores[lexicon.end_ids] = -2000 if wanted else 2000
+        scores = -info.lengths - 1000.0 * ~info.is_content
+        scores[info.speller.openings(wanted)] *= -1
+        scores[info.end_ids] = -2000 if wanted else 2000
         while not guide.accept(token_id := int(np.where(guide.mask(), scores, -np.inf).argmax())):
             pass
         token_ids += [token_id]
         token_ids += guide.take_forced(budget - len(token_ids))
-    return Reply(text().decode(), token_ids, list(guide.pop_closed_at()), guide.is_finished)
+    return Reply(text().decode(), token_ids, guide.closed_at, guide.is_finished)

@@ -7,7 +7,8 @@ import re
 import pytest
 
 from benchmarks.guiding import passes_unchanged, random_reply
-from tests.guidance.driving import assert_valid, compact, schema_guides, scripted_reply
+from endstop.guidance import compile_constraint
+from tests.guidance.driving import assert_valid, compact, scripted_reply
 
 PERSON = {
     "type": "object",
@@ -40,83 +41,91 @@ def author_of(document):
     return wish
 
 
-def reply_to(schema, document, lexicon, budget, **options):
+def reply_to(schema, document, info, budget, **options):
     reply = scripted_reply(
-        schema_guides(schema, lexicon)[0].new(budget, **options), lexicon, budget, author_of(document)
+        compile_constraint(info, json_schema=schema).new_guide(budget, **options), info, budget, author_of(document)
     )
     assert_valid(reply.text, schema)
     return json.loads(reply.text), reply.closed_at
 
 
 @pytest.mark.parametrize("budget", range(32, 80, 9))
-def test_a_long_first_value_is_cut_in_time_for_the_later_ones(budget, small_lexicon):
-    person, closed_at = reply_to(PERSON, ADA, small_lexicon, budget)
+def test_a_long_first_value_is_cut_in_time_for_the_later_ones(budget, small_info):
+    person, closed_at = reply_to(PERSON, ADA, small_info, budget)
     assert (person["name"], person["age"], closed_at) == ("Ada Lovelace", 36, ["/summary"])
     assert ADA["summary"].startswith(person["summary"])
-    assert len(small_lexicon.encode(person["summary"].encode())) >= budget - 31
+    assert len(small_info.encode(person["summary"].encode())) >= budget - 31
 
 
-def test_with_no_room_kept_the_later_values_are_filled_in_and_flagged(small_lexicon):
-    person, closed_at = reply_to(PERSON, ADA, small_lexicon, 40, keeps_room=False)
+def test_with_no_room_kept_the_later_values_are_filled_in_and_flagged(small_info):
+    person, closed_at = reply_to(PERSON, ADA, small_info, 40, keeps_reserve=False)
     assert (person["name"], closed_at) == ("", ["/summary", "/name", "/age"])
 
 
-def test_exactly_the_values_that_differ_from_the_models_are_flagged(lexicon):
-    required = schema_guides(PERSON, lexicon)[1]
+def test_exactly_the_values_that_differ_from_the_models_are_flagged(info):
+    required = compile_constraint(info, json_schema=PERSON).required_tokens
     for budget in range(required, required + 40):
-        person, closed_at = reply_to(PERSON, ADA, lexicon, budget)
+        person, closed_at = reply_to(PERSON, ADA, info, budget)
         assert closed_at == [f"/{key}" for key in ADA if person[key] != ADA[key]], person
 
 
-def test_a_list_that_is_cut_is_flagged_and_gets_no_empty_item(small_lexicon):
+def test_a_list_that_is_cut_is_flagged_and_gets_no_empty_item(small_info):
     document = {"criteria": ["clear and simple"] * 30, "a/b": "It is good " * 30}
     for budget in range(24, 44):
-        review, closed_at = reply_to(REVIEW, document, small_lexicon, budget)
+        review, closed_at = reply_to(REVIEW, document, small_info, budget)
         assert all(review["criteria"])
         assert review["a/b"].startswith("It is good")
         assert re.fullmatch(r"(/criteria(/\d+)? )+/a~1b( )?", " ".join(closed_at)), closed_at
 
 
-def test_an_ample_budget_changes_nothing(small_lexicon):
-    assert reply_to(PERSON, ADA, small_lexicon, 200) == (ADA, [])
-    guides, _ = schema_guides(REVIEW, small_lexicon)
+def test_an_ample_budget_changes_nothing(small_info):
+    assert reply_to(PERSON, ADA, small_info, 200) == (ADA, [])
+    compiled = compile_constraint(small_info, json_schema=REVIEW)
     for seed in range(10):
-        unlimited, ample = (random_reply(guides.new(budget), small_lexicon, 300, seed) for budget in (math.inf, 1000))
+        unlimited, ample = (
+            random_reply(compiled.new_guide(budget), small_info, 300, seed) for budget in (math.inf, 1000)
+        )
         assert ample == unlimited
 
 
-def test_a_document_passes_at_its_own_length_when_no_room_is_kept(lexicon):
-    token_ids = lexicon.encode(compact(ADA).encode())
-    guides, _ = schema_guides(PERSON, lexicon)
-    assert passes_unchanged(guides, lexicon, compact(ADA), len(token_ids), keeps_room=False)
+def test_a_document_passes_at_its_own_length_when_no_room_is_kept(info):
+    token_ids = info.encode(compact(ADA).encode())
+    compiled = compile_constraint(info, json_schema=PERSON)
+    assert passes_unchanged(compiled, compact(ADA), len(token_ids), keeps_reserve=False)
 
 
 @pytest.mark.parametrize(("schema", "offered"), [(PERSON, b'":"'), (REVIEW, b'["')])
-def test_a_model_cannot_stop_halfway_through_forced_punctuation(schema, offered, small_lexicon):
+def test_a_model_cannot_stop_halfway_through_forced_punctuation(schema, offered, small_info):
     """It would be after a space, and without one it writes an empty value."""
-    guide = schema_guides(schema, small_lexicon)[0].new(100)
+    guide = compile_constraint(small_info, json_schema=schema).new_guide(100)
     guide.take_forced(100)
-    tokens = [small_lexicon.content[token_id] for token_id in guide.mask().nonzero()[0]]
+    tokens = [small_info.content[token_id] for token_id in guide.mask().nonzero()[0]]
     assert tokens
     assert all(token.startswith(offered) for token in tokens)
 
 
-def test_a_guide_that_replays_some_tokens_is_where_the_first_guide_was(small_lexicon):
-    guides, _ = schema_guides(PERSON, small_lexicon)
-    whole = scripted_reply(guides.new(40), small_lexicon, 40, author_of(ADA))
+def test_a_guide_that_replays_some_tokens_is_where_the_first_guide_was(small_info):
+    compiled = compile_constraint(small_info, json_schema=PERSON)
+    whole = scripted_reply(compiled.new_guide(40), small_info, 40, author_of(ADA))
     for count in range(len(whole.token_ids)):
-        guide, done = guides.new(40), b"".join(small_lexicon.content[each] for each in whole.token_ids[:count]).decode()
+        guide, done = (
+            compiled.new_guide(40),
+            b"".join(small_info.content[each] for each in whole.token_ids[:count]).decode(),
+        )
         guide.replay(whole.token_ids[:count])
-        rest = scripted_reply(guide, small_lexicon, 40 - count, lambda text, done=done: author_of(ADA)(done + text))
+        rest = scripted_reply(guide, small_info, 40 - count, lambda text, done=done: author_of(ADA)(done + text))
         assert done + rest.text == whole.text
 
 
 @pytest.mark.parametrize("budget", range(8, 30))
-def test_an_array_that_loses_members_is_always_listed(budget, small_lexicon):
+def test_an_array_that_loses_members_is_always_listed(budget, small_info):
     item = {"properties": {"a": {"type": "integer"}}, "required": ["a"], "additionalProperties": False}
-    guide, whole = schema_guides({"items": item}, small_lexicon)[0].new(budget), compact([{"a": 1}] * 20)
+    guide, whole = (
+        compile_constraint(small_info, json_schema={"items": item}).new_guide(budget),
+        compact([{"a": 1}] * 20),
+    )
     reply = scripted_reply(
-        guide, small_lexicon, budget, lambda text: whole.removeprefix(text) if text[-1:] != "}" else "]"
+        guide, small_info, budget, lambda text: whole.removeprefix(text) if text[-1:] != "}" else "]"
     )
     assert len(json.loads(reply.text)) < 20
     assert "" in reply.closed_at

@@ -3,9 +3,9 @@ import re
 import lark
 import pytest
 
-from benchmarks.guiding import passes_unchanged, prepare, random_reply
-from endstop.errors import RequestError
-from endstop.messages import Constraint
+from benchmarks.guiding import passes_unchanged, random_reply
+from endstop.guidance import compile_constraint
+from endstop.protocol.errors import RequestError
 from tests.guidance.driving import random_replies
 
 SUM = """
@@ -44,12 +44,12 @@ TEXT: /[a-z ]+/
     ],
     ids=["lark", "gbnf", "query", "tags"],
 )
-def test_replies_are_closed_and_parse(source, judge, sentence, lexicon):
-    guides, required = prepare(Constraint("grammar", source), lexicon)
+def test_replies_are_closed_and_parse(source, judge, sentence, info):
+    compiled = compile_constraint(info, grammar=source)
     parser = lark.Lark(judge)
-    for reply in random_replies(guides, required, lexicon, seeds=3):
+    for reply in random_replies(compiled, seeds=3):
         assert parser.parse(reply.text) is not None
-    assert passes_unchanged(guides, lexicon, sentence, budget=60)
+    assert passes_unchanged(compiled, sentence, budget=60)
 
 
 @pytest.mark.parametrize(
@@ -61,21 +61,15 @@ def test_replies_are_closed_and_parse(source, judge, sentence, lexicon):
         ('root ::= text ("," text)*\ntext ::= "\\"" [^"]* "\\""', '"[^"]*"(,"[^"]*")*', '"a,b",""'),
     ],
 )
-def test_a_gbnf_rule_is_not_greedy_and_may_have_any_name(source, pattern, sentence, lexicon):
-    guides, required = prepare(Constraint("grammar", source), lexicon)
-    assert all(re.fullmatch(pattern, reply.text) for reply in random_replies(guides, required, lexicon))
-    assert passes_unchanged(guides, lexicon, sentence, budget=60)
+def test_a_gbnf_rule_is_not_greedy_and_may_have_any_name(source, pattern, sentence, info):
+    compiled = compile_constraint(info, grammar=source)
+    assert all(re.fullmatch(pattern, reply.text) for reply in random_replies(compiled))
+    assert passes_unchanged(compiled, sentence, budget=60)
 
 
-def test_a_guide_that_refuses_for_ever_fails_its_request(tiny_lexicon):
-    guide = prepare(Constraint("regex", "a"), tiny_lexicon)[0].new(5)
-    with pytest.raises(RequestError, match="accepts no token"):
-        any(guide.accept(tiny_lexicon.content.index(b"b")) for _ in range(100))
-
-
-def test_a_budget_that_holds_no_sentence_ends_unfinished_but_within_the_grammar(small_lexicon):
-    guides, _ = prepare(Constraint("grammar", QUERY), small_lexicon)
-    reply = random_reply(guides.new(3), small_lexicon, 3, seed=0)
+def test_a_budget_that_holds_no_sentence_ends_unfinished_but_within_the_grammar(small_info):
+    compiled = compile_constraint(small_info, grammar=QUERY)
+    reply = random_reply(compiled.new_guide(3), small_info, 3, seed=0)
     assert (reply.is_finished, len(reply.token_ids), reply.text[:7]) == (False, 3, "SELECT ")
 
 
@@ -91,6 +85,6 @@ def test_a_budget_that_holds_no_sentence_ends_unfinished_but_within_the_grammar(
         ('start: "<" x "."\nx[stop="e"]: /[a-z ]+/', "stop="),
     ],
 )
-def test_a_bad_grammar_is_refused(source, cause, tiny_lexicon):
+def test_a_bad_grammar_is_refused(source, cause, tiny_info):
     with pytest.raises(RequestError, match=cause):
-        prepare(Constraint("grammar", source), tiny_lexicon)
+        compile_constraint(tiny_info, grammar=source)

@@ -9,20 +9,16 @@ import transformers
 
 from endstop.config import ModelConfig
 from endstop.models.checkpoint import Checkpoint
-from endstop.models.processor import find_processor
-from endstop.models.recipes import ArchitectureRecipe, model_facts
-from endstop.registry.store import RegistryStore, entry_key
-from tests.engines.native.test_vision import save_llava
-from tests.local import serving
+from endstop.models.images.processor import find_processor
+from endstop.models.recipes import ArchitectureRecipe, load_model_info
+from tests.local import new_store, serving
 from tests.pictures import content, disc
-from tests.tiny import sentencepiece_tokenizer
+from tests.tiny_vision import save_llava_checkpoint
 
 
 @pytest.fixture
 def folder(tmp_path):
-    config = save_llava(tmp_path / "model", sentencepiece_tokenizer())
-    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path / "model")
-    return tmp_path / "model"
+    return save_llava_checkpoint(tmp_path / "model")
 
 
 @pytest.fixture
@@ -38,12 +34,12 @@ def loads(monkeypatch):
 
 
 def test_32_racing_threads_share_one_conversion_and_one_processor(folder, tmp_path, loads):
-    config, store, start = ModelConfig(id=str(folder), task="embed"), RegistryStore(tmp_path), threading.Barrier(32)
+    config, store, start = ModelConfig(id=str(folder), task="embed"), new_store(tmp_path), threading.Barrier(32)
 
     def race(_):
         start.wait()
-        facts = asyncio.run(model_facts(store.client, config))
-        return facts.architecture, find_processor(config, facts)
+        model_info = asyncio.run(load_model_info(store.client, config))
+        return model_info.architecture, find_processor(config, model_info)
 
     with ThreadPoolExecutor(32) as pool:
         results = list(pool.map(race, range(32)))
@@ -53,8 +49,8 @@ def test_32_racing_threads_share_one_conversion_and_one_processor(folder, tmp_pa
     assert loads.count(transformers.AutoProcessor) == 1
 
 
-async def test_200_warm_requests_build_nothing(folder, tmp_path, loads):
-    async with serving(folder, tmp_path, task="embed") as model:
+async def test_200_warm_requests_build_nothing(folder, shared_cache, loads):
+    async with serving(folder, shared_cache, task="embed") as model:
         counts, num_loads = model.store.counts(), len(loads)
         inputs = [content([disc((index, 0, 0))]) if index % 2 else f"text {index}" for index in range(200)]
         vectors = await asyncio.gather(*map(model.embed, inputs))
@@ -63,7 +59,7 @@ async def test_200_warm_requests_build_nothing(folder, tmp_path, loads):
 
 
 def key(folder, **options):
-    return entry_key(ArchitectureRecipe(Checkpoint(str(folder)), **options))
+    return ArchitectureRecipe(Checkpoint(str(folder)), **options).entry_key()
 
 
 def test_the_key_has_the_conversion_and_every_field_however_deep(folder):
@@ -89,16 +85,25 @@ def test_the_key_has_each_sentence_transformers_module(real_folders, tmp_path):
     assert key(folder) != before
 
 
-def test_a_config_class_that_needs_arguments_still_gets_a_key(tmp_path):
-    class Demanding(transformers.PreTrainedConfig):
-        model_type, has_no_defaults_at_init = "demanding", True
+_DEMANDING = """
+import transformers
 
-        def __init__(self, width, **others):
-            super().__init__(width=width, **others)
 
-    keys = set()
-    for width in (24, 48):
-        Demanding(width).save_pretrained(tmp_path)
-        sentencepiece_tokenizer().save_pretrained(tmp_path)
-        keys.add(key(tmp_path))
-    assert len(keys) == 2
+class DemandingConfig(transformers.LlamaConfig):
+    model_type, has_no_defaults_at_init = "demanding", True
+
+    def __init__(self, length, **others):
+        super().__init__(**others | {"max_position_embeddings": length})
+"""
+
+
+async def test_a_config_class_that_needs_arguments_is_loaded_and_keyed_on_them(tiny_folder, tmp_path):
+    folder, store, lengths = shutil.copytree(tiny_folder, tmp_path / "model"), new_store(tmp_path), []
+    (folder / "demanding.py").write_text(_DEMANDING)
+    classes = {"AutoConfig": "demanding.DemandingConfig", "AutoModelForCausalLM": "demanding.LlamaForCausalLM"}
+    config = json.loads((folder / "config.json").read_text()) | {"model_type": "demanding", "auto_map": classes}
+    recipe = ArchitectureRecipe(Checkpoint(str(folder), trusts_code=True))
+    for length in (24, 48):
+        (folder / "config.json").write_text(json.dumps(config | {"length": length}))
+        lengths.append(recipe.load(await store.fetch(recipe)).context_length)  # only that class reads `length`
+    assert (lengths, store.counts()["architecture"]["builds"]) == ([24, 48], 2)

@@ -1,6 +1,6 @@
 import pytest
 
-from endstop.errors import ConfigError
+from endstop.protocol.errors import ConfigError
 from tests.local import serving
 from tests.tiny import reference_greedy, save_with_own_code, tiny_model
 

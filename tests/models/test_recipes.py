@@ -5,11 +5,11 @@ import pytest
 import transformers
 
 from endstop.config import ModelConfig
-from endstop.errors import ConfigError
 from endstop.models.architecture import resolve_architecture
 from endstop.models.checkpoint import Checkpoint
-from endstop.models.recipes import ArchitectureRecipe, model_facts
-from endstop.registry.store import RegistryStore, entry_key
+from endstop.models.recipes import ArchitectureRecipe, load_model_info
+from endstop.protocol.errors import ConfigError
+from tests.local import new_store
 
 
 @pytest.fixture
@@ -23,16 +23,16 @@ def edit(path, **changes):
 
 async def test_facts_come_back_from_disk_unchanged(tiny_folder, tiny_vocabulary, tmp_path):
     for expected in ({"builds": 1, "hits": 0, "disk_hits": 0}, {"builds": 0, "hits": 0, "disk_hits": 1}):
-        store = RegistryStore(tmp_path)
-        facts = await model_facts(store.client, ModelConfig(id=str(tiny_folder)))
-        architecture, vocabulary = facts.architecture, facts.vocabulary
+        store = new_store(tmp_path)
+        model_info = await load_model_info(store.client, ModelConfig(id=str(tiny_folder)))
+        architecture, vocabulary = model_info.architecture, model_info.vocabulary
         assert (architecture, vocabulary) == (resolve_architecture(tiny_folder), tiny_vocabulary)
         assert store.counts()["architecture"] == store.counts()["vocabulary"] == expected
 
 
 def test_the_key_follows_the_content_and_not_the_place(tiny_folder, folder):
     def key(path):
-        return entry_key(ArchitectureRecipe(Checkpoint(str(path))))
+        return ArchitectureRecipe(Checkpoint(str(path))).entry_key()
 
     assert key(folder) == key(tiny_folder)
     edit(folder / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 10001.0})
@@ -42,7 +42,7 @@ def test_the_key_follows_the_content_and_not_the_place(tiny_folder, folder):
 def test_a_drafts_config_is_part_of_the_key(tiny_folder, folder):
     def key(**speculation):
         config = ModelConfig(id=str(tiny_folder), engine_args={"speculative_config": speculation})
-        return entry_key(ArchitectureRecipe(config.checkpoint, config.draft))
+        return ArchitectureRecipe(Checkpoint.of(config), Checkpoint.of_draft(config)).entry_key()
 
     (folder / "tokenizer.json").unlink()  # an EAGLE head has none
     first = key(model=str(folder))

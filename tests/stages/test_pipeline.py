@@ -4,20 +4,18 @@ import asyncio
 import json
 from contextlib import aclosing
 
-import httpx
 import pytest
 import pytest_asyncio
 import transformers
 
-from endstop.api.app import create_app
-from endstop.api.requests import CompletionRequest
+from endstop.api.completions.request import CompletionRequest
 from endstop.config import ModelConfig, ServerConfig
-from endstop.errors import ReplicaLostError
-from endstop.registry.store import RegistryStore
+from endstop.protocol.errors import ReplicaLostError
+from endstop.stages.engine_loader import ReplicaResources
 from endstop.stages.local import LocalGraph
-from endstop.stages.model import Allotment
 from endstop.stages.postprocess import postprocess
 from endstop.stages.preprocess import Preprocessor
+from tests.local import client_for, new_store
 from tests.tiny import sentencepiece_tokenizer
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -27,11 +25,11 @@ class LossyGraph(LocalGraph):
     losses = ()  # the counts of delivered tokens at which the model's replica is lost
 
     def stream(self, choice):
-        return postprocess(choice, self.vocabulary, self._token_by_token(choice.generation))
+        return postprocess(choice, self.vocabularies[choice.model], self._token_by_token(choice.generation))
 
     async def _token_by_token(self, request):
         count = len(request.output_ids)
-        async with aclosing(self.model.generate(request)) as chunks:
+        async with aclosing(self.models["model"].generate(request)) as chunks:
             async for chunk in chunks:
                 for index in range(len(chunk.token_ids)):
                     if self.losses and self.losses[0] == count:
@@ -51,18 +49,21 @@ def one_token(chunk, index):
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def graph(tiny_folder, tmp_path_factory):
-    config = ModelConfig(id=str(tiny_folder), kv_cache_tokens=4096, chat_template="{{ messages[0].content }}")
-    cache_dir = tmp_path_factory.mktemp("cache")
-    graph = await LossyGraph.start(ServerConfig(models=[config], cache_dir=str(cache_dir)), Allotment(1, 1 << 30, 0))
+async def graph(tiny_folder, shared_cache):
+    config = ModelConfig(
+        id=str(tiny_folder), name="model", kv_cache_tokens=4096, chat_template="{{ messages[0].content }}"
+    )
+    cache_dir = shared_cache
+    graph = await LossyGraph.start(
+        ServerConfig(models=[config], cache_dir=str(cache_dir)), ReplicaResources(1, 1 << 30, 0)
+    )
     graph.config, graph.cache_dir = config, cache_dir
     yield graph
     graph.close()
 
 
 async def events(graph, route="completions", **body):
-    transport = httpx.ASGITransport(create_app(graph, 1 << 20))
-    async with httpx.AsyncClient(transport=transport, base_url="http://endstop") as client:
+    async with client_for(graph) as client:
         response = await client.post(f"/v1/{route}", json=body | {"stream": True})
     assert response.text.endswith("data: [DONE]\n\n"), response.text
     return [json.loads(line[6:]) for line in response.text.split("\n\n")[:-2]]
@@ -84,7 +85,7 @@ async def test_200_warm_streams_never_read_the_tokenizers_vocabulary(graph, monk
     assert reads.count("get_vocab") == 2, "the spies must see a read at both levels"
 
     reads.clear()
-    before = graph.store.counts()
+    before = graph.registry.counts()
     shared = {"max_tokens": 6, "ignore_eos": True, "stop": "never"}
     streams = await asyncio.gather(
         *(events(graph, prompt=f"one {index}", logprobs=2, echo=True, **shared) for index in range(100)),
@@ -94,7 +95,7 @@ async def test_200_warm_streams_never_read_the_tokenizers_vocabulary(graph, monk
         ),
     )
     assert [stream[-1]["choices"][0]["finish_reason"] for stream in streams] == ["length"] * 200
-    assert (reads, graph.store.counts()) == ([], before)
+    assert (reads, graph.registry.counts()) == ([], before)
 
 
 @pytest.mark.parametrize("losses", [[0], [1, 2], [7, 18], [29]])
@@ -116,7 +117,7 @@ async def test_a_stream_that_loses_its_replica_reads_as_if_it_had_not(graph, los
 async def test_only_a_new_message_loses_its_leading_space(graph, continued, text):
     body = {"messages": [{"role": "assistant", "content": "one"}], "continue_final_message": continued, "max_tokens": 2}
     stream = await events(
-        graph, "chat/completions", **body, logit_bias={graph.vocabulary.token_bytes.index(b" two"): 100}
+        graph, "chat/completions", **body, logit_bias={graph.vocabularies["model"].token_bytes.index(b" two"): 100}
     )
     assert "".join(event["choices"][0]["delta"].get("content", "") for event in stream) == text
 
@@ -148,10 +149,10 @@ async def test_a_restarted_registry_builds_no_known_constraint(graph):
     constraints = [{"guided_json": {"enum": ["restart"]}}, {"guided_regex": "restart[0-9]"}]
     for constraint in constraints:
         await events(graph, prompt="one", **constraint)
-    store = RegistryStore(graph.cache_dir)
+    store = new_store(graph.cache_dir)
     preprocessor = await Preprocessor.load(ServerConfig(models=[graph.config]), store.client, None)
     for constraint in constraints:
-        await preprocessor.prepare(CompletionRequest(prompt="one", **constraint), "id")
+        await preprocessor.prepare(CompletionRequest(prompt="one", **constraint).lower(), "id")
     assert store.counts()["grammar"] == {"builds": 0, "hits": 0, "disk_hits": 2}
 
 

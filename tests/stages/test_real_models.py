@@ -17,9 +17,8 @@ ON_VLLM = {"engine": "vllm", "dtype": "float32", "engine_args": VLLM_ARGS}
 
 
 @pytest.fixture(params=[pytest.param({}, id="native"), pytest.param(ON_VLLM, id="vllm", marks=pytest.mark.vllm)])
-def serve(request, real_folders, tmp_path_factory):
-    cache_dir = tmp_path_factory.getbasetemp() / "real"
-    return lambda name, **settings: serving(real_folders[name], cache_dir, **request.param, **settings)
+def serve(request, real_folders, shared_cache):
+    return lambda name, **settings: serving(real_folders[name], shared_cache, **request.param, **settings)
 
 
 @pytest.fixture(scope="module")

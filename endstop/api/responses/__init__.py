@@ -1,1 +1,1 @@
-"""The Responses API, without stored state. A request becomes a chat request, and only the writing differs."""
+"""OpenAI's Responses dialect, without stored state: POST /v1/responses."""

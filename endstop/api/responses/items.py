@@ -1,12 +1,14 @@
-"""The items of a request's `input`, and the chat messages that they come to."""
+"""The items of a request's `input`, and their lowering to messages."""
 
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 from pydantic_core import PydanticCustomError
 
+from endstop.api.conversation import NO_IMAGE_IN_RESULT, lower_call
 from endstop.api.fields import Body, Items
-from endstop.errors import RequestError
+from endstop.protocol.errors import RequestError
+from endstop.protocol.inputs import ChatMessage
 
 _FIELDS_BY_TYPE = {
     "message": ("role", "content"),
@@ -41,10 +43,8 @@ class InputPart(Body):
             raise PydanticCustomError("missing_field", name)
         return self
 
-    def for_chat(self) -> dict[str, Any]:
-        if self.type == "input_image":
-            return {"type": "image_url", "image_url": self.image_url}
-        return {"type": "text", "text": self.text}
+    def lower(self) -> dict[str, Any]:
+        return {"type": "image"} if self.type == "input_image" else {"type": "text", "text": self.text}
 
 
 def _as_parts(content: Any) -> Any:
@@ -55,7 +55,7 @@ Parts = Annotated[Items[InputPart], BeforeValidator(_as_parts, json_schema_input
 
 
 class InputItem(Body):
-    """An earlier reply's output may be sent back as it came."""
+    """A message, a call, its result, or reasoning. An earlier reply's output may be sent back as it came."""
 
     ignored = frozenset({"id", "status", "phase", "summary", "encrypted_content", "parsed_arguments"})
 
@@ -81,24 +81,34 @@ class InputItem(Body):
         return self
 
 
-def as_messages(items: list[InputItem]) -> list[tuple[int, dict[str, Any]]]:
-    """Each with the index of its first item. An assistant's reasoning, text and calls make one message."""
-    messages: list[tuple[int, dict[str, Any]]] = []
+def lower_items(items: list[InputItem]) -> tuple[list[ChatMessage], dict[str, str]]:
+    """Returns the messages, and each image's URL by its field. An assistant's reasoning, text and calls are joined."""
+    messages: list[ChatMessage] = []
+    image_urls: dict[str, str] = {}
     for index, item in enumerate(items):
-        parts = [part.for_chat() for part in item.content or item.output or ()]
-        last = messages[-1][1] if messages else {}
-        if item.type == "function_call_output":
-            messages.append((index, {"role": "tool", "tool_call_id": item.call_id, "content": parts}))
-        elif item.type == "reasoning":
+        last = messages[-1] if messages else {}
+        if item.type == "reasoning":
             thought = "\n".join(part.text or "" for part in item.content or ())
-            messages.append((index, {"role": "assistant", "reasoning_content": thought}))
+            messages.append({"role": "assistant", "content": []} | ({"reasoning_content": thought} if thought else {}))
         elif item.type == "function_call":
             if last.get("role") != "assistant":
-                messages.append((index, last := {"role": "assistant"}))
-            call = {"id": item.call_id, "function": {"name": item.name, "arguments": item.arguments}}
+                messages.append(last := {"role": "assistant", "content": []})
+            call = lower_call(item.call_id or "", item.name or "", item.arguments or "")
             last.setdefault("tool_calls", []).append(call)
-        elif item.role == "assistant" and last.keys() == {"role", "reasoning_content"}:
-            last["content"] = parts
+        elif item.type == "function_call_output":
+            if any(part.type == "input_image" for part in item.output or ()):
+                raise RequestError(f"input[{index}]: {NO_IMAGE_IN_RESULT}.", f"input[{index}]")
+            messages.append({"role": "tool", "content": _lower_parts(item.output), "tool_call_id": item.call_id})
         else:
-            messages.append((index, {"role": item.role, "content": parts}))
-    return messages
+            for place, part in enumerate(item.content or ()):
+                if part.type == "input_image":
+                    image_urls[f"input[{index}].content[{place}].image_url"] = part.image_url or ""
+            if item.role == "assistant" and index > 0 and items[index - 1].type == "reasoning":
+                last["content"] = _lower_parts(item.content)
+            else:
+                messages.append({"role": item.role, "content": _lower_parts(item.content)})
+    return messages, image_urls
+
+
+def _lower_parts(parts: list[InputPart] | None) -> list[dict[str, Any]]:
+    return [part.lower() for part in parts] if parts else [{"type": "text", "text": ""}]

@@ -1,35 +1,27 @@
 """The body that /v1/responses accepts."""
 
-import contextlib
-import re
-from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from endstop.api.bodies import parse_body
-from endstop.api.constraints import Schema
-from endstop.api.conversation import MAX_MESSAGES, count_first
-from endstop.api.fields import Addressed, Body, Items
-from endstop.api.requests import ChatRequest
-from endstop.api.responses.items import InputItem, as_messages, needs_state
-from endstop.api.tools import MAX_TOOLS, Function
-from endstop.errors import RequestError
+from endstop.api.conversation import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    Function,
+    ReasoningEffort,
+    count_first,
+    lower_tools,
+    template_variables,
+)
+from endstop.api.fields import ANY_OBJECT, Body, Items, Schema
+from endstop.api.responses.items import InputItem, lower_items, needs_state
+from endstop.api.sampling import GenerationFields, NumLogprobs, TokenBudget
+from endstop.protocol.constraints import Constraint
+from endstop.protocol.errors import RequestError
+from endstop.protocol.inputs import Conversation, GenerationInput
+from endstop.protocol.messages import TextOptions
 
 _STATEFUL = ("previous_response_id", "conversation", "prompt", "background", "context_management", "store")
-_AS_IN_CHAT = (  # which checks them
-    *("temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "seed"),
-    *("logit_bias", "min_tokens", "ignore_eos", "cache_salt", "chat_template_kwargs", "json_style", "on_budget"),
-)
-_OUR_NAMES = {
-    r"\bmax_tokens\b": "max_output_tokens",
-    r"\bresponse_format\.schema\b": "text.format.schema",
-    r"\bresponse_format\b": "text.format",
-    r"\breasoning_effort\b": "reasoning.effort",
-    r"(?<=\])\.function\b": "",
-    r"(?<!the )\bmessages\b": "input",
-}
-_LOGPROBS = "message.output_text.logprobs"
 
 
 class TextFormat(Body):
@@ -40,16 +32,16 @@ class TextFormat(Body):
     schema_: Schema | None = Field(None, alias="schema")
 
 
-class Text(Body):
+class TextSettings(Body):
     ignored = frozenset({"verbosity"})
 
     format: TextFormat = TextFormat(type="text", schema=None)
 
 
-class Reasoning(Body):
+class ReasoningSettings(Body):
     ignored = frozenset({"summary", "generate_summary"})  # the thinking itself is returned
 
-    effort: str | None = None
+    effort: ReasoningEffort | None = None
 
 
 class FlatTool(Body):
@@ -57,7 +49,7 @@ class FlatTool(Body):
 
 
 class FlatFunction(Function, FlatTool):
-    """The type is checked first, so that a built-in tool is refused for what it is."""
+    """A function tool. Its type is checked first, so that a built-in tool is refused for what it is."""
 
 
 class FlatName(FlatTool):
@@ -70,20 +62,20 @@ class FlatChoice(Body):
     mode: Literal["auto", "required"] = "auto"
     tools: Items[FlatName] = []
 
-    def for_chat(self) -> Any:
-        if self.type == "function" and self.name is None:
-            raise RequestError("tool_choice.name is required.", "tool_choice.name")
+    def mode_and_names(self) -> tuple[str, list[str] | None]:
+        """Returns whether a call is forbidden, allowed or required, and the tools to which the choice is narrowed."""
         if self.type == "allowed_tools":
-            allowed = [{"function": {"name": each.name}} for each in self.tools]
-            return {"type": self.type, "allowed_tools": {"mode": self.mode, "tools": allowed}}
-        return {"function": {"name": self.name}} if self.type == "function" else self.type
+            return self.mode, [each.name for each in self.tools]
+        if self.type != "function":
+            return self.type, None
+        if self.name is None:
+            raise RequestError("tool_choice.name is required.", "tool_choice.name")
+        return "required", [self.name]
 
 
-class ResponsesRequest(Addressed):
-    """Chat's sampling fields, `cache_salt`, `json_style` and `on_budget` are taken too."""
-
+class ResponsesRequest(GenerationFields):
     ignored = frozenset(
-        {"user", "service_tier", "safety_identifier", "stream_options", "max_tool_calls", *_STATEFUL, *_AS_IN_CHAT}
+        {"user", "service_tier", "safety_identifier", "stream_options", "max_tool_calls", *_STATEFUL}
         | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
     )
     unsupported: ClassVar = {"truncation": ["disabled"]}
@@ -98,9 +90,9 @@ class ResponsesRequest(Addressed):
         ),
     ]
     instructions: str | None = None
-    max_output_tokens: Annotated[int, Field(ge=1)] | None = None
-    text: Text = Text()
-    reasoning: Reasoning = Reasoning()
+    max_output_tokens: TokenBudget | None = None
+    text: TextSettings = TextSettings()
+    reasoning: ReasoningSettings = ReasoningSettings()
     tools: Annotated[Items[FlatFunction], Field(max_length=MAX_TOOLS)] = []
     tool_choice: Annotated[
         FlatChoice,
@@ -110,9 +102,9 @@ class ResponsesRequest(Addressed):
     ] = FlatChoice(type="auto")
     parallel_tool_calls: bool = True
     include: Items[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = []
-    top_logprobs: int = 0
+    top_logprobs: NumLogprobs = 0
     metadata: dict[str, str] = {}
-    stream: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
 
     @model_validator(mode="wrap")
     @classmethod
@@ -121,45 +113,39 @@ class ResponsesRequest(Addressed):
             raise needs_state(name, "Set it to false.") if data[name] is True else needs_state(name)
         return handler(data)
 
+    def lower(self) -> GenerationInput:
+        messages, image_urls = lower_items(self.input)
+        if self.instructions:
+            messages.insert(0, {"role": "system", "content": [{"type": "text", "text": self.instructions}]})
+        mode, names = self.tool_choice.mode_and_names()
+        conversation = Conversation(
+            messages=messages,
+            image_urls=image_urls,
+            **lower_tools(self.tools, mode, names, self.tool_json_style, "tools[{}].parameters"),
+            allows_parallel_calls=self.parallel_tool_calls and self.tool_choice.type != "function",
+            template_variables=template_variables(self.reasoning.effort, self.chat_template_kwargs),
+            param="input",
+        )
+        wants_logprobs = self.top_logprobs > 0 or "message.output_text.logprobs" in self.include
+        constraint, constraint_param = self._lower_constraint()
+        return self._generation_input(
+            conversation,
+            self.top_logprobs if wants_logprobs else None,
+            max_tokens=self.max_output_tokens,
+            constraint=constraint,
+            text=TextOptions(starts_text=True),
+            field_names={"prompt": "input", "max_tokens": "max_output_tokens", "constraint": constraint_param},
+        )
 
-def parse_responses(data: Any) -> tuple[ResponsesRequest, ChatRequest, list[int]]:
-    """With them, the index in `input` of each message."""
-    body = parse_body(ResponsesRequest, data)
-    system = [(0, {"role": "system", "content": body.instructions})] if body.instructions else []
-    indices, messages = zip(*system, *as_messages(body.input), strict=True)
-    text_format = body.text.format
-    if text_format.type == "json_schema" and text_format.schema_ is None:
-        raise RequestError("text.format.schema is required.", "text.format.schema")
-    fields = {
-        "model": body.model,
-        "messages": list(messages),
-        "max_tokens": body.max_output_tokens,
-        "response_format": {"type": text_format.type, "schema": text_format.schema_},
-        "reasoning_effort": body.reasoning.effort,
-        "tools": [{"function": tool.model_dump(exclude={"type"})} for tool in body.tools],
-        "tool_choice": body.tool_choice.for_chat(),
-        "parallel_tool_calls": body.parallel_tool_calls,
-        "logprobs": bool(body.top_logprobs) or _LOGPROBS in body.include,
-        "top_logprobs": body.top_logprobs,
-        "stream": body.stream,
-    }
-    with in_our_terms(list(indices)):
-        return body, parse_body(ChatRequest, fields | {name: data.get(name) for name in _AS_IN_CHAT}), list(indices)
-
-
-@contextlib.contextmanager
-def in_our_terms(indices: list[int]) -> Iterator[None]:
-    """Makes a refusal of the chat request name the fields that the client sent."""
-
-    def renamed(text: str) -> str:
-        text = re.sub(r"\bmessages\[(\d+)\]", lambda it: f"input[{indices[min(int(it[1]), len(indices) - 1)]}]", text)
-        for theirs, ours in _OUR_NAMES.items():
-            text = re.sub(theirs, ours, text)
-        return text
-
-    try:
-        yield
-    except RequestError as error:
-        if error.param not in ("tools", "tool_choice"):  # these quote names of the client's own
-            error.message, error.param = renamed(error.message), error.param and renamed(error.param)
-        raise
+    def _lower_constraint(self) -> tuple[Constraint | None, str]:
+        """Returns the request's constraint, if it has one, and the field that holds it."""
+        kind, schema, param = self.text.format.type, self.text.format.schema_, "text.format.schema"
+        if kind == "text":
+            if schema is not None:
+                raise RequestError('text.format: type is "text", but there is a schema.', "text.format")
+            return None, ""
+        if schema is None:
+            if kind == "json_schema":
+                raise RequestError(f"{param} is required.", param)
+            schema, param = ANY_OBJECT, "text.format"
+        return Constraint.of("schema", schema, self.json_style, param), param

@@ -3,17 +3,17 @@
 import logging
 from typing import cast
 
+from endstop.engines.interface import EngineStats
 from endstop.engines.native.batch import Batch
 from endstop.engines.native.generation import Generation
 from endstop.engines.native.kv.allocator import PageAllocator
 from endstop.engines.native.kv.chunk import ChunkCache
 from endstop.engines.native.kv.radix import RadixCache
-from endstop.engines.native.runners.protocol import Runner
+from endstop.engines.native.runners.interface import Runner
 from endstop.engines.native.scheduler import Scheduler
-from endstop.engines.protocol import EngineStats
-from endstop.errors import RequestError
 from endstop.logs import log_failure
-from endstop.messages import TokenChunk
+from endstop.protocol.errors import RequestError
+from endstop.protocol.messages import TokenChunk
 
 logger = logging.getLogger(__name__)
 

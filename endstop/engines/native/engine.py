@@ -2,48 +2,51 @@
 
 import logging
 import threading
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from queue import SimpleQueue
 
+from endstop.engines.interface import EngineStats
 from endstop.engines.limits import check_request
-from endstop.engines.mailbox import Mailbox
 from endstop.engines.native.core import EngineCore, is_last
 from endstop.engines.native.generation import Generation
 from endstop.engines.native.vision import ImageEncoder, no_images
-from endstop.engines.protocol import EngineStats, FindGuide
-from endstop.errors import ReplicaLostError, RequestError
+from endstop.engines.output_collector import OutputCollector
+from endstop.engines.policy import TokenPolicy
 from endstop.logs import log_failure
-from endstop.messages import GenerationRequest, PlacedImage, TokenChunk
+from endstop.protocol.errors import ReplicaLostError, RequestError
+from endstop.protocol.messages import GenerationRequest, PlacedImage, TokenChunk
 
 logger = logging.getLogger(__name__)
 
+NewPolicy = Callable[[GenerationRequest], Awaitable[TokenPolicy]]  # with none, an engine serves unguided requests
+
 _CHUNKS_PER_S = 64  # over all streams. Passing so many on takes the graph some 6% of a core, which the model may need.
 
-# A generation with a mailbox is an arrival, one without is an abort, and None stops the thread.
-_Command = tuple[Generation, Mailbox | None] | None
+# A generation with a collector is an arrival, one without is an abort, and None stops the thread.
+_Command = tuple[Generation, OutputCollector | None] | None
 
 
 class NativeEngine:
-    """Only the engine's thread touches the core. Others send it commands, and read the stats that it publishes."""
+    """Runs an `EngineCore`, which only its own thread touches. Other threads send it commands, and read its stats."""
 
     def __init__(
         self,
         core: EngineCore,
         vocabulary_size: int,
         max_length: int,
-        find_guide: FindGuide | None,
+        new_policy: NewPolicy | None,
         vision: ImageEncoder | None,
         max_chunk_interval_s: float = 0,
     ) -> None:
         self.max_length = max_length
         self.max_running = core.max_running
         self._core = core
-        self._find_guide = find_guide
+        self._new_policy = new_policy
         self._vision = vision
         self._max_chunk_interval_s = max_chunk_interval_s
         self._vocabulary_size = vocabulary_size
         self._commands: SimpleQueue[_Command] = SimpleQueue()
-        self._mailboxes: dict[Generation, Mailbox] = {}
+        self._collectors: dict[Generation, OutputCollector] = {}
         self._stats = core.stats()
         self._failure: ReplicaLostError | None = None
         self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
@@ -52,15 +55,14 @@ class NativeEngine:
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[TokenChunk, None]:
         self.check_health()
         check_request(request, self.max_length, self._vocabulary_size)
-        guide = await self._find_guide(request) if self._find_guide else None
-        if request.constraints and not guide:
-            raise RequestError("This engine was loaded without guidance, so it cannot enforce a constraint.")
-        generation, mailbox = Generation(request, self._vocabulary_size, guide), Mailbox(request.chunk_interval_s)
+        policy = await self._new_policy(request) if self._new_policy else TokenPolicy(request, self._vocabulary_size)
+        generation = Generation(request, self._vocabulary_size, policy)
+        collector = OutputCollector(request.chunk_interval_s)
         for placed in request.images:
             await self._embed(generation, placed)
-        self._commands.put((generation, mailbox))
+        self._commands.put((generation, collector))
         try:
-            async for chunk in mailbox.read():
+            async for chunk in collector.read():
                 yield chunk
         finally:
             self._commands.put((generation, None))
@@ -81,7 +83,7 @@ class NativeEngine:
 
     async def _embed(self, generation: Generation, placed: PlacedImage) -> None:
         if self._vision is None:
-            raise no_images()
+            raise no_images(generation.request.field_names.get("prompt", "prompt"))
         try:
             generation.embed(placed, self._vision.token_id, await self._vision.encode(placed.image))
         except Exception as error:
@@ -102,28 +104,28 @@ class NativeEngine:
 
     def _fail(self, reason: str) -> None:
         self._failure = ReplicaLostError(reason)
-        for mailbox in self._mailboxes.values():
-            mailbox.put(self._failure)
+        for collector in self._collectors.values():
+            collector.put(self._failure)
 
     def _step_until_closed(self) -> None:
         while True:
-            while not self._mailboxes or not self._commands.empty():
+            while not self._collectors or not self._commands.empty():
                 if (command := self._commands.get()) is None:
                     return
-                self._obey(*command)
+                self._apply(*command)
                 self._stats = self._core.stats()
             results = self._core.step()
             self._stats = self._core.stats()
             interval_s = min(self._stats.running / _CHUNKS_PER_S, self._max_chunk_interval_s)
             for generation, result in results:
-                self._mailboxes[generation].stretch(interval_s)
-                self._mailboxes[generation].put(result)
+                self._collectors[generation].stretch(interval_s)
+                self._collectors[generation].put(result)
                 if is_last(result):
-                    del self._mailboxes[generation]
+                    del self._collectors[generation]
 
-    def _obey(self, generation: Generation, mailbox: Mailbox | None) -> None:
-        if mailbox:
-            self._mailboxes[generation] = mailbox
+    def _apply(self, generation: Generation, collector: OutputCollector | None) -> None:
+        if collector:
+            self._collectors[generation] = collector
             self._core.add(generation)
-        elif self._mailboxes.pop(generation, None):
+        elif self._collectors.pop(generation, None):
             self._core.abort(generation)

@@ -1,6 +1,7 @@
 """Turns a sequence's logits into its output."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,36 +9,36 @@ from endstop.engines.native.batch import Floats, Span
 from endstop.engines.native.lookup import PromptLookup
 from endstop.engines.native.sampler import Sampler, token_logprob
 from endstop.engines.native.sequence import Sequence
-from endstop.guidance.guide import Guide
-from endstop.messages import FinishReason, GenerationRequest, TokenChunk
+from endstop.engines.policy import TokenPolicy
+from endstop.protocol.messages import GenerationRequest, TokenChunk
 
 
 class Generation(Sequence):
-    """A sequence that extends itself.
+    """A sequence that extends itself, by sampling under its request's `TokenPolicy`.
 
-    Tokens that its guide forces are appended with no step of their own, and the scheduler catches up with them.
+    Tokens that a guide forces are appended with no step of their own, and the scheduler catches up with them.
     """
 
-    def __init__(self, request: GenerationRequest, vocabulary_size: int, guide: Guide | None = None) -> None:
+    def __init__(self, request: GenerationRequest, vocabulary_size: int, policy: TokenPolicy) -> None:
         super().__init__(request)
         self._vocabulary_size = vocabulary_size
-        self._guide = guide
-        self._sampler = Sampler(request.sampling, request.prompt_ids, vocabulary_size)
+        self._policy = policy
+        self._sampler = Sampler(request.sampling, request.prompt_ids)
         self._lookup = PromptLookup()
-        self._num_reported = len(self.token_ids)
+        # A token's logprob needs the logits before it, so with logprobs a forced token takes a step too.
+        self._may_jump = request.sampling.logprobs is None and request.sampling.prompt_logprobs is None
         for token_id in request.output_ids:
             self._sampler.record(token_id)
         self._jump_forward()  # a document's opening is computed along with the prompt
 
     def draft(self, limit: int, least_chance: float) -> tuple[int, ...]:
-        if self._finish_reason():
+        if self._policy.finish_reason:
             return ()
         limit = min(limit, self.request.sampling.max_tokens - self.num_output_tokens - 1)
-        likely = self._guide.likely_tokens() if self._guide else []
-        return tuple(likely[:limit] or self._lookup.draft(self.token_ids, limit, least_chance))
+        return tuple(self._policy.likely_tokens()[:limit] or self._lookup.draft(self.token_ids, limit, least_chance))
 
     def advance(self, span: Span, logits: Floats) -> TokenChunk | None:
-        """Takes in the logits of the span's `logit_positions`. Gives a chunk unless the prompt has further to go.
+        """Takes in the logits of the span's `logit_positions`. Returns a chunk, unless the prompt has further to go.
 
         A draft never affects a choice. It only supplies the next logits early, for as long as the choices match it.
         """
@@ -59,49 +60,36 @@ class Generation(Sequence):
 
     def _extend(self, logits: Floats) -> TokenChunk:
         num_top, is_first = self.request.sampling.logprobs, self.num_output_tokens == 0
-        if not self._finish_reason():
-            self._append([self._next_token(logits)])
+        if not self._policy.finish_reason:
+            self._append([self._sample(logits)])
             self._jump_forward()
-        token_ids, self._num_reported = tuple(self.token_ids[self._num_reported :]), len(self.token_ids)
-        return TokenChunk(
-            token_ids=token_ids,
-            logprobs=() if num_top is None else tuple(token_logprob(logits, index, num_top) for index in token_ids),
+        chunk = self._policy.pop_chunk()
+        return replace(
+            chunk,
+            logprobs=() if num_top is None else tuple(token_logprob(logits, it, num_top) for it in chunk.token_ids),
             prompt_logprobs=tuple(self.prompt_logprobs) if is_first else (),
             num_cached_tokens=self.num_cached_tokens or 0,
-            finish_reason=self._finish_reason(),
-            closed_at=self._guide.pop_closed_at() if self._guide else (),
         )
 
-    def _next_token(self, logits: Floats) -> int:
-        sampler, guide = self._sampler, self._guide
-        if guide and not self._may_jump and (forced := guide.take_forced(1)):
-            return forced[0]
+    def _sample(self, logits: Floats) -> int:
+        """Returns the next token, which the policy has accepted."""
+        sampler, policy = self._sampler, self._policy
+        if not self._may_jump:
+            policy.force_next()
         scores = sampler.adjust(logits)
-        if guide is None:
-            return sampler.choose(scores)
-        # A favourite that the guide allows would also win under the mask, which then need not be made.
-        if sampler.is_greedy and guide.allows(favourite := sampler.choose(scores)) and guide.accept(favourite):
-            return favourite
-        draws = (sampler.choose(np.where(guide.mask(), scores, -np.inf), attempt) for attempt in itertools.count())
-        return next(filter(guide.accept, draws))
-
-    @property
-    def _may_jump(self) -> bool:
-        """A token's logprob needs the logits before it."""
-        return self.request.sampling.logprobs is None and self.request.sampling.prompt_logprobs is None
+        # A greedy favourite that the policy allows would also win under the mask, which then need not be made.
+        if sampler.is_greedy or not policy.is_restricted:
+            token_id = sampler.choose(scores)
+            if policy.allows(token_id) and policy.accept(token_id):
+                return token_id
+        draws = (sampler.choose(np.where(policy.mask(), scores, -np.inf), attempt) for attempt in itertools.count())
+        return next(filter(policy.accept, draws))
 
     def _jump_forward(self) -> None:
-        if self._guide and self._may_jump:
-            self._append(self._guide.take_forced(self.request.sampling.max_tokens - self.num_output_tokens))
+        if self._may_jump:
+            self._append(self._policy.jump_forward())
 
     def _append(self, token_ids: list[int]) -> None:
         self.token_ids += token_ids
         for token_id in token_ids:
             self._sampler.record(token_id)
-
-    def _finish_reason(self) -> FinishReason | None:
-        if self._guide and self._guide.is_finished:
-            return "stop"
-        if self.num_output_tokens and self.token_ids[-1] in self.request.sampling.stop_token_ids:
-            return "stop"
-        return "length" if self.num_output_tokens >= self.request.sampling.max_tokens else None

@@ -8,20 +8,19 @@ from typing import Any
 
 import torch
 
+from endstop.engines.file_lock import file_lock
 from endstop.engines.native.core import EngineCore
-from endstop.engines.native.engine import NativeEngine
+from endstop.engines.native.engine import NativeEngine, NewPolicy
 from endstop.engines.native.kv.allocator import PageAllocator
 from endstop.engines.native.pooling.model import PoolingModel
 from endstop.engines.native.pooling.pooler import NativePooler
 from endstop.engines.native.runners.check import checked_general_runner, paged_logits
-from endstop.engines.native.runners.protocol import Runner
+from endstop.engines.native.runners.interface import Runner
 from endstop.engines.native.vision import VISION_CLASSES, ImageEncoder, ProcessImages, detach_decoder
 from endstop.engines.native.weights import choose_device, compute_dtype, load_model
-from endstop.engines.protocol import FindGuide
-from endstop.engines.turns import turn_at
-from endstop.errors import ConfigError
-from endstop.messages import PoolingInput
 from endstop.models.architecture import Architecture
+from endstop.protocol.errors import ConfigError
+from endstop.protocol.messages import EncodedInput
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +53,7 @@ def load_engine(
     architecture: Architecture,
     vocabulary_size: int,
     options: NativeOptions,
-    find_guide: FindGuide | None = None,
+    new_policy: NewPolicy | None = None,
     process_images: ProcessImages | None = None,
 ) -> NativeEngine:
     torch.set_num_threads(options.threads)
@@ -92,7 +91,7 @@ def load_engine(
     core = EngineCore(runner, pool, options.prefix_cache, max_step_tokens, options.max_num_seqs, drafts)
     encoder = ImageEncoder(vision, process_images) if vision and process_images else None
     interval_s = options.max_chunk_interval_s if device.type == "cpu" else 0
-    return NativeEngine(core, vocabulary_size, min(context_length, num_tokens), find_guide, encoder, interval_s)
+    return NativeEngine(core, vocabulary_size, min(context_length, num_tokens), new_policy, encoder, interval_s)
 
 
 def load_pooler(
@@ -109,7 +108,7 @@ def load_pooler(
     process_images = process_images if architecture.class_name in VISION_CLASSES else None
     pooling = PoolingModel(model, folder, architecture.embedder, process_images)
     try:
-        pooling.run([PoolingInput((0, 0))])
+        pooling.run([EncodedInput((0, 0))])
     except Exception as error:
         raise ConfigError(f"The native engine cannot serve {architecture.class_name}: {error}") from error
     logger.info("%s runs on %s, with %d threads.", architecture.class_name, device, options.threads)
@@ -126,7 +125,7 @@ def load_pooler(
 def load_runner(
     folder: Path, architecture: Architecture, device: torch.device, options: NativeOptions
 ) -> tuple[Runner, Any]:
-    """With it, what is left of a vision-language model."""
+    """Returns the runner, and the vision tower if the model has one."""
     is_fused = device.type == "cpu" and architecture.is_llama_family and options.fused
     # The kernels sum in float32 whatever the weights are stored as, so widening them would change nothing.
     keeps_dtype = options.dtype == "int8" or (is_fused and options.dtype in ("auto", "float32"))
@@ -143,7 +142,7 @@ def load_runner(
 
     kv_dtype = torch.float16 if options.kv_dtype == "float16" else torch.float32
     runner = FusedRunner(model, options.threads, options.dtype == "int8", kv_dtype)
-    with turn_at("kernels"):  # the first replica leaves them in numba's cache for the others
+    with file_lock("kernels"):  # the first replica leaves them in numba's cache for the others
         paged_logits(runner, [[0] * 12] * 2, device)  # compiles them, so that no request waits for that
     return runner, vision
 

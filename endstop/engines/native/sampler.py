@@ -3,7 +3,7 @@
 import numpy as np
 
 from endstop.engines.native.batch import Floats
-from endstop.messages import SamplingParams, TokenLogprob
+from endstop.protocol.messages import SamplingParams, TokenLogprob
 
 _BLOCK = 256
 _LEAST_TEMPERATURE = 1e-5  # below it, dividing would overflow, and the choice is greedy in effect
@@ -22,12 +22,11 @@ def token_logprob(logits: Floats, token_id: int, num_top: int) -> TokenLogprob:
 class Sampler:
     """One sequence's sampler. Its choice depends only on the logits, the parameters and the tokens so far."""
 
-    def __init__(self, params: SamplingParams, prompt_ids: tuple[int, ...], vocabulary_size: int) -> None:
+    def __init__(self, params: SamplingParams, prompt_ids: tuple[int, ...]) -> None:
         self._params = params
         self._num_output_tokens = 0
         self._biased_ids = np.array(list(params.logit_bias), np.int64)
         self._biases = np.array(list(params.logit_bias.values()), np.float32)
-        self._stop_ids = np.array([index for index in params.stop_token_ids if index < vocabulary_size], np.int64)
         self._seen = set(prompt_ids) if params.repetition_penalty != 1 else None
         self._counts: dict[int, int] | None = {} if params.presence_penalty or params.frequency_penalty else None
 
@@ -41,8 +40,8 @@ class Sampler:
 
     def adjust(self, logits: Floats) -> Floats:
         """The logits with biases and penalties applied. Those given are left as they are."""
-        params, must_go_on = self._params, self._num_output_tokens < self._params.min_tokens
-        if not (len(self._biased_ids) or self._seen or self._counts or must_go_on):
+        params = self._params
+        if not (len(self._biased_ids) or self._seen or self._counts):
             return logits
         scores = logits.copy()
         if len(self._biased_ids):
@@ -56,8 +55,6 @@ class Sampler:
         if self._counts:
             counts = np.fromiter(self._counts.values(), np.float32, len(self._counts))
             scores[list(self._counts)] -= params.presence_penalty + params.frequency_penalty * counts
-        if must_go_on:
-            scores[self._stop_ids] = -2 * _LARGEST  # not out of the question: a guide may leave nothing else
         return scores
 
     @property

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from endstop.messages import GenerationRequest, PlacedImage, TokenLogprob
+from endstop.protocol.messages import GenerationRequest, PlacedImage, TokenLogprob
 
 
 class Sequence:

@@ -13,8 +13,8 @@ import transformers
 
 from endstop.engines.native.batch import Floats
 from endstop.engines.native.onednn import speed_up_linears
-from endstop.errors import RequestError
-from endstop.messages import Image
+from endstop.protocol.errors import RequestError
+from endstop.protocol.messages import Image
 
 ProcessImages = Callable[[Sequence[Image]], dict[str, torch.Tensor]]
 
@@ -23,9 +23,9 @@ VISION_CLASSES = {"Idefics3ForConditionalGeneration", "Idefics3Model", "LlavaFor
 _CACHE_BYTES = 256 << 20
 
 
-def no_images() -> RequestError:
+def no_images(param: str) -> RequestError:
     message = "This model's replica cannot take images: the native engine sees through Idefics 3 and LLaVA alone."
-    return RequestError(f"{message} Set its engine to vllm.", "messages", "unsupported_parameter")
+    return RequestError(f"{message} Set its engine to vllm.", param, "unsupported_parameter")
 
 
 def detach_decoder(model: Any) -> Any:

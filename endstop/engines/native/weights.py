@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import transformers
 
-from endstop.errors import ConfigError
 from endstop.models.architecture import Architecture
+from endstop.protocol.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from endstop.config import ModelConfig
-from endstop.errors import ConfigError
 from endstop.models.architecture import Architecture
+from endstop.protocol.errors import ConfigError
 
 _GPU_MEMORY_SHARE = 0.9  # of the replica's share of each GPU
 _FIT_TO_MEMORY = -1  # the model's context, or as much of it as the KV pool holds

@@ -2,22 +2,23 @@
 
 import asyncio
 import math
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator
 from dataclasses import replace
 from typing import Any
 
 import vllm
 from vllm.sampling_params import RequestOutputKind
 
-from endstop.engines.limits import check_length, check_request
-from endstop.engines.mailbox import Mailbox
+from endstop.engines.guide_cache import FetchCompiled, GuideCacheMissError
+from endstop.engines.limits import check_request
+from endstop.engines.output_collector import OutputCollector
 from endstop.engines.vllm import internals
 from endstop.engines.vllm.process import VllmProcess
-from endstop.engines.vllm.shelf import NotOnShelfError, Ticket
-from endstop.errors import RequestError
-from endstop.messages import Constraint, GenerationRequest, TokenChunk, TokenLogprob
-
-FetchCompiled = Callable[[Constraint], Awaitable[bytes]]
+from endstop.engines.vllm.request_state import RequestPayload
+from endstop.guidance.compiler import CompilerOutput
+from endstop.protocol.constraints import Constraint
+from endstop.protocol.errors import RequestError
+from endstop.protocol.messages import GenerationRequest, TokenChunk, TokenLogprob
 
 _MAX_ENCLOSED_BYTES = 64 << 10  # compiled constraints up to this size go with every request
 _MAX_PENALTY = 1e9  # vLLM's float32 logits would overflow on a far larger one, and end every request
@@ -30,58 +31,54 @@ class VllmEngine(VllmProcess):
 
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[TokenChunk, None]:
         self.check_health()
-        check_request(request, self.max_length, self._vocabulary_size)
-        # vLLM needs room for a token even to score a prompt.
-        check_length(len(request.prompt_ids), None, self.max_length)
+        check_request(request, self.max_length, self._vocabulary_size, min_room=1)  # even to score a prompt
         if (count := len(request.sampling.logit_bias)) > internals.MAX_LOGIT_BIASES:
             message = f"logit_bias has {count} entries, but vLLM takes at most {internals.MAX_LOGIT_BIASES}."
             raise RequestError(message, "logit_bias")
-        mailbox = Mailbox(request.chunk_interval_s)
-        relay = asyncio.create_task(self._relay(request, mailbox))
+        collector = OutputCollector(request.chunk_interval_s)
+        relay = asyncio.create_task(self._relay(request, collector))
         try:
-            async for chunk in mailbox.read():
+            async for chunk in collector.read():
                 yield chunk
         finally:
             relay.cancel()  # on which vLLM aborts the request
 
-    async def _relay(self, request: GenerationRequest, mailbox: Mailbox) -> None:
+    async def _relay(self, request: GenerationRequest, collector: OutputCollector) -> None:
         try:
             compiled = {each: await self._fetch_compiled(each) for each in request.constraints}
-            is_small = sum(map(len, compiled.values())) <= _MAX_ENCLOSED_BYTES
+            is_small = sum(each.num_bytes for each in compiled.values()) <= _MAX_ENCLOSED_BYTES
             try:
-                await self._run(request, compiled if is_small else {}, mailbox)
-            except NotOnShelfError:
-                await self._run(request, compiled, mailbox)
+                await self._run(request, compiled if is_small else {}, collector)
+            except GuideCacheMissError:
+                await self._run(request, compiled, collector)
         except Exception as error:
-            mailbox.put(error)
+            collector.put(error)
 
-    async def _run(self, request: GenerationRequest, compiled: dict[Constraint, bytes], mailbox: Mailbox) -> None:
-        num_closed = 0
+    async def _run(
+        self, request: GenerationRequest, compiled: dict[Constraint, CompilerOutput], collector: OutputCollector
+    ) -> None:
         with self._translated_failures():
             prompt = await self._prompt(request.prompt_ids, request.images, request.cache_salt)
-            params = _sampling_params(
-                request, Ticket(replace(request, prompt_ids=(), images=(), prefix_keys=()), compiled)
-            )
+            payload = RequestPayload(replace(request, prompt_ids=(), images=(), prefix_keys=()), compiled)
+            params = _sampling_params(request, payload)
             async for output in self._backend.llm.generate(prompt, params, request.request_id):
-                report, completion = internals.read_report(output), output.outputs[0]
-                if report.error or (output.finished and not report.finish_reason):
-                    raise report.error or RuntimeError(f"it ended the request with {completion.finish_reason}")
-                token_ids = tuple(completion.token_ids[: len(completion.token_ids) - report.ends_with_filler])
+                completion = output.outputs[0]
+                chunk = internals.read_chunk(output) or TokenChunk(tuple(completion.token_ids))
+                if output.finished and not chunk.finish_reason:
+                    raise RuntimeError(f"it ended the request with {completion.finish_reason}")
                 prompt_logprobs = (output.prompt_logprobs or [])[1:]
                 scored_ids = request.prompt_ids[1 : 1 + len(prompt_logprobs)]  # none, but in the first output
-                chunk = TokenChunk(
-                    token_ids=token_ids,
-                    logprobs=self._logprobs(token_ids, completion.logprobs, request.sampling.logprobs),
-                    prompt_logprobs=self._logprobs(scored_ids, prompt_logprobs, params.prompt_logprobs),
-                    num_cached_tokens=output.num_cached_tokens or 0,
-                    finish_reason=report.finish_reason,
-                    closed_at=report.closed_at[num_closed:],
+                collector.put(
+                    replace(
+                        chunk,
+                        logprobs=self._logprobs(chunk.token_ids, completion.logprobs, request.sampling.logprobs),
+                        prompt_logprobs=self._logprobs(scored_ids, prompt_logprobs, params.prompt_logprobs),
+                        num_cached_tokens=output.num_cached_tokens or 0,
+                    )
                 )
-                num_closed = len(report.closed_at)
-                mailbox.put(chunk)
 
     def _logprobs(self, token_ids: tuple[int, ...], rows: Any, num_top: int | None) -> tuple[TokenLogprob, ...]:
-        """A row has the likeliest tokens and the chosen one. Those that a mask ruled out are at minus infinity."""
+        """Converts vLLM's rows, each with the likeliest tokens and the chosen one. Masked tokens are left out."""
         entries = []
         for token_id, row in zip(token_ids, rows or (), strict=False):
             top = [
@@ -93,8 +90,8 @@ class VllmEngine(VllmProcess):
         return tuple(entries)
 
 
-def _sampling_params(request: GenerationRequest, ticket: Ticket) -> vllm.SamplingParams:
-    """Stop tokens and `min_tokens` are the gate's business."""
+def _sampling_params(request: GenerationRequest, payload: RequestPayload) -> vllm.SamplingParams:
+    """Returns vLLM's parameters. Stop tokens and `min_tokens` are left out, since the `TokenPolicy` applies them."""
     sampling = request.sampling
     return vllm.SamplingParams(
         max_tokens=max(sampling.max_tokens, len(request.output_ids) + 1),
@@ -113,6 +110,6 @@ def _sampling_params(request: GenerationRequest, ticket: Ticket) -> vllm.Samplin
         prompt_logprobs=None if request.output_ids else sampling.prompt_logprobs,
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,
-        extra_args=internals.extra_args(ticket),
+        extra_args=internals.extra_args(payload),
         skip_clone=True,
     )

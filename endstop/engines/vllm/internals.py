@@ -1,17 +1,17 @@
 """Every use of what vLLM does not promise to keep. pyproject.toml pins the version, and `make test-vllm` tests it.
 
 Our code enters vLLM's engine process as a layer over its scheduler. Masks take vLLM's own path for structured output,
-which overlaps with the forward pass. A token that its gate refuses is dropped before the scheduler sees it, and the
+which overlaps with the forward pass. A token that its policy refuses is dropped before the scheduler sees it, and the
 request is preempted. That discards the steps in flight and tells the workers the true tokens, and with the prefix cache
 it costs only the last page.
 
-Reports and counters travel in the fields that belong to encoder-cache connectors, which the config therefore forbids.
+Our results and counters travel in the fields of encoder-cache connectors, which the config therefore forbids.
 """
 
 import pickle
 import time
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,45 +27,67 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output.request import StructuredOutputRequest
 
-from endstop.engines.protocol import EngineStats, KVStats
-from endstop.engines.vllm.gate import Gate, Report
-from endstop.engines.vllm.shelf import Shelf, Ticket
+from endstop.engines.guide_cache import GuideCache
+from endstop.engines.interface import EngineStats, KVStats
+from endstop.engines.vllm.request_state import RequestPayload, RequestState
 from endstop.engines.vllm.startup import ErrorLog
-from endstop.guidance.lexicon import Lexicon
-from endstop.text.encoder import content_encoder
-from endstop.text.vocabulary import Vocabulary
+from endstop.guidance.guide import pack_mask
+from endstop.guidance.vocabulary import Vocabulary
+from endstop.models.tokenizers.loading import load_tokenizer_info
+from endstop.protocol.messages import TokenChunk
 
 MAX_LOGIT_BIASES = 1024  # vLLM's workers raise past this, which would end every request
 _KEY = "endstop"
 
 
 def device_type() -> str:
-    """Empty where vLLM finds nothing that it can run on."""
+    """Returns vLLM's kind of device, or "" where it finds nothing that it can run on."""
     return str(current_platform.device_type)
 
 
 def log_errors(args: AsyncEngineArgs, folder: Path) -> ErrorLog:
-    """It stays empty if the user has set up vLLM's logging."""
+    """Has vLLM copy its errors to a log in `folder`. The log stays empty if the user has set up vLLM's logging."""
     errors, default = ErrorLog(folder, DEFAULT_LOGGING_CONFIG), LoggingConfig()
     if args.logging_config is None and default.configure_logging and not default.pylogging_config_file:
         args.logging_config = LoggingConfig(pylogging_config_file=str(errors.config_file))
     return errors
 
 
-def extra_args(ticket: Ticket) -> dict[str, Any]:
-    return {_KEY: pickle.dumps(ticket)}
+def extra_args(payload: RequestPayload) -> dict[str, Any]:
+    return {_KEY: pickle.dumps(payload)}
 
 
 def token_types(type_ids: tuple[int, ...]) -> dict[str, Any] | None:
-    """A pooling request's `extra_kwargs`. vLLM takes the one range of tokens that have type 1."""
+    """Returns a pooling request's `extra_kwargs`. vLLM takes the one range of tokens that have type 1."""
     if 1 not in type_ids:
         return None
     return {"compressed_token_type_ids": (type_ids.index(1), type_ids.index(1) + type_ids.count(1))}
 
 
-def read_report(output: RequestOutput) -> Report:
-    data = (output.ec_transfer_params or {}).get(_KEY)
-    return pickle.loads(data) if data else Report()
+def read_chunk(output: RequestOutput) -> TokenChunk | None:
+    """Returns what the request's policy made of this output's tokens, or raises the error that ended the request.
+
+    Returns None for tokens of which there is nothing more to say.
+    """
+    results = [pickle.loads(data) for data in (output.ec_transfer_params or {}).get(_KEY, ())]
+    if not results:
+        return None
+    if isinstance(results[-1], Exception):
+        raise results[-1]
+    token_ids = tuple(output.outputs[0].token_ids)
+    # vLLM can end a request only on a token. If the last result took none, that token is no part of the reply.
+    return replace(TokenChunk.join(results), token_ids=token_ids if results[-1].token_ids else token_ids[:-1])
+
+
+_add_output = RequestOutput.add
+
+
+def _add_output_keeping_results(self: RequestOutput, following: RequestOutput, aggregate: bool) -> None:
+    """Replaces `RequestOutput.add`, which joins the outputs for a slow reader and keeps only the last one's results."""
+    results = [data for output in (self, following) for data in (output.ec_transfer_params or {}).get(_KEY, ())]
+    _add_output(self, following, aggregate)
+    if results:
+        self.ec_transfer_params = {_KEY: results}
 
 
 class Backend:
@@ -76,6 +98,7 @@ class Backend:
         scheduling = config.scheduler_config
         if config.model_config.runner_type == "generate":
             scheduling.scheduler_cls = _SchedulerFactory(scheduling.get_scheduler_cls(), vocabulary, tokenizer_folder)
+        RequestOutput.add = _add_output_keeping_results
         self._counters = counters = _Counters()
         self.llm = AsyncLLM.from_vllm_config(config, stat_loggers=[lambda *_: counters], disable_log_stats=True)
         self.max_length: int = config.model_config.max_model_len
@@ -136,86 +159,88 @@ class _SchedulerFactory:
 
     def __call__(self, **arguments: Any) -> Any:
         trusts_code = arguments["vllm_config"].model_config.trust_remote_code
-        lexicon = Lexicon(self.vocabulary, content_encoder(self.tokenizer_folder, trusts_code))
-        return type(f"Gated{self.base.__name__}", (_Gated, self.base), {})(lexicon, **arguments)
+        guides = GuideCache(load_tokenizer_info(self.vocabulary, self.tokenizer_folder, trusts_code))
+        return type(f"Guided{self.base.__name__}", (_GuidedScheduler, self.base), {})(guides, **arguments)
 
 
-class _Masks:
+class _MaskProvider:
     """Takes the place of vLLM's `StructuredOutputManager`."""
 
-    def __init__(self, gates: dict[str, Gate], config: Any) -> None:
-        self._gates = gates
+    def __init__(self, states: dict[str, RequestState], config: Any) -> None:
+        self._states = states
         self._rows_per_request = 1 + config.num_speculative_tokens
         self._words_per_row = -(-config.model_config.get_vocab_size() // 32)
 
     def grammar_bitmask(self, _: Any, request_ids: list[str], drafts: dict[str, list[int]]) -> NDArray[np.int32]:
         words = np.full((len(request_ids), self._rows_per_request, self._words_per_row), -1, np.int32)
-        for rows, request_id in zip(words.view(np.uint8), request_ids, strict=True):
-            for row, mask in zip(rows, self._gates[request_id].masks(drafts.get(request_id, ())), strict=False):
-                bits = np.packbits(mask, bitorder="little")
-                row[: len(bits)], row[len(bits) :] = bits, 0
+        for rows, request_id in zip(words, request_ids, strict=True):
+            for row, mask in zip(rows, self._states[request_id].masks(drafts.get(request_id, ())), strict=False):
+                pack_mask(mask, row)
         return words.reshape(-1, self._words_per_row)
 
     def accept_tokens(self, request: Request, token_ids: list[int]) -> bool:
-        return True  # the gate has seen them
+        return True  # the request's policy has seen them
 
     def trim_spec_tokens(self, request: Request, draft_ids: list[int]) -> list[int]:
-        """A masked request's drafts lose their padding, as with vLLM's own grammars."""
+        """Removes the padding from a masked request's drafts, as vLLM's own grammars do."""
         return draft_ids[: draft_ids.index(-1)] if request.use_structured_output and -1 in draft_ids else draft_ids
 
 
 _Scheduler: Any = object  # the class beneath is known only in the engine process
 
 
-class _Gated(_Scheduler):  # type: ignore[misc]
-    def __init__(self, lexicon: Lexicon, **arguments: Any) -> None:
+class _GuidedScheduler(_Scheduler):  # type: ignore[misc]
+    """A layer over vLLM's scheduler that passes every sampled token through its request's `TokenPolicy`."""
+
+    def __init__(self, guides: GuideCache, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._vocabulary_size = lexicon.size
-        self._shelf = Shelf(lexicon)
-        self._gates: dict[str, Gate] = {}
+        self._guides = guides
+        self._states: dict[str, RequestState] = {}
         self._num_preemptions = 0  # for want of pages
-        self.structured_output_manager = _Masks(self._gates, self.vllm_config)
+        self.structured_output_manager = _MaskProvider(self._states, self.vllm_config)
 
     def add_request(self, request: Request) -> None:
-        # Taken out, or it would be sent on to every worker.
-        ticket: Ticket = pickle.loads(request.sampling_params.extra_args.pop(_KEY))
-        gate = self._gates[request.request_id] = Gate(ticket.request, self._vocabulary_size)
-        if ticket.request.output_ids:
+        # The payload is taken out, or it would be sent on to every worker.
+        payload: RequestPayload = pickle.loads(request.sampling_params.extra_args.pop(_KEY))
+        state = self._states[request.request_id] = RequestState(payload, self._guides)
+        if payload.request.output_ids:
             # As if it had been preempted, so that penalties and seeded sampling count from the true prompt.
-            request.append_output_token_ids(list(ticket.request.output_ids))
+            request.append_output_token_ids(list(payload.request.output_ids))
             request.num_preemptions = 1
-        if ticket.request.constraints:
-            request.structured_output_request = _masked(self._shelf.equip(gate, ticket))
+        if payload.request.constraints or not state.ready.done():
+            request.structured_output_request = _masked(state.ready)
             request.status = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
         super().add_request(request)
 
     def update_from_output(self, scheduler_output: Any, model_output: Any) -> Any:
         refused: list[Request] = []
-        reports: dict[str, Report] = {}
+        results: dict[str, TokenChunk | Exception] = {}
         for request_id, token_ids in zip(model_output.req_ids, model_output.sampled_token_ids or (), strict=False):
             request = self.requests.get(request_id)
             if not token_ids or request is None or request.is_finished() or _is_discarded(request):
                 continue
-            gate = self._gates[request_id]
-            count = gate.admit(token_ids)
-            if gate.is_over:
+            state = self._states[request_id]
+            result = state.accept(token_ids)
+            count = len(result.token_ids) if isinstance(result, TokenChunk) else 0
+            if state.is_over:
+                count = max(1, count)  # vLLM can end a request only on a token
                 request.max_tokens = request.num_output_tokens + count
             elif count < len(token_ids):
                 refused.append(request)
                 if count == 0:  # they may come only with a token, and will be worked out again
                     model_output.prompt_logprobs_dict.pop(request_id, None)
             del token_ids[count:]
-            if gate.needs_mask != request.use_structured_output:
-                request.structured_output_request = _masked(gate) if gate.needs_mask else None
-            if report := gate.report():
-                reports[request_id] = report
+            if state.needs_mask != request.use_structured_output:
+                request.structured_output_request = _masked(state) if state.needs_mask else None
+            if state.is_over or (isinstance(result, TokenChunk) and (result.closed_at or result.segments)):
+                results[request_id] = result
 
         outputs = super().update_from_output(scheduler_output, model_output)
         for request in refused:
             self._sample_again(request)
-        for output in (output for batch in outputs.values() for output in batch.outputs) if reports else ():
-            if report := reports.get(output.request_id):
-                output.ec_transfer_params = {_KEY: pickle.dumps(report)}
+        for output in (output for batch in outputs.values() for output in batch.outputs) if results else ():
+            if output.request_id in results:
+                output.ec_transfer_params = {_KEY: [pickle.dumps(results[output.request_id])]}
         return outputs
 
     def make_stats(self, *args: Any, **kwargs: Any) -> Any:
@@ -236,13 +261,13 @@ class _Gated(_Scheduler):  # type: ignore[misc]
         super()._preempt_request(*args, **kwargs)
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
-        del self._gates[request.request_id]
+        del self._states[request.request_id]
         return super()._free_request(request, *args, **kwargs)
 
 
-def _masked(gate: Gate | Future[Gate]) -> StructuredOutputRequest:
-    """vLLM asks for the masks of a request that has this, and holds the request back until a future is done."""
-    return StructuredOutputRequest(StructuredOutputsParams(json_object=True), gate)
+def _masked(state: RequestState | Future[RequestState]) -> StructuredOutputRequest:
+    """Returns the field that makes vLLM ask for a request's masks. A future holds the request back until it is done."""
+    return StructuredOutputRequest(StructuredOutputsParams(json_object=True), state)
 
 
 def _is_discarded(request: Request) -> bool:

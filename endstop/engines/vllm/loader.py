@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 
 from endstop.config import ModelConfig
 from endstop.engines.vllm.arguments import vllm_arguments
-from endstop.engines.vllm.startup import turn_on_gpu
-from endstop.errors import ConfigError
-from endstop.models.recipes import ModelFacts
+from endstop.engines.vllm.startup import gpu_lock
+from endstop.models.recipes import ModelInfo
+from endstop.protocol.errors import ConfigError
 
 if TYPE_CHECKING:
     from endstop.engines.vllm.internals import Backend
@@ -31,7 +31,7 @@ _QUIET = {
 }
 
 
-def load_backend(config: ModelConfig, facts: ModelFacts, gpus: float) -> "Backend":
+def load_backend(config: ModelConfig, model_info: ModelInfo, gpus: float) -> "Backend":
     if (found := version("vllm").partition("+")[0]) != VERSION:
         raise ConfigError(
             f"vLLM {found} is installed, but Endstop works inside vLLM {VERSION} alone. "
@@ -47,21 +47,21 @@ def load_backend(config: ModelConfig, facts: ModelFacts, gpus: float) -> "Backen
 
     _check_device(device_type(), wants_gpu=config.device != "cpu")
     _check_keys(config, [field.name for field in dataclasses.fields(AsyncEngineArgs)])
-    folder = facts.checkpoint.weights_folder()
-    draft_folder = facts.draft.weights_folder() if facts.draft else None
-    arguments = vllm_arguments(config, facts.architecture, folder, draft_folder, gpus)
-    with tempfile.TemporaryDirectory(prefix="endstop-vllm-") as scratch, turn_on_gpu(gpus):
+    folder = model_info.checkpoint.weights_folder()
+    draft_folder = model_info.draft.weights_folder() if model_info.draft else None
+    arguments = vllm_arguments(config, model_info.architecture, folder, draft_folder, gpus)
+    with tempfile.TemporaryDirectory(prefix="endstop-vllm-") as scratch, gpu_lock(gpus):
         errors = None
         try:
             errors = log_errors(args := AsyncEngineArgs(**arguments), Path(scratch))
-            backend = Backend(args, facts.vocabulary, folder)
+            backend = Backend(args, model_info.vocabulary, folder)
         except Exception as error:
             cause = (errors and errors.cause()) or " ".join(str(error).split())
             raise ConfigError(f"vLLM could not start {config.name}: {cause}") from error
     stats = backend.stats()
     logger.info(
         "%s runs on %s, in vLLM %s with its %s scheduler. Its KV pool has %d pages of %d tokens.",
-        *(facts.architecture.class_name, stats.device, found, stats.path, stats.kv.total, stats.page_size),
+        *(model_info.architecture.class_name, stats.device, found, stats.path, stats.kv.total, stats.page_size),
     )
     return backend
 

@@ -8,8 +8,8 @@ import vllm
 from endstop.engines.limits import check_inputs
 from endstop.engines.vllm import internals
 from endstop.engines.vllm.process import VllmProcess
-from endstop.messages import PoolingInput, PoolingRequest, Vectors
 from endstop.models.pooling import Embedder
+from endstop.protocol.messages import EncodedInput, PoolingRequest, Vectors
 
 _MAX_IN_FLIGHT = 256  # of one request's inputs, so that it leaves room in vLLM's queue for other requests'
 
@@ -34,7 +34,7 @@ class VllmPooler(VllmProcess):
                 task.cancel()
 
     async def _pool_one(
-        self, given: PoolingInput, request_id: str, salt: str | None, turns: asyncio.Semaphore
+        self, given: EncodedInput, request_id: str, salt: str | None, turns: asyncio.Semaphore
     ) -> Vectors:
         params = vllm.PoolingParams(
             task="embed" if self._embedder else "classify",

@@ -7,12 +7,12 @@ from typing import Any
 
 from vllm.exceptions import VLLMClientError
 
-from endstop.engines.protocol import EngineStats
+from endstop.engines.guide_cache import GuideCacheMissError
+from endstop.engines.interface import EngineStats
 from endstop.engines.vllm import internals
-from endstop.engines.vllm.shelf import NotOnShelfError
-from endstop.errors import ReplicaLostError, RequestError
-from endstop.messages import PlacedImage
-from endstop.models.processor import as_picture
+from endstop.models.images.processor import as_picture
+from endstop.protocol.errors import ReplicaLostError, RequestError
+from endstop.protocol.messages import PlacedImage
 
 
 class VllmProcess:
@@ -52,7 +52,7 @@ class VllmProcess:
     def _translated_failures(self) -> Iterator[None]:
         try:
             yield
-        except (NotOnShelfError, RequestError):
+        except (GuideCacheMissError, RequestError):
             raise
         except VLLMClientError as error:
             raise RequestError(str(error), getattr(error, "parameter", None)) from error

@@ -7,14 +7,14 @@ import re
 from pathlib import Path
 from typing import Any
 
-from endstop.engines.turns import turn_at
+from endstop.engines.file_lock import file_lock
 
 _EXCEPTION = re.compile(r"^[\w.]*(?:Error|Exception): (.+)", re.M)
 
 
-def turn_on_gpu(gpus: float) -> contextlib.AbstractContextManager[None]:
+def gpu_lock(gpus: float) -> contextlib.AbstractContextManager[None]:
     """vLLM sizes its pool by how far the GPU's free memory falls as it loads, so neighbours must load one by one."""
-    return turn_at(f"gpu-{os.environ.get('CUDA_VISIBLE_DEVICES')}") if 0 < gpus < 1 else contextlib.nullcontext()
+    return file_lock(f"gpu-{os.environ.get('CUDA_VISIBLE_DEVICES')}") if 0 < gpus < 1 else contextlib.nullcontext()
 
 
 class ErrorLog:

@@ -3,15 +3,15 @@
 import numpy as np
 
 from endstop.guidance.guide import Guide, Mask
-from endstop.guidance.lexicon import Lexicon
 from endstop.guidance.patterns.table import TokenTable
+from endstop.guidance.tokenizer_info import TokenizerInfo
 
 _MAX_FORCED_BYTES = 256
 
 
 class TableGuide(Guide):
-    def __init__(self, table: TokenTable, lexicon: Lexicon, budget: float) -> None:
-        super().__init__(lexicon, budget)
+    def __init__(self, table: TokenTable, info: TokenizerInfo, budget: float) -> None:
+        super().__init__(info, budget)
         self._table = table
         self._state = 0
         self._is_closing = False  # a token has been refused at this position
@@ -22,9 +22,9 @@ class TableGuide(Guide):
 
     def mask(self) -> Mask:
         token_ids, targets = self._table.moves(self._state)
-        mask = np.zeros(self._lexicon.size, np.bool_)
+        mask = np.zeros(self._info.vocab_size, np.bool_)
         mask[token_ids[self._table.distances[targets] < self._num_left] if self._is_closing else token_ids] = True
-        mask[self._lexicon.end_ids] = self.is_complete
+        mask[self._info.end_ids] = self.is_complete
         return mask
 
     def allows(self, token_id: int) -> bool:
@@ -37,8 +37,9 @@ class TableGuide(Guide):
     def _offer(self, token_id: int) -> bool:
         if self._take(token_id):
             return True
+        if self._target(self._state, token_id) is not None:  # it matches the pattern, but the budget is too short
+            self._mark([""])
         self._is_closing = True
-        self._mark([""])
         return False
 
     def _take(self, token_id: int) -> bool:
@@ -53,19 +54,19 @@ class TableGuide(Guide):
         if not forced:
             return []
         token_ids, _ = self._table.moves(state)
-        return self._lexicon.settled_tokens(forced) if len(token_ids) else self._lexicon.encode(forced)
+        return self._info.settled_tokens(forced) if len(token_ids) else self._info.encode(forced)
 
     def likely_tokens(self) -> list[int]:
-        return self._lexicon.encode(self._forced_text()[0])
+        return self._info.encode(self._forced_text()[0])
 
     def _forced_text(self) -> tuple[bytes, int]:
         """With the state after it."""
         forced, state = b"", self._state
         while self._table.distances[state] and len(forced) < _MAX_FORCED_BYTES:
             token_ids, targets = self._table.moves(state)
-            first_bytes = self._lexicon.first_bytes[token_ids]
-            shortest = self._lexicon.lengths[token_ids].argmin()
-            if self._lexicon.lengths[token_ids[shortest]] > 1 or (first_bytes != first_bytes[0]).any():
+            first_bytes = self._info.first_bytes[token_ids]
+            shortest = self._info.lengths[token_ids].argmin()
+            if self._info.lengths[token_ids[shortest]] > 1 or (first_bytes != first_bytes[0]).any():
                 break
             forced, state = forced + bytes(first_bytes[:1]), targets[shortest]
         return forced, state

@@ -16,13 +16,13 @@ def render(term: Term) -> str:
         case terms.OneOf(charset=charset):
             ranges = "".join(f"{_character(start)}-{_character(end - 1)}" for start, end in charsets.spans(charset))
             return f"[{ranges}]" if ranges else "[a&&b]"
-        case terms.Sequence(parts=parts):
+        case terms.Concatenation(parts=parts):
             return "".join(map(render, parts))
         case terms.Repeat(body=body, least=least, most=most):
             return f"(?:{render(body)}){{{least},{'' if most == math.inf else most}}}"
-        case terms.Either(parts=options):
+        case terms.Alternation(parts=options):
             return f"(?:{'|'.join(sorted(map(render, options)))})"
-        case terms.Both(parts=conditions):
+        case terms.Intersection(parts=conditions):
             return min(map(render, conditions), key=lambda text: (text.count(_ANY_CHARACTER), -len(text), text))
     return render(terms.ANYTHING)
 

@@ -79,11 +79,11 @@ def _first_charsets(term: Term) -> frozenset[CharSet]:
             return frozenset([charsets.of(text[:1])])
         case terms.OneOf(charset=charset):
             return frozenset([charset])
-        case terms.Sequence():
+        case terms.Concatenation():
             return frozenset().union(*map(_first_charsets, terms.leading(term)))
-        case terms.Either(parts=parts) | terms.Both(parts=parts):
+        case terms.Alternation(parts=parts) | terms.Intersection(parts=parts):
             return frozenset().union(*map(_first_charsets, parts))
-        case terms.Repeat(body=body) | terms.Except(body=body):
+        case terms.Repeat(body=body) | terms.Complement(body=body):
             return _first_charsets(body)
     raise TypeError(term)
 
@@ -100,10 +100,10 @@ def _shortest(term: Term) -> str | None:
             return moves(term)[0][1][0]
         case terms.Repeat(body=body, least=least) if (piece := _shortest(body)) is not None:
             return piece * least
-        case terms.Sequence(parts=parts):
+        case terms.Concatenation(parts=parts):
             pieces = [piece for part in parts if (piece := _shortest(part)) is not None]
             return "".join(pieces) if len(pieces) == len(parts) else None
-        case terms.Either(parts=options):
+        case terms.Alternation(parts=options):
             texts = (piece for part in options if (piece := _shortest(part)) is not None)
             return min(texts, key=lambda text: (len(text), [_RANK.get(each, ord(each)) for each in text]), default=None)
     return None

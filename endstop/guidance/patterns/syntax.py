@@ -49,7 +49,7 @@ def parse(source: str, is_search: bool = False) -> Pattern:
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = _parser.parse(source := _in_python_syntax(source))
-        reader, edge = _Reader(), ANYTHING if is_search else EMPTY
+        reader, edge = _TermReader(), ANYTHING if is_search else EMPTY
         at_start, later = reader.read(tree, tree.state.flags, _Rest(edge, edge))
         if is_search and later is not NOTHING:
             found_later = terms.sequence(ANYTHING, later)
@@ -94,7 +94,7 @@ class _Rest(NamedTuple):
     later: Term
 
 
-class _Reader:
+class _TermReader:
     """Reads right to left, since an assertion is a condition on all that follows it."""
 
     def __init__(self) -> None:

@@ -33,7 +33,7 @@ class OneOf(Term):
 
 
 @dataclass(frozen=True, eq=False)
-class Sequence(Term):
+class Concatenation(Term):
     parts: tuple[Term, ...]
 
 
@@ -45,17 +45,17 @@ class Repeat(Term):
 
 
 @dataclass(frozen=True, eq=False)
-class Either(Term):
+class Alternation(Term):
     parts: frozenset[Term]
 
 
 @dataclass(frozen=True, eq=False)
-class Both(Term):
+class Intersection(Term):
     parts: frozenset[Term]
 
 
 @dataclass(frozen=True, eq=False)
-class Except(Term):
+class Complement(Term):
     body: Term
 
 
@@ -81,14 +81,17 @@ ANY_CHARACTER = one_of(charsets.EVERYTHING)
 
 def sequence(*terms: Term) -> Term:
     parts = tuple(
-        part for term in terms for part in (term.parts if isinstance(term, Sequence) else [term]) if part is not EMPTY
+        part
+        for term in terms
+        for part in (term.parts if isinstance(term, Concatenation) else [term])
+        if part is not EMPTY
     )
     if NOTHING in parts:
         return NOTHING
     if len(parts) < 2:
         return parts[0] if parts else EMPTY
     lengths = sum(part.min_length for part in parts), sum(part.max_length for part in parts)
-    return _shared(Sequence, *lengths, all(part.matches_empty for part in parts), parts)
+    return _shared(Concatenation, *lengths, all(part.matches_empty for part in parts), parts)
 
 
 def repeat(body: Term, least: int = 0, most: float = math.inf) -> Term:
@@ -104,18 +107,18 @@ ANYTHING = repeat(ANY_CHARACTER)
 
 
 def either(terms: Iterable[Term]) -> Term:
-    parts = frozenset(part for term in terms for part in (term.parts if isinstance(term, Either) else [term]))
+    parts = frozenset(part for term in terms for part in (term.parts if isinstance(term, Alternation) else [term]))
     parts -= {NOTHING}
     if ANYTHING in parts:
         return ANYTHING
     if len(parts) < 2:
         return next(iter(parts), NOTHING)
     lengths = min(part.min_length for part in parts), max(part.max_length for part in parts)
-    return _shared(Either, *lengths, any(part.matches_empty for part in parts), parts)
+    return _shared(Alternation, *lengths, any(part.matches_empty for part in parts), parts)
 
 
 def both(terms: Iterable[Term]) -> Term:
-    parts = frozenset(part for term in terms for part in (term.parts if isinstance(term, Both) else [term]))
+    parts = frozenset(part for term in terms for part in (term.parts if isinstance(term, Intersection) else [term]))
     parts -= {ANYTHING}
     if len(parts) < 2:
         return next(iter(parts), ANYTHING)
@@ -123,13 +126,13 @@ def both(terms: Iterable[Term]) -> Term:
     matches_empty = all(part.matches_empty for part in parts)
     if NOTHING in parts or least > most or most == 0:
         return EMPTY if matches_empty else NOTHING
-    return _shared(Both, least, most, matches_empty, parts)
+    return _shared(Intersection, least, most, matches_empty, parts)
 
 
 def anything_except(body: Term) -> Term:
     if body is NOTHING or body is ANYTHING:
         return ANYTHING if body is NOTHING else NOTHING
-    return _shared(Except, int(body.matches_empty), math.inf, not body.matches_empty, body)
+    return _shared(Complement, int(body.matches_empty), math.inf, not body.matches_empty, body)
 
 
 def after(term: Term, text: str) -> Term:
@@ -148,22 +151,22 @@ def derive(term: Term, character: str) -> Term:
             return word(text[1:]) if text.startswith(character) else NOTHING
         case OneOf(charset=charset):
             return EMPTY if charsets.contains(charset, ord(character)) else NOTHING
-        case Sequence(parts=parts):
+        case Concatenation(parts=parts):
             return either(
                 sequence(derive(part, character), *parts[index + 1 :]) for index, part in enumerate(leading(term))
             )
         case Repeat(body=body, least=least, most=most):
             return sequence(derive(body, character), repeat(body, max(0, least - 1), most - 1))
-        case Either(parts=options):
+        case Alternation(parts=options):
             return either(derive(part, character) for part in options)
-        case Both(parts=conditions):
+        case Intersection(parts=conditions):
             return both(derive(part, character) for part in conditions)
-        case Except(body=body):
+        case Complement(body=body):
             return anything_except(derive(body, character))
     raise TypeError(term)
 
 
-def leading(term: Sequence) -> tuple[Term, ...]:
+def leading(term: Concatenation) -> tuple[Term, ...]:
     """The parts that may hold a match's first character."""
     last = next((index for index, part in enumerate(term.parts) if not part.matches_empty), len(term.parts))
     return term.parts[: last + 1]

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from functools import reduce
 from typing import Any
 
-from endstop.errors import bad_constraint
 from endstop.guidance.schema.negation import TYPES, negate
 from endstop.guidance.schema.rules import NEVER, Rule
+from endstop.protocol.errors import bad_constraint
 
 Branch = tuple[Rule, ...]  # a value must satisfy the plain keywords of each
 

@@ -14,7 +14,7 @@ from endstop.guidance.patterns import search, terms
 from endstop.guidance.patterns.syntax import parse
 from endstop.guidance.schema import numbers, strings
 from endstop.guidance.schema.position import may_follow
-from endstop.guidance.schema.shapes import Array, Keyword, Nodes, Number, Object, Shape, Text
+from endstop.guidance.schema.shapes import Array, Keyword, Nodes, Number, Object, Shape, String
 
 MAX_DOCUMENT_BYTES = 1 << 18
 _VARIED_LEVELS = 3
@@ -62,9 +62,9 @@ class Filler:
                 return [text.encode()]
             case Number():
                 return [text.encode() for text in numbers.completions(shape, "", width)]
-            case Text(options=list(options)):
+            case String(options=list(options)):
                 return cheapest((b'"%s"' % strings.escape(option) for option in options), width)
-            case Text():
+            case String():
                 return [b'"' + ending for ending in string_endings(shape.term, b"", width)]
             case Array():
                 return [b"[" + ending for ending in self.array_endings(shape, 0, [], width, levels)]
@@ -116,7 +116,7 @@ class Filler:
 
     def free_keys(self, shape: Object, keys: tuple[str, ...], start: str, count: int) -> Iterator[str]:
         """Undeclared keys that begin with `start` and may come next: about `count`, if there are as many."""
-        names = terms.either(name.term for name in self.nodes[shape.names] if isinstance(name, Text))
+        names = terms.either(name.term for name in self.nodes[shape.names] if isinstance(name, String))
         kinds = [(parse(source, is_search=True).term, node) for source, node in shape.patterned.items()]
         found = set()
         for term, node in [*kinds, (terms.ANYTHING, shape.additional)]:

@@ -10,7 +10,7 @@ from endstop.guidance.matcher import grammar_error
 from endstop.guidance.patterns import terms
 from endstop.guidance.patterns.rendering import render
 from endstop.guidance.patterns.syntax import parse
-from endstop.guidance.schema.shapes import ANY_VALUE, Array, Keyword, Nodes, Number, Object, Shape, Text
+from endstop.guidance.schema.shapes import ANY_VALUE, Array, Keyword, Nodes, Number, Object, Shape, String
 
 _LARGEST_BOUND = 2**53
 _LONGEST = 1 << 16
@@ -25,18 +25,25 @@ class _Detail(IntEnum):
     KEY_PATTERNS = 3
 
 
-def mask_grammar(nodes: Nodes, root: int, is_spaced: bool) -> str:
-    """The most detailed one that llguidance compiles."""
+_LEFT_OUT = {
+    _Detail.SCALARS: "patternProperties",
+    _Detail.STRUCTURE: "patterns, lengths and bounds",
+    _Detail.SYNTAX: "the schema's structure",
+}
+
+
+def mask_grammar(nodes: Nodes, root: int, is_spaced: bool) -> tuple[str, str | None]:
+    """Returns the most detailed grammar that llguidance compiles, and what that leaves out, if anything."""
     space = " " if is_spaced else ""
     options: Any = {"whitespace_flexible": False, "item_separator": f",{space}", "key_separator": f":{space}"}
     for detail in reversed(_Detail):
-        grammar = LLMatcher.grammar_from_json_schema(_Writer(nodes, detail).document(root), overrides=options)
+        grammar = LLMatcher.grammar_from_json_schema(_SchemaWriter(nodes, detail).document(root), overrides=options)
         if grammar_error(grammar) is None:
             break
-    return grammar
+    return grammar, f"llguidance could not compile {_LEFT_OUT[detail]}" if detail in _LEFT_OUT else None
 
 
-class _Writer:
+class _SchemaWriter:
     def __init__(self, nodes: Nodes, detail: _Detail) -> None:
         self._nodes = nodes
         self._detail = detail
@@ -67,9 +74,9 @@ class _Writer:
         match shape:
             case Keyword(text=text):
                 return {"const": {"true": True, "false": False, "null": None}[text]}
-            case Text(options=list(options)):
+            case String(options=list(options)):
                 return {"enum": options}
-            case Text():
+            case String():
                 return {"type": "string"} | (_text(shape) if self._detail >= _Detail.SCALARS else {})
             case Number():
                 kind = {"type": "integer" if shape.is_integer else "number"}
@@ -97,7 +104,7 @@ class _Writer:
         return schema | {"additionalProperties": {"anyOf": others}} if patterns and others else schema
 
 
-def _text(shape: Text) -> dict[str, Any]:
+def _text(shape: String) -> dict[str, Any]:
     term = terms.both(parse(source, is_search=True).term for source in shape.patterns)
     pattern = {} if term is terms.ANYTHING else {"pattern": _anchored(term)}
     return pattern | _counts("Length", shape.min_length, shape.max_length, _LONGEST)

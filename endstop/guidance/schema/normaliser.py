@@ -8,7 +8,7 @@ from endstop.guidance.patterns.syntax import parse
 from endstop.guidance.schema import numbers
 from endstop.guidance.schema.branches import Branch, Brancher, enum_of, types_of, values_of
 from endstop.guidance.schema.rules import NEVER, Rule
-from endstop.guidance.schema.shapes import ANY_VALUE, NO_VALUE, Array, Keyword, Nodes, Number, Object, Shape, Text
+from endstop.guidance.schema.shapes import ANY_VALUE, NO_VALUE, Array, Keyword, Nodes, Number, Object, Shape, String
 
 _KEYWORDS: dict[str, list[bool | None]] = {"null": [None], "boolean": [False, True]}
 _IMPLIED_TYPES = {"properties": "object", "required": "object", "items": "array", "prefixItems": "array"}
@@ -119,13 +119,13 @@ def _bounds(branch: Branch, what: str) -> tuple[int, float]:
     return max(values_of(branch, f"min{what}"), default=0), min(values_of(branch, f"max{what}"), default=math.inf)
 
 
-def _texts(branch: Branch, enum: list[Any] | None, avoided: list[Any]) -> Iterator[Text]:
+def _texts(branch: Branch, enum: list[Any] | None, avoided: list[Any]) -> Iterator[String]:
     least, most = _bounds(branch, "Length")
     patterns, avoided_patterns = values_of(branch, "pattern"), values_of(branch, "notPattern")
     if enum is None:
         avoided = [value for value in avoided if isinstance(value, str)]
         if least <= most:
-            yield Text(None, least, most, patterns + values_of(branch, "format"), avoided_patterns, avoided)
+            yield String(None, least, most, patterns + values_of(branch, "format"), avoided_patterns, avoided)
         return
     options = [
         value
@@ -136,7 +136,7 @@ def _texts(branch: Branch, enum: list[Any] | None, avoided: list[Any]) -> Iterat
         and not any(parse(source, is_search=True).accepts(value) for source in avoided_patterns)
     ]
     if options:
-        yield Text(options)
+        yield String(options)
 
 
 def _numbers(branch: Branch, is_integer: bool, enum: list[Any] | None, avoided: list[Any]) -> Iterator[Number]:

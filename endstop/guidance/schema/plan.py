@@ -6,8 +6,8 @@ from typing import Any, Self, get_args
 
 from endstop.guidance.schema.filler import Filler
 from endstop.guidance.schema.position import Position
-from endstop.guidance.schema.prefix import JsonPrefix
 from endstop.guidance.schema.shapes import Nodes, Shape
+from endstop.guidance.schema.state import JsonState
 from endstop.guidance.schema.validator import Validator
 
 _SHAPES = {kind.__name__: kind for kind in get_args(Shape)}
@@ -22,8 +22,8 @@ class Plan:
     root: int
     examples: list[bytes | None]  # each node's cheapest value
 
-    def start(self, validator: Validator | None = None) -> JsonPrefix:
-        return JsonPrefix(
+    def start(self, validator: Validator | None = None) -> JsonState:
+        return JsonState(
             Filler(self.nodes, self.examples, self.is_spaced),
             validator or Validator(self.schema, self.draft),
             Position.at_start(self.nodes, self.root, self.is_spaced),

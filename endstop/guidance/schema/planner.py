@@ -4,13 +4,13 @@ from typing import Any
 
 import jsonschema_rs
 
-from endstop.errors import RequestError, bad_constraint
 from endstop.guidance.schema.filler import MAX_DOCUMENT_BYTES, Filler, cost
 from endstop.guidance.schema.normaliser import Normaliser
 from endstop.guidance.schema.plan import Plan
 from endstop.guidance.schema.rules import Rule, pointer_to, read_rules
 from endstop.guidance.schema.shapes import NO_VALUE, Array, Nodes, Object, Shape
 from endstop.guidance.schema.validator import DRAFTS, Validator
+from endstop.protocol.errors import RequestError, bad_constraint
 
 _ATTEMPTS = [(False, True), (True, True), (True, False)]  # is_thorough, implies_types
 

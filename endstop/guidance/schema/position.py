@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 from endstop.guidance.patterns import terms
 from endstop.guidance.patterns.terms import Term
 from endstop.guidance.schema import numbers, strings
-from endstop.guidance.schema.shapes import NO_VALUE, Array, Keyword, Nodes, Number, Object, Shape, Text
+from endstop.guidance.schema.shapes import NO_VALUE, Array, Keyword, Nodes, Number, Object, Shape, String
 
 NUMBER_BYTES = b"0123456789+-.eE"
 
@@ -48,7 +48,7 @@ class Container(NamedTuple):
 
 
 class InString(NamedTuple):
-    rests: dict[Text, Term]
+    rests: dict[String, Term]
     partial: bytes = b""
 
 
@@ -166,7 +166,7 @@ class Position:
             _require(inner)
             return
         if byte == b'"':
-            self.scalar = InString({shape: shape.term for shape in shapes if isinstance(shape, Text)})
+            self.scalar = InString({shape: shape.term for shape in shapes if isinstance(shape, String)})
         elif byte == b"-" or byte.isdigit():
             self.scalar = InNumber([shape for shape in shapes if isinstance(shape, Number)], byte.decode())
         else:
@@ -204,7 +204,7 @@ class Position:
 
 def may_follow(nodes: Nodes, shape: Object, keys: tuple[str, ...], key: str) -> bool:
     is_named_well = key in shape.properties or any(
-        isinstance(name, Text) and terms.after(name.term, key).matches_empty for name in nodes[shape.names]
+        isinstance(name, String) and terms.after(name.term, key).matches_empty for name in nodes[shape.names]
     )
     return is_named_well and shape.admits(keys, key) and bool(nodes[shape.value(key)])
 

@@ -7,10 +7,10 @@ import referencing.jsonschema
 from jsonschema_specifications import REGISTRY as METASCHEMAS
 from referencing.exceptions import Unresolvable
 
-from endstop.errors import bad_constraint
 from endstop.guidance.patterns.syntax import MAX_LENGTH, parse
 from endstop.guidance.schema.formats import FORMATS
-from endstop.validation import quote
+from endstop.protocol.errors import bad_constraint
+from endstop.protocol.validation import quote
 
 _SPECIFICATIONS = {
     "2020-12": referencing.jsonschema.DRAFT202012,
@@ -45,14 +45,14 @@ NEVER = Rule({"type": set()})
 def read_rules(schema: Any, draft: str) -> Rule:
     specification = _SPECIFICATIONS[draft]
     resolver = METASCHEMAS.resolver_with_root(specification.create_resource(schema))
-    return _Reader(draft).read(schema, resolver, "#")
+    return _RuleReader(draft).read(schema, resolver, "#")
 
 
 def pointer_to(path: str, *steps: str | int) -> str:
     return path + "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in steps)
 
 
-class _Reader:
+class _RuleReader:
     def __init__(self, draft: str) -> None:
         self._specification = _SPECIFICATIONS[draft]
         self._is_ref_alone = draft.startswith("draft")  # before 2019-09, a reference hides its siblings

@@ -30,7 +30,7 @@ class Number:
 
 
 @dataclass(frozen=True, eq=False)
-class Text:
+class String:
     options: list[str] | None = None  # if given, the other fields have been applied to these
     min_length: int = 0
     max_length: float = math.inf
@@ -119,5 +119,5 @@ class Object:
         return {key: rank for rank, key in enumerate(self.properties)}
 
 
-Shape = Keyword | Number | Text | Array | Object
+Shape = Keyword | Number | String | Array | Object
 Nodes = list[list[Shape]]

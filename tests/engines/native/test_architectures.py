@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from endstop.errors import ConfigError
+from endstop.protocol.errors import ConfigError
 from tests.engines.driving import complete_all, open_engine, request
 from tests.tiny import reference_greedy, reference_logits, save_checkpoint, tiny_model
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from endstop.engines.native.runners.fused import FusedRunner
-from endstop.errors import ReplicaLostError
+from endstop.protocol.errors import ReplicaLostError
 from tests.engines.driving import complete, complete_all, open_engine, request
 
 

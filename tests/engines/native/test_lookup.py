@@ -50,7 +50,7 @@ async def test_the_general_path_drafts_only_if_asked(tiny_folder):
         assert engine.stats().steps == 20
 
 
-async def test_forced_text_is_drafted_and_changes_no_output(small_folder, tmp_path):
+async def test_forced_text_is_drafted_and_changes_no_output(small_folder, shared_cache):
     keys = ["age", "height", "weight", "children"]  # no two end alike, so no earlier text suggests what follows one
     properties = {key: {"type": "integer", "minimum": -9, "maximum": 9} for key in keys}
     schema = {"type": "object", "properties": properties, "required": keys, "additionalProperties": False}
@@ -66,7 +66,7 @@ async def test_forced_text_is_drafted_and_changes_no_output(small_folder, tmp_pa
     runs = []
     for prompt_lookup in (True, False):
         engine_args, run = {"prompt_lookup": prompt_lookup}, []
-        async with serving(small_folder, tmp_path, kv_cache_tokens=1024, engine_args=engine_args) as model:
+        async with serving(small_folder, shared_cache, kv_cache_tokens=1024, engine_args=engine_args) as model:
             for case in cases:
                 before = model.engine.stats().steps
                 (choice,) = (await model.post("chat/completions", **body | case, return_token_ids=True))["choices"]

@@ -6,14 +6,14 @@ import torch
 import transformers
 
 from endstop.engines.native.sampler import Sampler, token_logprob
-from endstop.messages import SamplingParams
+from endstop.protocol.messages import SamplingParams
 
 SIZE = 700  # over two blocks, and not a whole number of them
 LOGITS = (np.random.default_rng(0).normal(size=SIZE) * 3).astype(np.float32)
 
 
 def sampler(prompt=(), output=(), **params):
-    result = Sampler(SamplingParams(max_tokens=99, **params), prompt, SIZE)
+    result = Sampler(SamplingParams(max_tokens=99, **params), prompt)
     for token_id in output:
         result.record(token_id)
     return result
@@ -70,14 +70,6 @@ def test_presence_and_frequency_penalties_count_the_output_alone():
     expected = np.zeros(SIZE)
     expected[[4, 5, 6]] = [-1.25, -0.75, 2]
     np.testing.assert_allclose(scores - LOGITS, expected, atol=1e-5)
-
-
-def test_stop_tokens_are_banned_until_min_tokens():
-    best = int(LOGITS.argmax())
-    params = {"min_tokens": 2, "stop_token_ids": frozenset({best}), "temperature": 0}
-    early, late = sampler(output=[0], **params), sampler(output=[0, 0], **params)
-    assert early.choose(early.adjust(LOGITS)) == LOGITS.argsort()[-2]
-    assert late.choose(late.adjust(LOGITS)) == best
 
 
 @pytest.mark.filterwarnings("error")

@@ -1,4 +1,4 @@
-"""The allocator, both caches and the scheduler, with a ledger of what each slot holds in place of a model."""
+"""The allocator, both caches and the scheduler, with a journal of what each slot holds in place of a model."""
 
 import random
 
@@ -29,7 +29,7 @@ class Simulation:
         self.scheduler = Scheduler(self.cache, max_step_tokens, max_running, drafts=True)
         self.max_step_tokens, self.max_running = max_step_tokens, max_running
         self.live = []
-        self.ledger = {}  # slot -> the prefix whose keys it holds
+        self.journal = {}  # slot -> the prefix whose keys it holds
         self.num_computed = 0
 
     def add(self, prompt, max_tokens, kind=Sequence):
@@ -51,7 +51,7 @@ class Simulation:
         written = batch.slots[batch.span_of_row, batch.positions].tolist()
         assert len(set(written)) == len(written)
         for slot, span, position in zip(written, batch.span_of_row, batch.positions, strict=True):
-            self.ledger[slot] = [*spans[span].sequence.token_ids, *spans[span].draft][: position + 1]
+            self.journal[slot] = [*spans[span].sequence.token_ids, *spans[span].draft][: position + 1]
         for span in spans:
             sequence, limit = span.sequence, span.sequence.request.sampling.max_tokens
             for guess in (*span.draft, None) if span.end >= len(sequence.token_ids) else ():
@@ -68,7 +68,7 @@ class Simulation:
             assert len(sequence.pages) <= -(-len(sequence.token_ids) // size), "a wrong draft must keep no page"
             for position in range(sequence.num_computed_tokens):
                 slot = sequence.pages[position // size] * size + position % size
-                assert self.ledger[slot] == sequence.token_ids[: position + 1]
+                assert self.journal[slot] == sequence.token_ids[: position + 1]
         held = [page for sequence in self.live for page in sequence.pages]
         assert self.cache.stats().used == len(set(held))
         if isinstance(self.cache, ChunkCache):

@@ -11,18 +11,18 @@ import pytest
 from endstop.config import ModelConfig
 from endstop.engines.vllm.arguments import vllm_arguments
 from endstop.engines.vllm.loader import load_backend
-from endstop.engines.vllm.startup import turn_on_gpu
-from endstop.errors import ConfigError
-from endstop.models.recipes import model_facts
-from endstop.registry.store import RegistryStore
+from endstop.engines.vllm.startup import gpu_lock
+from endstop.models.recipes import load_model_info
+from endstop.protocol.errors import ConfigError
+from tests.local import new_store
 from tests.tiny import save_checkpoint, tiny_model
 
 
 @pytest.fixture
-async def facts(tmp_path, tmp_path_factory):
+async def model_info(tmp_path, shared_cache):
     folder = save_checkpoint(tmp_path / "model", tiny_model("llama", head_dim=32))
-    registry = RegistryStore(tmp_path_factory.getbasetemp() / "arguments").client
-    return await model_facts(registry, ModelConfig(id=str(folder)))
+    registry = new_store(shared_cache).client
+    return await load_model_info(registry, ModelConfig(id=str(folder)))
 
 
 @pytest.mark.parametrize(
@@ -40,22 +40,22 @@ async def facts(tmp_path, tmp_path_factory):
         ),
     ],
 )
-def test_our_keys_in_vllms_terms(facts, settings, gpus, expected):
-    arguments = vllm_arguments(ModelConfig(id="a", **settings), facts.architecture, Path("target"), None, gpus)
+def test_our_keys_in_vllms_terms(model_info, settings, gpus, expected):
+    arguments = vllm_arguments(ModelConfig(id="a", **settings), model_info.architecture, Path("target"), None, gpus)
     assert {key: arguments.get(key) for key in expected} == expected
 
 
-def test_vllm_gets_the_draft_that_the_registry_saw(facts):
+def test_vllm_gets_the_draft_that_the_registry_saw(model_info):
     speculation = {"method": "eagle3", "model": "org/draft", "revision": "main", "num_speculative_tokens": 3}
     config = ModelConfig(id="a", engine_args={"speculative_config": speculation})
-    arguments = vllm_arguments(config, facts.architecture, Path("target"), Path("pinned"), 1)
+    arguments = vllm_arguments(config, model_info.architecture, Path("target"), Path("pinned"), 1)
     assert arguments["speculative_config"] == speculation | {"model": "pinned", "revision": None}
 
 
 async def test_overrides_may_extend_the_context(tiny_folder, tmp_path):
     rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256, "rope_theta": 1e4}
     config = ModelConfig(id=str(tiny_folder), max_model_len=1024, engine_args={"hf_overrides": {"rope_scaling": rope}})
-    architecture = (await model_facts(RegistryStore(tmp_path).client, config)).architecture
+    architecture = (await load_model_info(new_store(tmp_path).client, config)).architecture
     assert vllm_arguments(config, architecture, tiny_folder, None, 1)["max_model_len"] == 1024
 
 
@@ -64,7 +64,7 @@ def test_replicas_that_share_a_gpu_load_in_turn(monkeypatch, tmp_path):
     loading = []
 
     def load(_):
-        with turn_on_gpu(0.25):
+        with gpu_lock(0.25):
             loading.append(None)
             time.sleep(0.02)
             return len(loading), loading.pop()
@@ -86,9 +86,9 @@ def test_replicas_that_share_a_gpu_load_in_turn(monkeypatch, tmp_path):
         ),  # in its own process
     ],
 )
-def test_what_vllm_cannot_do_is_said_plainly(facts, settings, message):
+def test_what_vllm_cannot_do_is_said_plainly(model_info, settings, message):
     with pytest.raises(ConfigError, match=message):
-        load_backend(ModelConfig(id="a", engine="vllm", **{"device": "cpu"} | settings), facts, 0)
+        load_backend(ModelConfig(id="a", engine="vllm", **{"device": "cpu"} | settings), model_info, 0)
 
 
 @pytest.mark.vllm

@@ -8,9 +8,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from benchmarks.guiding import load_lexicon, prepare
-from endstop.guidance.compiler import compile_constraint
-from endstop.messages import Constraint
+from endstop.guidance import TokenizerInfo, compile_constraint
+from endstop.guidance.compiler import run_compiler
+from endstop.protocol.constraints import Constraint
 from tests.engines.driving import request
 from tests.guidance.driving import assert_valid
 from tests.tiny import save_checkpoint, tiny_model
@@ -89,14 +89,18 @@ def test_drafts_change_no_token_of_a_guided_reply(scheduler, tiny_folder):
     from vllm.v1.request import Request
 
     from endstop.engines.vllm.engine import _sampling_params
-    from endstop.engines.vllm.shelf import Ticket
+    from endstop.engines.vllm.request_state import RequestPayload
 
-    lexicon, constraint, rng = load_lexicon(tiny_folder), Constraint("schema", json.dumps(RECORD)), random.Random(0)
-    guides, expected, replies = prepare(constraint, lexicon)[0], {}, {}
+    info, constraint, rng = (
+        TokenizerInfo.from_pretrained(tiny_folder),
+        Constraint("schema", json.dumps(RECORD)),
+        random.Random(0),
+    )
+    compiled, expected, replies = compile_constraint(info, json_schema=RECORD), {}, {}
     for budget in range(16, 60, 3):
         ours, name = replace(request([5, budget], budget), constraint=constraint), str(budget)
-        expected[name], replies[name] = unspeculated(guides.new(budget), ours.prompt_ids, lexicon.size), []
-        params = _sampling_params(ours, Ticket(ours, {constraint: compile_constraint(constraint, [])}))
+        expected[name], replies[name] = unspeculated(compiled.guide(budget), ours.prompt_ids, info.vocab_size), []
+        params = _sampling_params(ours, RequestPayload(ours, {constraint: run_compiler(constraint, [])}))
         scheduler.add_request(Request(name, list(ours.prompt_ids), params, None))
 
     num_verified = 0
@@ -121,7 +125,7 @@ def test_drafts_change_no_token_of_a_guided_reply(scheduler, tiny_folder):
         for name, draft in zip(names, drafts, strict=True):
             if draft and rng.random() < 0.5:
                 place = rng.randrange(len(draft))
-                wish = scores_after([5, int(name), *replies[name], *draft[:place]])[: lexicon.size].argmax()
+                wish = scores_after([5, int(name), *replies[name], *draft[:place]])[: info.vocab_size].argmax()
                 draft[place] = rng.choice([rng.randrange(WIDTH), int(wish), -1])
         scheduler.update_draft_token_ids(DraftTokenIds(names, drafts))
 
@@ -129,4 +133,4 @@ def test_drafts_change_no_token_of_a_guided_reply(scheduler, tiny_folder):
     assert num_verified > sum(map(len, expected.values())) / 3
     assert scheduler.get_kv_cache_usage() == 0
     for token_ids in replies.values():
-        assert_valid(b"".join(lexicon.content[token_id] for token_id in token_ids).decode(), RECORD)
+        assert_valid(b"".join(info.content[token_id] for token_id in token_ids).decode(), RECORD)

@@ -1,16 +1,15 @@
 import itertools
-import json
 import re
 
 import pytest
 
-from benchmarks.guiding import passes_unchanged, prepare
-from endstop.errors import RequestError
+from benchmarks.guiding import passes_unchanged
+from endstop.guidance import compile_constraint
 from endstop.guidance.patterns import terms
 from endstop.guidance.patterns.guide import TableGuide
 from endstop.guidance.patterns.syntax import parse
 from endstop.guidance.witness import WitnessGuide
-from endstop.messages import Constraint
+from endstop.protocol.errors import RequestError
 from tests.guidance.driving import random_replies, scripted_reply
 
 TABLED = {
@@ -34,12 +33,12 @@ UNTABLED = {
 
 
 @pytest.mark.parametrize("pattern", TABLED | UNTABLED)
-def test_random_replies_match_and_a_match_passes(pattern, lexicon):
-    guides, required = prepare(Constraint("regex", pattern), lexicon)
-    assert isinstance(guides.new(required), TableGuide if pattern in TABLED else WitnessGuide)
-    for reply in random_replies(guides, required, lexicon):
+def test_random_replies_match_and_a_match_passes(pattern, info):
+    compiled = compile_constraint(info, regex=pattern)
+    assert isinstance(compiled.guide(), TableGuide if pattern in TABLED else WitnessGuide)
+    for reply in random_replies(compiled):
         assert re.fullmatch(pattern, reply.text), reply.text
-    assert passes_unchanged(guides, lexicon, (TABLED | UNTABLED)[pattern])
+    assert passes_unchanged(compiled, (TABLED | UNTABLED)[pattern])
 
 
 @pytest.mark.parametrize("is_search", [False, True])
@@ -68,27 +67,27 @@ def test_other_dialects_are_read(pattern, match, mismatch):
 @pytest.mark.parametrize(
     "choices", [["yes", "no", "no way", "a.b|c", "北京\n", ""], [f"item {n * 7919}" for n in range(3000)]]
 )
-def test_a_choice_is_one_of_the_strings(choices, lexicon):
-    guides, required = prepare(Constraint("choice", json.dumps(choices)), lexicon)
-    assert {reply.text for reply in random_replies(guides, required, lexicon)} <= set(choices)
-    assert all(passes_unchanged(guides, lexicon, choice) for choice in choices[:6])
+def test_a_choice_is_one_of_the_strings(choices, info):
+    compiled = compile_constraint(info, choice=choices)
+    assert {reply.text for reply in random_replies(compiled)} <= set(choices)
+    assert all(passes_unchanged(compiled, choice) for choice in choices[:6])
 
 
 @pytest.mark.parametrize(("budget", "text", "closed_at"), [(20, "no way at all", []), (1, "no", [""])])
-def test_a_choice_that_does_not_fit_is_flagged(budget, text, closed_at, small_lexicon):
-    guides, _ = prepare(Constraint("choice", '["no", "no way at all"]'), small_lexicon)
-    reply = scripted_reply(guides.new(budget), small_lexicon, budget, "no way at all".removeprefix)
+def test_a_choice_that_does_not_fit_is_flagged(budget, text, closed_at, small_info):
+    compiled = compile_constraint(small_info, choice=["no", "no way at all"])
+    reply = scripted_reply(compiled.new_guide(budget), small_info, budget, "no way at all".removeprefix)
     assert (reply.text, reply.closed_at) == (text, closed_at)
 
 
-def test_forced_text_is_spelled_as_the_tokenizer_spells_it(small_lexicon, small_tokenizer):
-    guides, _ = prepare(Constraint("regex", r"The capital of France is (Paris|Lyon)\."), small_lexicon)
-    assert guides.new(20).take_forced(20) == small_tokenizer.encode("The capital of France is")
+def test_forced_text_is_spelled_as_the_tokenizer_spells_it(small_info, small_tokenizer):
+    compiled = compile_constraint(small_info, regex=r"The capital of France is (Paris|Lyon)\.")
+    assert compiled.new_guide(20).take_forced(20) == small_tokenizer.encode("The capital of France is")
 
 
 @pytest.mark.parametrize(
     ("pattern", "cause"), [("(", "unterminated"), (r"(.)\1", "group"), ("a{999999}", "shortest"), ("a^b", "no text")]
 )
-def test_a_pattern_that_cannot_be_kept_is_refused(pattern, cause, tiny_lexicon):
+def test_a_pattern_that_cannot_be_kept_is_refused(pattern, cause, tiny_info):
     with pytest.raises(RequestError, match=cause):
-        prepare(Constraint("regex", pattern), tiny_lexicon)
+        compile_constraint(tiny_info, regex=pattern)

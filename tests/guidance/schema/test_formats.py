@@ -1,8 +1,9 @@
 import pydantic
 import pytest
 
-from endstop.errors import RequestError
-from tests.guidance.driving import assert_valid, random_replies, schema_guides
+from endstop.guidance import compile_constraint
+from endstop.protocol.errors import RequestError
+from tests.guidance.driving import assert_valid, random_replies
 
 DATE = {"type": "string", "format": "date"}
 
@@ -15,18 +16,18 @@ DATE = {"type": "string", "format": "date"}
         {"enum": [{"a": "x"}, {"a": "2020-01-01"}], "properties": {"a": DATE}},
     ],
 )
-def test_a_format_holds_wherever_it_stands(schema, tiny_lexicon):
-    for reply in random_replies(*schema_guides(schema, tiny_lexicon), tiny_lexicon, seeds=4):
+def test_a_format_holds_wherever_it_stands(schema, tiny_info):
+    for reply in random_replies(compile_constraint(tiny_info, json_schema=schema), seeds=4):
         assert_valid(reply.text, schema)
 
 
 @pytest.mark.parametrize("kind", [pydantic.UUID1, pydantic.UUID4, pydantic.UUID7])
-def test_pydantic_reads_its_own_kinds_of_uuid(kind, tiny_lexicon):
+def test_pydantic_reads_its_own_kinds_of_uuid(kind, tiny_info):
     adapter = pydantic.TypeAdapter(kind)
-    for reply in random_replies(*schema_guides(adapter.json_schema(), tiny_lexicon), tiny_lexicon):
+    for reply in random_replies(compile_constraint(tiny_info, json_schema=adapter.json_schema())):
         assert adapter.validate_json(reply.text).version
 
 
-def test_a_schema_still_in_its_wrapper_is_refused(tiny_lexicon):
+def test_a_schema_still_in_its_wrapper_is_refused(tiny_info):
     with pytest.raises(RequestError, match="#/schema"):
-        schema_guides({"name": "a", "schema": DATE}, tiny_lexicon)
+        compile_constraint(tiny_info, json_schema={"name": "a", "schema": DATE})

@@ -5,8 +5,9 @@ import random
 import jsonschema
 import pytest
 
-from endstop.errors import RequestError
-from tests.guidance.driving import assert_valid, random_replies, schema_guides
+from endstop.guidance import compile_constraint
+from endstop.protocol.errors import RequestError
+from tests.guidance.driving import assert_valid, random_replies
 
 KEYS = ["a", "b", "name", "é", 'q"', "x-1"]
 VALUES = [None, True, False, 0, 1, -7, 2.5, 100, "", "a", "ab1", "北京", [], [1], {}, {"a": 1}]
@@ -70,16 +71,18 @@ def random_schema(rng, depth):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_generated_schemas_are_kept_or_refused(seed, lexicon):
-    rng, num_admitted = random.Random(f"{seed} {lexicon.size}"), 0
+def test_generated_schemas_are_kept_or_refused(seed, info):
+    rng, num_admitted = random.Random(f"{seed} {info.vocab_size}"), 0
     for _ in range(25):
         schema = random_schema(rng, 3)
         try:
-            guides, required = schema_guides(schema, lexicon, is_spaced=rng.random() < 0.2)
+            compiled = compile_constraint(
+                info, json_schema=schema, json_style="spaced" if rng.random() < 0.2 else "compact"
+            )
         except RequestError:
             assert not any(map(jsonschema.Draft202012Validator(schema).is_valid, VALUES)), schema
             continue
         num_admitted += 1
-        for reply in random_replies(guides, required, lexicon, spares=(0, 5, 50), seeds=1):
+        for reply in random_replies(compiled, spares=(0, 5, 50), seeds=1):
             assert_valid(reply.text, schema)
     assert num_admitted >= 12

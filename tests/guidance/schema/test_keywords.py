@@ -8,13 +8,15 @@ import re
 import uuid
 from typing import Annotated, Literal
 
+import jsonschema
 import pydantic
 import pytest
 
 from benchmarks.guiding import passes_unchanged
-from endstop.errors import RequestError
+from endstop.guidance import compile_constraint
 from endstop.guidance.schema.formats import FORMATS
-from tests.guidance.driving import assert_valid, compact, random_replies, schema_guides
+from endstop.protocol.errors import RequestError
+from tests.guidance.driving import assert_valid, compact, random_replies
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 DRAFT_4, DRAFT_7 = "http://json-schema.org/draft-04/schema#", "http://json-schema.org/draft-07/schema#"
@@ -145,20 +147,25 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_random_replies_are_valid_and_a_valid_instance_passes(name, lexicon):
+def test_random_replies_are_valid_and_a_valid_instance_passes(name, info):
     schema, instance = CASES[name]
     assert_valid(compact(instance), schema)
-    guides, required = schema_guides(schema, lexicon)
-    for reply in random_replies(guides, required, lexicon):
+    compiled = compile_constraint(info, json_schema=schema)
+    for reply in random_replies(compiled):
         assert_valid(reply.text, schema)
-    assert passes_unchanged(guides, lexicon, compact(instance))
+    assert passes_unchanged(compiled, compact(instance))
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_formats_are_enforced(name, lexicon):
+def test_formats_are_enforced(name, info):
     schema = STRING | {"format": name}
-    for reply in random_replies(*schema_guides(schema, lexicon), lexicon, seeds=4):
+    for reply in random_replies(compile_constraint(info, json_schema=schema), seeds=4):
         assert_valid(reply.text, schema)
+        if version := re.fullmatch(r"uuid(\d)", name):  # pydantic's formats, for which jsonschema has no checker
+            parsed = uuid.UUID(json.loads(reply.text))
+            assert (parsed.variant, parsed.version) == (uuid.RFC_4122, int(version[1]))
+        else:
+            assert name in jsonschema.Draft202012Validator.FORMAT_CHECKER.checkers
 
 
 @pytest.mark.parametrize(
@@ -175,13 +182,13 @@ def test_formats_are_enforced(name, lexicon):
         ({"type": "object"}, '{ "a":1}'),
     ],
 )
-def test_near_misses_do_not_pass(schema, text, small_lexicon):
-    assert not passes_unchanged(schema_guides(schema, small_lexicon)[0], small_lexicon, text)
+def test_near_misses_do_not_pass(schema, text, small_info):
+    assert not passes_unchanged(compile_constraint(small_info, json_schema=schema), text)
 
 
-def test_spaced_json_is_what_json_dumps_writes(lexicon):
-    guides, required = schema_guides(TREE, lexicon, is_spaced=True)
-    for reply in random_replies(guides, required, lexicon):
+def test_spaced_json_is_what_json_dumps_writes(info):
+    compiled = compile_constraint(info, json_schema=TREE, json_style="spaced")
+    for reply in random_replies(compiled):
         assert reply.text.replace("-0", "0") == json.dumps(json.loads(reply.text))
 
 
@@ -204,12 +211,12 @@ def test_spaced_json_is_what_json_dumps_writes(lexicon):
         ({"oneOf": [STRING, STRING]}, "oneOf at #"),
     ],
 )
-def test_a_schema_that_cannot_be_kept_is_refused_with_its_keyword_and_path(schema, message, tiny_lexicon):
+def test_a_schema_that_cannot_be_kept_is_refused_with_its_keyword_and_path(schema, message, tiny_info):
     with pytest.raises(RequestError, match=re.escape(message)):
-        schema_guides(schema, tiny_lexicon)
+        compile_constraint(tiny_info, json_schema=schema)
 
 
-def test_a_narrow_range_beside_an_excluded_bound_has_a_value(tiny_lexicon):
+def test_a_narrow_range_beside_an_excluded_bound_has_a_value(tiny_info):
     schema = {"type": "number", "exclusiveMinimum": 0, "maximum": 1e-9}
-    for reply in random_replies(*schema_guides(schema, tiny_lexicon), tiny_lexicon):
+    for reply in random_replies(compile_constraint(tiny_info, json_schema=schema)):
         assert_valid(reply.text, schema)

@@ -14,7 +14,7 @@ from endstop.engines.native.batch import SHORT_SPAN, Batch, Floats, Indices
 from endstop.engines.native.kernels import simd
 from endstop.engines.native.kernels.heads import Heads, QueryTile
 from endstop.engines.native.kernels.simd import SHORT_ROWS, TALL_ROWS, WIDTH, Stored, Tile, kernel
-from endstop.engines.native.kernels.team import Member, share
+from endstop.engines.native.kernels.thread_pool import ThreadContext, parallel_for
 from endstop.engines.native.kernels.wide_attention import WideScratch, attend_wide
 
 _PREFETCH_POSITIONS = 8
@@ -92,7 +92,7 @@ def _attend_narrow(zeros: Tile, scores: Floats, task: QueryTile, heads: Heads, b
 
 @kernel
 def attend(
-    member: Member,
+    thread: ThreadContext,
     queries: Floats,
     kv: Stored,
     heads: Heads,
@@ -103,14 +103,14 @@ def attend(
 ) -> None:
     """Fills `out`, [rows, query heads * dim]. A token sees the last `window` positions, its own among them."""
     num_tiles = len(plan.tile_starts) - 1
-    scores = plan.scores[member.rank]
-    for task in share(member, heads.num_kv_heads * num_tiles):
+    scores = plan.scores[thread.rank]
+    for task in parallel_for(thread, heads.num_kv_heads * num_tiles):
         head, tile = divmod(task, num_tiles)
         first, end = plan.tile_starts[tile], plan.tile_starts[tile + 1]
         column = head * heads.group * queries.shape[2]
         work = QueryTile(queries[head], first, end, kv[0, head], kv[1, head], window, column), heads, batch, out
         if end - first > TALL_ROWS:
-            attend_wide(plan.wide, member.rank, *work)
+            attend_wide(plan.wide, thread.rank, *work)
         elif end - first > SHORT_ROWS:
             _attend_narrow(simd.tall_tile(), scores, *work)
         else:

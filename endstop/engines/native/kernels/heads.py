@@ -7,7 +7,7 @@ import numpy as np
 from endstop.engines.native.batch import Batch, Floats, Indices
 from endstop.engines.native.kernels.rowwise import copy_row, normalise_row
 from endstop.engines.native.kernels.simd import Stored, kernel
-from endstop.engines.native.kernels.team import Member, share
+from endstop.engines.native.kernels.thread_pool import ThreadContext, parallel_for
 
 
 class Heads(NamedTuple):
@@ -53,7 +53,7 @@ def _rotate(head: Floats, norm: Floats, heads: Heads, cos: Floats, sin: Floats) 
 
 @kernel
 def rotate_and_store(
-    member: Member,
+    thread: ThreadContext,
     qkv: Floats,
     head_norms: Floats,
     heads: Heads,
@@ -68,7 +68,7 @@ def rotate_and_store(
     """
     dim = queries.shape[2]
     num_query_heads = heads.num_kv_heads * heads.group
-    for row in share(member, len(batch.positions)):
+    for row in parallel_for(thread, len(batch.positions)):
         projected, cos, sin = qkv[row], rotation.cos[row], rotation.sin[row]
         slot = batch.slots[batch.span_of_row[row], batch.positions[row]]
         for head in range(num_query_heads):

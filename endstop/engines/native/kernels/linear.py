@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 from endstop.engines.native.batch import Floats, Indices
 from endstop.engines.native.kernels import simd
 from endstop.engines.native.kernels.simd import SHORT_ROWS, TALL_ROWS, WIDTH, Stored, Tile, kernel, padded
-from endstop.engines.native.kernels.team import Member, share
+from endstop.engines.native.kernels.thread_pool import ThreadContext, parallel_for
 
 _BLOCK_ROWS = 12 * TALL_ROWS  # the rows of input that stay in cache while the panels go by
 _PREFETCH_AHEAD = 128 * WIDTH
@@ -81,13 +81,15 @@ def _tile_product(
 
 
 @kernel
-def linear(member: Member, x: Floats, num_rows: int, by: Projection, layer: int, y: Floats, accumulate: bool) -> None:
+def linear(
+    thread: ThreadContext, x: Floats, num_rows: int, by: Projection, layer: int, y: Floats, accumulate: bool
+) -> None:
     """y = x @ weight.T + bias over the first `num_rows`, added to y if `accumulate`.
 
     Whole tiles are read, so x needs `TALL_ROWS` rows to spare. A row's result does not depend on the rows beside it.
     """
     num_panels = by.weight.shape[1]
-    for task in share(member, -(-num_rows // _BLOCK_ROWS) * num_panels):
+    for task in parallel_for(thread, -(-num_rows // _BLOCK_ROWS) * num_panels):
         block, panel = divmod(task, num_panels)
         end = min(num_rows, (block + 1) * _BLOCK_ROWS)
         for row in range(block * _BLOCK_ROWS, end, TALL_ROWS):

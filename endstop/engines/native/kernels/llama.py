@@ -13,7 +13,7 @@ from endstop.engines.native.kernels.heads import Heads, Rotation, rotate_and_sto
 from endstop.engines.native.kernels.linear import Projection, linear
 from endstop.engines.native.kernels.rowwise import rms_norm, swiglu
 from endstop.engines.native.kernels.simd import Stored, kernel
-from endstop.engines.native.kernels.team import Member
+from endstop.engines.native.kernels.thread_pool import ThreadContext
 
 PHASES_PER_LAYER = 9
 PHASES_AFTER_LAYERS = 2
@@ -50,7 +50,7 @@ class Activations(NamedTuple):
 
 @kernel
 def _forward(
-    member: Member,
+    thread: ThreadContext,
     model: LlamaWeights,
     kv: Stored,
     batch: Batch,
@@ -64,24 +64,24 @@ def _forward(
     # As variables, these spare numba from compiling `linear` once for each literal.
     replace, add, only_layer = np.bool_(False), np.bool_(True), np.int64(0)
     for layer in range(len(model.windows)):
-        rms_norm(member, x.residual, rows, model.attention_norm[layer], size, epsilon, x.normed)
-        linear(member, x.normed, count, model.qkv, layer, x.qkv, replace)
-        rotate_and_store(member, x.qkv, model.head_norms[layer], model.heads, batch, rotation, x.queries, kv[layer])
-        attend(member, x.queries, kv[layer], model.heads, model.windows[layer], batch, plan, x.attended)
-        linear(member, x.attended, count, model.output, layer, x.residual, add)
-        rms_norm(member, x.residual, rows, model.mlp_norm[layer], size, epsilon, x.normed)
-        linear(member, x.normed, count, model.gate_up, layer, x.gate_up, replace)
-        swiglu(member, x.gate_up, count, x.gated)
-        linear(member, x.gated, count, model.down, layer, x.residual, add)
-    rms_norm(member, x.residual, batch.logit_rows, model.final_norm, size, epsilon, x.normed)
-    linear(member, x.normed, len(logits), model.head, only_layer, logits, replace)
+        rms_norm(thread, x.residual, rows, model.attention_norm[layer], size, epsilon, x.normed)
+        linear(thread, x.normed, count, model.qkv, layer, x.qkv, replace)
+        rotate_and_store(thread, x.qkv, model.head_norms[layer], model.heads, batch, rotation, x.queries, kv[layer])
+        attend(thread, x.queries, kv[layer], model.heads, model.windows[layer], batch, plan, x.attended)
+        linear(thread, x.attended, count, model.output, layer, x.residual, add)
+        rms_norm(thread, x.residual, rows, model.mlp_norm[layer], size, epsilon, x.normed)
+        linear(thread, x.normed, count, model.gate_up, layer, x.gate_up, replace)
+        swiglu(thread, x.gate_up, count, x.gated)
+        linear(thread, x.gated, count, model.down, layer, x.residual, add)
+    rms_norm(thread, x.residual, batch.logit_rows, model.final_norm, size, epsilon, x.normed)
+    linear(thread, x.normed, len(logits), model.head, only_layer, logits, replace)
 
 
 def _entry_point(sources_digest: str) -> Any:
     # Numba's disk cache watches this file alone, but it also keys on what a function closes over.
     @numba.njit(nogil=True, cache=True, no_cfunc_wrapper=True)
     def forward(
-        board: Indices,
+        counters: Indices,
         rank: int,
         model: LlamaWeights,
         kv: Stored,
@@ -92,7 +92,7 @@ def _entry_point(sources_digest: str) -> Any:
         logits: Floats,
     ) -> int:
         """One thread's part in a step. `kv` is the pool as [layers, 2, kv heads, slots, dim]."""
-        _forward(Member(board, rank), model, kv, batch, rotation, plan, x, logits)
+        _forward(ThreadContext(counters, rank), model, kv, batch, rotation, plan, x, logits)
         return len(sources_digest)
 
     return forward

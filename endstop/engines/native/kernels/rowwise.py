@@ -5,7 +5,7 @@ import numpy as np
 from endstop.engines.native.batch import Floats, Indices
 from endstop.engines.native.kernels import simd
 from endstop.engines.native.kernels.simd import WIDTH, Stored, kernel
-from endstop.engines.native.kernels.team import Member, share
+from endstop.engines.native.kernels.thread_pool import ThreadContext, parallel_for
 
 
 @kernel
@@ -28,17 +28,19 @@ def normalise_row(x: Floats, weight: Floats, size: int, epsilon: float, y: Float
 
 
 @kernel
-def rms_norm(member: Member, x: Floats, rows: Indices, weight: Floats, size: int, epsilon: float, y: Floats) -> None:
+def rms_norm(
+    thread: ThreadContext, x: Floats, rows: Indices, weight: Floats, size: int, epsilon: float, y: Floats
+) -> None:
     """y[i] = norm(x[rows[i]])."""
-    for task in share(member, len(rows)):
+    for task in parallel_for(thread, len(rows)):
         normalise_row(x[rows[task]], weight, size, epsilon, y[task])
 
 
 @kernel
-def swiglu(member: Member, gate_up: Floats, num_rows: int, y: Floats) -> None:
+def swiglu(thread: ThreadContext, gate_up: Floats, num_rows: int, y: Floats) -> None:
     """y = silu(gate) * up, where a row of `gate_up` is the two side by side."""
     width = y.shape[1]
-    for row in share(member, num_rows):
+    for row in parallel_for(thread, num_rows):
         for column in range(0, width, WIDTH):
             gate = simd.load(gate_up, 2 * row * width + column)
             up = simd.load(gate_up, (2 * row + 1) * width + column)

@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 
 import torch
 
+from endstop.engines.interface import KVStats
 from endstop.engines.native.kv.allocator import PageAllocator
 from endstop.engines.native.sequence import Sequence
-from endstop.engines.protocol import KVStats
 
 
 class KVCache(ABC):

@@ -12,9 +12,9 @@ from torch.nn import functional
 
 from endstop.engines.native.onednn import speed_up_linears
 from endstop.engines.native.vision import ProcessImages
-from endstop.errors import ConfigError
-from endstop.messages import PoolingInput, Vectors
 from endstop.models.pooling import Dense, Embedder
+from endstop.protocol.errors import ConfigError
+from endstop.protocol.messages import EncodedInput, Vectors
 
 
 def pool(mode: str, states: Tensor, is_real: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ class PoolingModel:
         ]
 
     @torch.inference_mode()
-    def run(self, inputs: Sequence[PoolingInput]) -> Vectors:
+    def run(self, inputs: Sequence[EncodedInput]) -> Vectors:
         """An input with images must come alone."""
         rows = [each.token_ids for each in inputs]
         width = max(map(len, rows))

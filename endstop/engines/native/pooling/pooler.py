@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from endstop.engines.interface import EngineStats, KVStats
 from endstop.engines.limits import check_inputs
 from endstop.engines.native.pooling.batching import choose_batch
 from endstop.engines.native.pooling.model import PoolingModel
 from endstop.engines.native.vision import no_images
-from endstop.engines.protocol import EngineStats, KVStats
-from endstop.errors import ReplicaLostError, RequestError
 from endstop.logs import log_failure
-from endstop.messages import PoolingInput, PoolingRequest, Vectors
+from endstop.protocol.errors import ReplicaLostError, RequestError
+from endstop.protocol.messages import EncodedInput, PoolingRequest, Vectors
 
 logger = logging.getLogger(__name__)
 
@@ -33,13 +33,16 @@ class _Job:
 
     def finish(self, outcome: Vectors | Exception) -> None:
         with suppress(InvalidStateError):  # its caller has gone
-            self.result.set_exception(outcome) if isinstance(outcome, Exception) else self.result.set_result(outcome)
+            if isinstance(outcome, Exception):
+                self.result.set_exception(outcome)
+            else:
+                self.result.set_result(outcome)
 
 
 class _Item(NamedTuple):
     job: _Job
     row: int
-    input: PoolingInput
+    input: EncodedInput
 
 
 class NativePooler:
@@ -63,7 +66,7 @@ class NativePooler:
     async def pool(self, request: PoolingRequest) -> Vectors:
         check_inputs(request, self.max_length, self._vocabulary_size)
         if not self._model.takes_images and any(each.images for each in request.inputs):
-            raise no_images()
+            raise no_images("input")
         job = _Job(request.request_id, len(request.inputs))
         with self._changed:
             self.check_health()

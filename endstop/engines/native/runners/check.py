@@ -12,10 +12,10 @@ import torch
 from endstop.engines.native.batch import Batch, Floats, Span
 from endstop.engines.native.kv.allocator import PageAllocator
 from endstop.engines.native.runners.general import GeneralRunner
-from endstop.engines.native.runners.protocol import Runner
+from endstop.engines.native.runners.interface import Runner
 from endstop.engines.native.sequence import Sequence
-from endstop.errors import ConfigError
-from endstop.messages import GenerationRequest, SamplingParams
+from endstop.protocol.errors import ConfigError
+from endstop.protocol.messages import GenerationRequest, SamplingParams
 
 _PAGE_SIZE = 4
 _STEPS = [[(0, 7), (0, 3)], [(7, 8), (3, 11)], [(8, 12), (11, 12)]]  # two sequences' spans: prefill beside decode

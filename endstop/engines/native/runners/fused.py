@@ -11,11 +11,11 @@ from endstop.engines.native.kernels.attention import plan_attention
 from endstop.engines.native.kernels.heads import rotation_at
 from endstop.engines.native.kernels.linear import pack, unpack_rows
 from endstop.engines.native.kernels.simd import HAS_FLOAT16, TALL_ROWS, aligned_zeros, padded
-from endstop.engines.native.kernels.team import Team
+from endstop.engines.native.kernels.thread_pool import ThreadPool
 from endstop.engines.native.kernels.wide_attention import wide_scratch
 from endstop.engines.native.kv.allocator import KVLayout, LayerShape, PageAllocator
 from endstop.engines.native.runners.fused_weights import pack_model
-from endstop.errors import ConfigError
+from endstop.protocol.errors import ConfigError
 
 
 class FusedRunner:
@@ -37,7 +37,7 @@ class FusedRunner:
         self._amplitude = float(model.model.rotary_emb.attention_scaling)
         self._num_phases = len(weights.windows) * llama.PHASES_PER_LAYER + llama.PHASES_AFTER_LAYERS
         self._activations = self._new_activations(0)
-        self._team = Team(num_threads)
+        self._threads = ThreadPool(num_threads)
 
         dim = padded(weights.heads.size)
         self._scratch = wide_scratch(num_threads, dim)
@@ -53,13 +53,15 @@ class FusedRunner:
         kv = pool.storage.numpy().reshape(len(weights.windows), 2, *pool.keys[0].shape)
         kv = kv.view(np.int16) if kv.dtype == np.float16 else kv
         rotation = rotation_at(batch.positions, self._frequencies, self._amplitude)
-        plan = plan_attention(batch, weights.heads, self._team.num_threads, self._scratch)
+        plan = plan_attention(batch, weights.heads, self._threads.num_threads, self._scratch)
         logits = np.empty((len(batch.logit_rows), padded(self._num_logits)), np.float32)
-        self._team.run(llama.forward, self._num_phases, weights, kv, batch, rotation, plan, self._activations, logits)
+        self._threads.run(
+            llama.forward, self._num_phases, weights, kv, batch, rotation, plan, self._activations, logits
+        )
         return logits[:, : self._num_logits]
 
     def close(self) -> None:
-        self._team.close()
+        self._threads.close()
 
     def _new_activations(self, max_rows: int) -> llama.Activations:
         weights, heads, rows = self._weights, self._weights.heads, max_rows + TALL_ROWS

@@ -17,7 +17,7 @@ from endstop.engines.native.kernels.attention import attend, plan_attention
 from endstop.engines.native.kernels.heads import Heads
 from endstop.engines.native.kernels.linear import linear, pack, unpack_rows
 from endstop.engines.native.kernels.rowwise import copy_row, rms_norm, swiglu
-from endstop.engines.native.kernels.team import Member, Team, share
+from endstop.engines.native.kernels.thread_pool import ThreadContext, ThreadPool, parallel_for
 from endstop.engines.native.kernels.wide_attention import wide_scratch
 from endstop.engines.native.sequence import Sequence
 from tests.engines.driving import request
@@ -27,15 +27,17 @@ THREADS = 5  # more than there may be cores, so that threads get descheduled in 
 
 @pytest.fixture(scope="module")
 def run():
-    team, entries = Team(THREADS), {}
+    threads, entries = ThreadPool(THREADS), {}
 
     def run(kernel, *args):
         if kernel not in entries:
-            entries[kernel] = numba.njit(nogil=True)(lambda board, rank, args: kernel(Member(board, rank), *args))
-        team.run(entries[kernel], 100, args)
+            entries[kernel] = numba.njit(nogil=True)(
+                lambda counters, rank, args: kernel(ThreadContext(counters, rank), *args)
+            )
+        threads.run(entries[kernel], 100, args)
 
     yield run
-    team.close()
+    threads.close()
 
 
 def padded(tensor, spare_rows=0):
@@ -44,9 +46,9 @@ def padded(tensor, spare_rows=0):
 
 
 @simd.kernel
-def _add_neighbours(member, values):
+def _add_neighbours(thread, values):
     for phase in range(1, len(values)):
-        for task in share(member, values.shape[1]):
+        for task in parallel_for(thread, values.shape[1]):
             values[phase, task] += values[phase - 1, task] + values[phase - 1, (task + 7) % values.shape[1]]
 
 

@@ -17,9 +17,9 @@ from sentence_transformers.sentence_transformer.modules import Dense, Normalize,
 from endstop.engines.native.loader import NativeOptions, load_pooler
 from endstop.engines.native.pooling.batching import choose_batch
 from endstop.engines.native.pooling.model import PoolingModel
-from endstop.errors import ConfigError
-from endstop.messages import PoolingInput, PoolingRequest
 from endstop.models.architecture import resolve_architecture
+from endstop.protocol.errors import ConfigError
+from endstop.protocol.messages import EncodedInput, PoolingRequest
 from tests.local import serving
 from tests.tiny import save_checkpoint, sentencepiece_tokenizer, tiny_model
 
@@ -32,7 +32,7 @@ def open_pooler(folder, *task, **options):
 
 
 def ask(pooler, rows):
-    return pooler.pool(PoolingRequest("test", tuple(PoolingInput(tuple(row)) for row in rows)))
+    return pooler.pool(PoolingRequest("test", tuple(EncodedInput(tuple(row)) for row in rows)))
 
 
 def save_encoder(folder, *modules, **settings):

@@ -1,7 +1,7 @@
 import pytest
 
 from endstop.engines.native.runners.check import checked_general_runner
-from endstop.errors import ConfigError
+from endstop.protocol.errors import ConfigError
 from tests.tiny import tiny_model
 
 

@@ -1,0 +1,69 @@
+"""Every use of a name that Ray does not promise to keep. tests/deployments/test_ray_internals.py checks each one."""
+
+import asyncio
+from typing import Any
+
+from ray import serve
+from ray.serve import context as serve_context
+from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
+from starlette.types import ASGIApp
+
+HEAD_NODE_RESOURCE = "node:__internal_head__"
+
+
+def current_request_id() -> str:
+    """Returns the id of the request that this replica is serving. Ray carries it from one deployment to the next."""
+    return str(serve_context._get_serve_request_context().request_id)
+
+
+def is_serve_running() -> bool:
+    return serve_context._get_global_client(raise_if_no_controller_running=False) is not None
+
+
+def own_deployment_handle() -> Any:
+    """Returns a handle to the calling replica's own deployment, without asking the controller."""
+    context = serve.get_replica_context()
+    return serve.get_deployment_handle(context.deployment, context.app_name, _check_exists=False)
+
+
+async def broadcast(handle: Any, method_name: str) -> list[Any]:
+    """Calls a method on every replica, and returns for each a coroutine that gives its result.
+
+    The public `results_async` gives up on every replica when one is slow.
+    """
+    return [result.get_async() for result in await handle.broadcast(method_name)._fetch_replica_results_async()]
+
+
+async def close_connection(replica: RunningReplica) -> None:
+    """Closes this process's gRPC channel to a replica, which fails the calls that wait on it."""
+    if replica._channel is not None:
+        await replica._channel.close()
+
+
+def serve_run(config_path: str) -> None:
+    """Does what `serve run --non-blocking` does, in this process."""
+    from ray.serve.scripts import cli
+
+    cli.main(["run", "--non-blocking", config_path], standalone_mode=False)
+
+
+class BuildsOwnApp:
+    """For an ingress class whose ASGI app is made by its constructor, as `app`."""
+
+    app: ASGIApp
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return self.app
+
+
+class RouterBase(RequestRouter):
+    """Ray's request router, corrected for several calls that belong to one client request."""
+
+    @property
+    def event_loop(self) -> asyncio.AbstractEventLoop:
+        return self._event_loop
+
+    def _get_pending_request_matching_internal_request_id(self, request_metadata: Any = None) -> PendingRequest | None:
+        """Ray looks by an id that all of a reply's choices share, and would spin for ever on those that it misses."""
+        waiting = (each for each in self._pending_requests_to_fulfill if not each.future.done())
+        return next((each for each in waiting if each.metadata is request_metadata), None)

@@ -1,0 +1,1 @@
+"""OpenAI's Chat Completions dialect: POST /v1/chat/completions."""

@@ -1,0 +1,81 @@
+"""Messages, as chat spells them."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+from pydantic_core import PydanticCustomError
+
+from endstop.api.chat.tools import PastCall
+from endstop.api.conversation import MAX_MESSAGES, NO_IMAGE_IN_RESULT, count_first, lower_call
+from endstop.api.fields import Body, Items
+from endstop.protocol.inputs import ChatMessage
+
+
+class ImageUrl(Body):
+    ignored = frozenset({"detail"})  # a hint: the model's processor sets the resolution
+
+    url: str
+
+
+class ContentPart(Body):
+    ignored = frozenset({"cache_control"})
+
+    type: Literal["text", "image_url"]
+    text: str | None = None
+    image_url: Annotated[ImageUrl | None, BeforeValidator(lambda it: {"url": it} if isinstance(it, str) else it)] = None
+
+    @model_validator(mode="after")
+    def _check_type(self) -> Self:
+        if self.model_fields_set != {"type", self.type}:
+            raise ValueError(f"a part of type {self.type} must have the field {self.type}, and no other")
+        return self
+
+
+def image_urls(parts: Sequence[ContentPart], param: str) -> dict[str, str]:
+    """Returns the URL of each image among the parts in the field `param`, by the field that holds it."""
+    return {f"{param}[{index}].image_url": part.image_url.url for index, part in enumerate(parts) if part.image_url}
+
+
+def _as_parts(content: Any) -> Any:
+    if not isinstance(content, str | list):
+        raise PydanticCustomError("union", "must be a string or a list of parts")
+    return content if content and isinstance(content, list) else [{"type": "text", "text": content or ""}]
+
+
+class Message(Body):
+    ignored = frozenset({"annotations", "parsed"})  # a reply's message may be sent back as it came
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[
+        Items[ContentPart], BeforeValidator(_as_parts, json_schema_input_type=str | list[ContentPart])
+    ] = []
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: Items[PastCall] = []
+    tool_call_id: str | None = None
+
+    @model_validator(mode="after")
+    def _check_role(self) -> Self:
+        if self.tool_calls and self.role != "assistant":
+            raise ValueError("only an assistant's message can have tool_calls")
+        if self.role == "tool" and any(part.image_url for part in self.content):
+            raise ValueError(NO_IMAGE_IN_RESULT)
+        if not self.content and self.role != "assistant":
+            raise PydanticCustomError("missing_field", "content")
+        return self
+
+    def lower(self) -> ChatMessage:
+        parts = [{"type": "image"} if it.text is None else {"type": "text", "text": it.text} for it in self.content]
+        extras = {name: getattr(self, name) for name in ("name", "reasoning_content", "tool_call_id")}
+        extras["tool_calls"] = [lower_call(it.id, it.function.name, it.function.arguments) for it in self.tool_calls]
+        return {"role": self.role, "content": parts} | {name: value for name, value in extras.items() if value}
+
+
+Messages = Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES), BeforeValidator(count_first)]
+
+
+def image_urls_of(messages: Sequence[Message]) -> dict[str, str]:
+    """Returns the URL of each image in the messages, by the field that holds it."""
+    found = (image_urls(each.content, f"messages[{index}].content") for index, each in enumerate(messages))
+    return {param: url for urls in found for param, url in urls.items()}

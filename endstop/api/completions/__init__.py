@@ -1,0 +1,1 @@
+"""OpenAI's Completions dialect: POST /v1/completions."""

@@ -1,0 +1,130 @@
+"""Takes a request of any dialect from its body, through the graph, to its response."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from functools import partial
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
+from starlette.requests import Request
+from starlette.responses import Response
+
+from endstop import metrics
+from endstop.api.bodies import parse_body, read_body
+from endstop.api.limiter import Limiter, Permit
+from endstop.api.middleware import RequestContext
+from endstop.api.pooling.requests import PoolingFields
+from endstop.api.sampling import GenerationFields
+from endstop.api.transport import EventStream, json_response
+from endstop.api.writer import ReplyWriter
+from endstop.config import IngressConfig
+from endstop.stages.graph import Graph
+from endstop.stages.resume import Chunks, Retrier
+
+T = TypeVar("T")
+
+_INLINE_NUMBERS = 1 << 15  # writing more than this would hold up the streams on the event loop
+_LARGEST_BODIES_AT_ONCE = 32
+
+
+class RequestHandler:
+    """Does what all routes share: reading the body, queueing, calling the graph, and counting."""
+
+    def __init__(self, graph: Graph, config: IngressConfig) -> None:
+        self.graph = graph
+        self._retrier = Retrier(graph, config.max_resumes)
+        self._max_body_bytes = config.max_body_bytes
+        self._bytes = Limiter(_LARGEST_BODIES_AT_ONCE * config.max_body_bytes, "too many large requests are open")
+        # A choice is queued until its first token. So the bound holds whatever the replicas can take, or if none is up.
+        self._queues = Limiter(config.max_queued_requests, "the queue for this model is full")
+
+    async def generate(
+        self, request: Request, shape: type[GenerationFields], writer_class: type[ReplyWriter[Any]]
+    ) -> Response:
+        """Serves a dialect that generates, given the class of its body and the class that writes its replies."""
+        context = RequestContext.of(request.scope)
+        body, given = await self.read(request, partial(_parse_and_lower, shape))
+        permit = context.hold(self._queues.acquire(given.num_choices, given.model))
+        reply_id = writer_class.id_prefix + context.id
+        choices = await self.preprocess(request, partial(self.graph.preprocessor.prepare, given, reply_id))
+        if given.model is None:  # only now is its queue known
+            permit.release()
+            permit = context.hold(self._queues.acquire(len(choices), choices[0].model))
+        writer = writer_class(body, given, reply_id, choices)
+        chunks = _measured(self._retrier.generate(choices), choices[0].model, len(choices), context.started, permit)
+        if given.stream:
+            return EventStream(_events(writer, chunks), writer.failure)
+        return json_response(await context.run(_whole(writer, chunks)))
+
+    async def pool(self, request: Request, shape: type[PoolingFields], write: Callable[..., BaseModel]) -> Response:
+        """Serves a pooling route. `write(body, job, vectors)` makes its reply."""
+        context = RequestContext.of(request.scope)
+        body, given = await self.read(request, partial(_parse_and_lower, shape))
+        permit = context.hold(self._queues.acquire(1, given.model))
+        prepare = partial(self.graph.preprocessor.prepare_pooling, given, f"{given.task}-{context.id}")
+        job = await self.preprocess(request, prepare)
+        if given.model is None:
+            permit.release()
+            context.hold(self._queues.acquire(1, job.model))
+        vectors = await context.run(self._retrier.call("pool", partial(self.graph.pool, job), job.model))
+        if vectors.size <= _INLINE_NUMBERS:
+            return json_response(write(body, job, vectors))
+        return await asyncio.to_thread(lambda: json_response(write(body, job, vectors)))
+
+    async def read(self, request: Request, parse: Callable[[Any], T]) -> T:
+        """Returns what `parse` makes of the request's JSON."""
+        context = RequestContext.of(request.scope)
+        reading = read_body(request, self._max_body_bytes, parse, lambda size: context.hold(self._bytes.acquire(size)))
+        return await context.run(reading, reads_body=True)
+
+    async def preprocess(self, request: Request, work: Callable[[], Awaitable[T]]) -> T:
+        """Runs a call to the preprocessor within the request's deadline, and again if the replica is lost."""
+        return await RequestContext.of(request.scope).run(self._retrier.call("preprocess", work))
+
+
+def _parse_and_lower(shape: type[GenerationFields | PoolingFields], data: Any) -> tuple[Any, Any]:
+    body = parse_body(shape, data)
+    return body, body.lower()
+
+
+async def _measured(chunks: Chunks, model: str, num_choices: int, started: float, permit: Permit) -> Chunks:
+    """Passes the chunks on, and records their metrics. A choice leaves the queue with its first chunk."""
+    first_times: dict[int, float] = {}
+    num_later_tokens, closed, queued = [0] * num_choices, set(), metrics.QUEUED.labels(model)
+    queued.inc(num_choices)
+    try:
+        async with aclosing(chunks):
+            async for index, chunk in chunks:
+                if index in first_times:
+                    num_later_tokens[index] += len(chunk.token_ids)
+                else:
+                    first_times[index] = time.monotonic()
+                    metrics.FIRST_TOKEN_TIME.labels(model).observe(first_times[index] - started)
+                    permit.release(1)
+                    queued.dec()
+                if chunk.closed_at:
+                    closed.add(index)
+                if chunk.finish_reason:
+                    metrics.CHOICES.labels(model, chunk.finish_reason).inc()
+                    metrics.EARLY_CLOSES.labels(model).inc(index in closed and chunk.finish_reason == "stop")
+                    if count := num_later_tokens[index]:
+                        metrics.TOKEN_TIME.labels(model).observe((time.monotonic() - first_times[index]) / count)
+                yield index, chunk
+    finally:
+        queued.dec(num_choices - len(first_times))
+
+
+async def _whole(writer: ReplyWriter[Any], chunks: Chunks) -> BaseModel:
+    async with aclosing(chunks):
+        async for index, chunk in chunks:
+            writer.add(index, chunk)
+    return writer.whole()
+
+
+async def _events(writer: ReplyWriter[Any], chunks: Chunks) -> AsyncGenerator[str, None]:
+    async with aclosing(chunks):
+        async for index, chunk in chunks:
+            yield writer.events(index, chunk)
+    yield writer.ending()

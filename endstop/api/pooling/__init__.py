@@ -1,0 +1,1 @@
+"""The dialect of the embedding, classification, scoring and reranking routes."""

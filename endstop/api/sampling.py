@@ -1,0 +1,84 @@
+"""The fields that every generating dialect takes, and their lowering to a `GenerationInput`."""
+
+import dataclasses
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from endstop.api.fields import Body, CacheSalt, ModelName
+from endstop.protocol.constraints import JsonStyle
+from endstop.protocol.errors import RequestError
+from endstop.protocol.inputs import Conversation, GenerationInput, Prompt
+from endstop.protocol.messages import SamplingParams
+
+MAX_CHOICES = 256  # prompts times n
+MAX_BIASES = 1 << 18  # over all of a request's choices, each of which carries its own copy
+
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+TokenBudget = Annotated[int, Field(ge=1)]
+NumLogprobs = Annotated[int, Field(ge=0, le=20)]
+
+# Dialects spell the budget and the logprobs in ways of their own, and pass those to `_generation_input`.
+_SAMPLING_NAMES = {field.name for field in dataclasses.fields(SamplingParams)} - {"max_tokens", "logprobs"}
+
+
+class GenerationFields(Body):
+    """The base of each generating dialect's body. docs/api.md describes the fields.
+
+    A field that has the name of one in `SamplingParams` is passed on to it, if the client set it.
+    """
+
+    model: ModelName = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    presence_penalty: Penalty = 0
+    frequency_penalty: Penalty = 0
+    repetition_penalty: Annotated[float, Field(gt=0)] | None = None
+    logit_bias: Annotated[
+        dict[Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]], Field(fail_fast=True)
+    ] = {}
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    min_tokens: Annotated[int, Field(ge=0)] = 0
+    ignore_eos: bool = False
+    json_style: JsonStyle = Field("compact", description="Spaced has a space after , and :.")
+    on_budget: Literal["close", "truncate"] = "close"
+    cache_salt: CacheSalt | None = None
+    stream: bool = False
+
+    @abstractmethod
+    def lower(self) -> GenerationInput:
+        """Returns the request in neutral terms, or raises `RequestError` for fields that contradict each other."""
+
+    @property
+    def tool_json_style(self) -> JsonStyle:
+        """The style of a call's arguments. It is spaced by default, as models are trained to write calls."""
+        return self.json_style if "json_style" in self.model_fields_set else "spaced"
+
+    def _generation_input(
+        self, source: Conversation | Sequence[Prompt], num_logprobs: int | None, **others: Any
+    ) -> GenerationInput:
+        """Lowers the shared fields. `others` are the fields of `GenerationInput` that the dialect fills in itself."""
+        sampling = {name: getattr(self, name) for name in self.model_fields_set & _SAMPLING_NAMES}
+        given = GenerationInput(
+            model=self.model,
+            source=source,
+            sampling=sampling | {"logprobs": num_logprobs},
+            closes_within_budget=self.on_budget == "close",
+            stream=self.stream,
+            cache_salt=self.cache_salt,
+            **others,
+        )
+        if given.num_choices > MAX_CHOICES:
+            message = f"The prompts times n make {given.num_choices} choices, but the limit is {MAX_CHOICES}."
+            raise RequestError(message, "prompt")
+        if len(self.logit_bias) * given.num_choices > MAX_BIASES:
+            message = (
+                f"logit_bias has {len(self.logit_bias)} entries for each of {given.num_choices} choices, "
+                f"but the limit is {MAX_BIASES} in all."
+            )
+            raise RequestError(message, "logit_bias")
+        return given

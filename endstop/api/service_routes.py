@@ -1,0 +1,124 @@
+"""The routes that run no model: the list of models, the tokenizer, health, stats and metrics."""
+
+from functools import partial
+from typing import Any, Literal
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic import BaseModel, Field
+from starlette.responses import PlainTextResponse
+
+from endstop.api.bodies import parse_body
+from endstop.api.chat.request import ConversationFields
+from endstop.api.fields import Body, Items, ModelName
+from endstop.api.handler import RequestHandler
+from endstop.api.openapi import documented
+from endstop.api.transport import json_response
+from endstop.protocol.errors import RequestError
+from endstop.protocol.inputs import Conversation
+
+
+class ModelCard(BaseModel):
+    id: str
+    object: Literal["model"] = "model"
+    created: int
+    owned_by: str = "endstop"
+    root: str
+    task: str
+    max_model_len: int
+
+
+class ModelList(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[ModelCard]
+
+
+class TokenizeRequest(Body):
+    model: ModelName = None
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class TokenizeReply(BaseModel):
+    tokens: list[int]
+    count: int
+    max_model_len: int
+
+
+class DetokenizeRequest(Body):
+    model: ModelName = None
+    tokens: Items[int]
+    skip_special_tokens: bool = False
+
+
+class DetokenizeReply(BaseModel):
+    prompt: str
+
+
+class Health(BaseModel):
+    status: Literal["ok", "unavailable"]
+    unavailable: list[str] = Field(description="The deployments that have no replica answering.")
+
+
+class Stats(BaseModel):
+    replicas: list[dict[str, Any]]
+    registry: dict[str, dict[str, int]]
+
+
+def add_service_routes(app: FastAPI, handler: RequestHandler) -> None:
+    graph = handler.graph
+
+    async def model_cards(request: Request, name: str | None) -> list[ModelCard]:
+        return [
+            ModelCard(id=it.name, created=it.created, root=it.checkpoint_id, task=it.task, max_model_len=it.max_length)
+            for it in await handler.preprocess(request, partial(graph.preprocessor.describe, name))
+        ]
+
+    @app.get("/v1/models", **documented(ModelList))
+    async def models(request: Request) -> Response:
+        return json_response(ModelList(data=await model_cards(request, None)))
+
+    @app.get("/v1/models/{model:path}", **documented(ModelCard))
+    async def model(request: Request, model: str) -> Response:
+        return json_response((await model_cards(request, model))[0])
+
+    @app.post("/tokenize", **documented(TokenizeReply, TokenizeRequest, ConversationFields))
+    async def tokenize(request: Request) -> Response:
+        arguments = await handler.read(request, _parse_tokenize)
+        tokens, max_length = await handler.preprocess(request, partial(graph.preprocessor.tokenize, *arguments))
+        return json_response(TokenizeReply(tokens=tokens, count=len(tokens), max_model_len=max_length))
+
+    @app.post("/detokenize", **documented(DetokenizeReply, DetokenizeRequest))
+    async def detokenize(request: Request) -> Response:
+        body = await handler.read(request, partial(parse_body, DetokenizeRequest))
+        work = partial(graph.preprocessor.detokenize, body.model, body.tokens, body.skip_special_tokens)
+        return json_response(DetokenizeReply(prompt=await handler.preprocess(request, work)))
+
+    @app.head("/health", include_in_schema=False)
+    @app.get("/health", response_model=Health, responses={503: {"model": Health}})
+    async def health() -> Response:
+        """200 once every model can answer or is scaled to zero, else 503."""
+        missing = await graph.unavailable()
+        status = Health(status="unavailable" if missing else "ok", unavailable=missing)
+        return json_response(status, 503 if missing else 200)
+
+    @app.get("/stats", **documented(Stats))
+    async def stats() -> Response:
+        """Every replica that answers in time, and the registry's work since it started."""
+        return json_response(Stats(**await graph.stats()))
+
+    @app.get("/metrics", response_class=PlainTextResponse)
+    async def metrics() -> Response:
+        """The whole cluster's metrics, in Prometheus's text format."""
+        return Response(await graph.metrics(), media_type=CONTENT_TYPE_LATEST)
+
+
+def _parse_tokenize(data: Any) -> tuple[str | None, str | Conversation, bool]:
+    """Returns the arguments of `Preprocessor.tokenize`, from a body that has a prompt or messages."""
+    if not isinstance(data, dict) or data.get("messages") is None:
+        text = parse_body(TokenizeRequest, data)
+        return text.model, text.prompt, text.add_special_tokens
+    if data.get("prompt") is not None:
+        raise RequestError("The request has both prompt and messages. Give one of them.", "prompt")
+    chat = parse_body(ConversationFields, data)
+    return chat.model, chat.conversation(), chat.add_special_tokens

@@ -1,0 +1,18 @@
+"""Lets the replicas on one machine do something one at a time."""
+
+import contextlib
+import fcntl
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+
+@contextlib.contextmanager
+def file_lock(name: str) -> Iterator[None]:
+    """A replica that dies gives its turn up."""
+    safe_name = re.sub(r"\W", "-", name)
+    with (Path(tempfile.gettempdir()) / f"endstop-{os.getuid()}-{safe_name}.lock").open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield

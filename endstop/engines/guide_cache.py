@@ -1,0 +1,92 @@
+"""Keeps a model's compiled constraints ready for use, in the process where its tokens are sampled."""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from threading import Lock
+
+from cachetools import LRUCache
+
+from endstop.engines.policy import TokenPolicy
+from endstop.formats.guide import ReplyGuide
+from endstop.formats.phase_graph import PhaseGraph
+from endstop.guidance.compiled import CompiledConstraint
+from endstop.guidance.compiler import CompilerOutput
+from endstop.guidance.guide import Guide
+from endstop.guidance.tokenizer_info import TokenizerInfo
+from endstop.protocol.constraints import Constraint
+from endstop.protocol.messages import GenerationRequest
+
+FetchCompiled = Callable[[Constraint], Awaitable[CompilerOutput]]  # from the registry
+
+MAX_CONSTRAINTS = 512
+_LOADING_THREADS = 4
+
+
+class GuideCacheMissError(Exception):
+    """The cache lacks a constraint, and the request did not bring it. Send the request again with it."""
+
+
+class GuideCache:
+    """Makes each request's `TokenPolicy`. Slow work runs on threads of its own, so no caller ever waits.
+
+    vLLM's engine process cannot reach the registry, so there the requests bring what the cache may lack.
+    """
+
+    def __init__(self, info: TokenizerInfo) -> None:
+        self.info = info
+        _ = info.llguidance  # built now, so that no request waits for it
+        self._lock = Lock()
+        self._loadings: LRUCache[Constraint, Future[CompiledConstraint]] = LRUCache(MAX_CONSTRAINTS)
+        self._threads = ThreadPoolExecutor(_LOADING_THREADS, "guides")
+
+    async def fetch_policy(self, fetch: FetchCompiled, request: GenerationRequest) -> TokenPolicy:
+        """Like `new_policy`, for a process that can reach the registry."""
+        outputs = {each: await fetch(each) for each in request.constraints}
+        return await asyncio.wrap_future(self.new_policy(request, outputs))
+
+    def new_policy(
+        self, request: GenerationRequest, outputs: Mapping[Constraint, CompilerOutput]
+    ) -> Future[TokenPolicy]:
+        """Starts to make a policy. It fails with `GuideCacheMissError` if a constraint is neither cached nor given."""
+        loadings = {each: self._load(each, outputs.get(each)) for each in request.constraints}
+
+        def make() -> TokenPolicy:
+            compiled = {each: loading.result() for each, loading in loadings.items()}
+            return TokenPolicy(request, self.info.vocab_size, self._new_guide(request, compiled))
+
+        # Replaying a resumed reply and pricing its tools take time. Any other new guide is only a copy.
+        is_slow = request.tools or (request.output_ids and (loadings or request.reply_format))
+        if is_slow or not all(loading.done() for loading in loadings.values()):
+            return self._threads.submit(make)  # behind its loadings in the queue, so it never waits in their way
+        policy: Future[TokenPolicy] = Future()
+        try:
+            policy.set_result(make())
+        except Exception as error:
+            policy.set_exception(error)
+        return policy
+
+    def _new_guide(self, request: GenerationRequest, compiled: Mapping[Constraint, CompiledConstraint]) -> Guide | None:
+        budget = request.sampling.max_tokens if request.closes_within_budget else math.inf
+        if request.reply_format:
+            graph = PhaseGraph(request.reply_format, request.constraint, compiled, self.info)
+            return ReplyGuide(self.info, budget, graph)
+        return compiled[request.constraint].new_guide(budget) if request.constraint else None
+
+    def _load(self, constraint: Constraint, output: CompilerOutput | None) -> Future[CompiledConstraint]:
+        with self._lock:
+            loading = self._loadings.get(constraint)
+            if loading and not (loading.done() and loading.exception()):
+                return loading
+            if output is None:
+                loading = Future()
+                loading.set_exception(GuideCacheMissError())
+            else:
+                loading = self._loadings[constraint] = self._threads.submit(self._warmed_up, constraint, output)
+            return loading
+
+    def _warmed_up(self, constraint: Constraint, output: CompilerOutput) -> CompiledConstraint:
+        compiled = CompiledConstraint(constraint, output, self.info)
+        compiled.warm_up()
+        return compiled

@@ -1,0 +1,164 @@
+"""The token policy: which tokens a reply may take, and when it is over. Both engines sample under it."""
+
+import copy
+from typing import TYPE_CHECKING, Self, cast
+
+import numpy as np
+
+from endstop.protocol.errors import RequestError
+from endstop.protocol.messages import FinishReason, GenerationRequest, TokenChunk
+
+if TYPE_CHECKING:  # the native engine can run unguided without the guidance libraries
+    from endstop.formats.guide import ReplyGuide
+    from endstop.guidance.guide import Guide, Mask
+
+_MAX_REFUSALS = 64  # in a row. A sound guide needs under half as many, and an engine must never be held in a loop.
+
+
+class TokenPolicy:
+    """Applies one request's guide, stop tokens, `min_tokens` and `max_tokens`.
+
+    An engine samples under `mask` and calls `accept`, and samples again if that refuses. It may instead sample with
+    no mask, and make one only after a refusal. `pop_chunk` then gives the tokens, with all that is known of them.
+    """
+
+    def __init__(self, request: GenerationRequest, vocab_size: int, guide: "Guide | None" = None) -> None:
+        """`guide` is new, and is a `ReplyGuide` if the request has a reply format. Earlier tokens are replayed here."""
+        self.is_guided = bool(request.constraints)  # a reply that only thinks has a guide too, which refuses nothing
+        if self.is_guided and guide is None:
+            raise RequestError("This engine was loaded without guidance, so it cannot enforce a constraint.")
+        self._sampling = sampling = request.sampling
+        self._vocab_size = vocab_size
+        self._guide = guide
+        self._has_segments = request.reply_format is not None
+        self._stop_ids = [token_id for token_id in sampling.stop_token_ids if token_id < vocab_size]
+        self._min_tokens = sampling.max_tokens if sampling.ignore_eos and self.is_guided else sampling.min_tokens
+        self._forced_id: int | None = None  # the next token, which the guide has taken already
+        self._num_refusals = 0
+        self._new_ids: list[int] = []  # since the last chunk
+        self._num_reported_pointers = 0
+
+        self.num_tokens = len(request.output_ids)
+        self._has_stop_token = bool(request.output_ids) and request.output_ids[-1] in sampling.stop_token_ids
+        if self._guide and self.is_guided:
+            self._guide.replay(request.output_ids)
+        else:
+            for token_id in request.output_ids:
+                self._observe(token_id)
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        if self._forced_id is not None:
+            return None
+        if self._has_stop_token or (self.is_guided and self._guide and self._guide.is_finished):
+            return "stop"
+        return "length" if self.num_tokens >= self._sampling.max_tokens else None
+
+    @property
+    def is_restricted(self) -> bool:
+        """Whether the mask may lack any token of the vocabulary."""
+        return self.is_guided or self.num_tokens < self._min_tokens
+
+    def mask(self) -> "Mask":
+        """Returns the tokens worth sampling next. Do not change it."""
+        if self._forced_id is not None:
+            mask = np.zeros(self._vocab_size, np.bool_)
+            mask[self._forced_id] = True
+            return mask
+        mask = self._guide.mask() if self._guide and self.is_guided else np.ones(self._vocab_size, np.bool_)
+        if self.num_tokens >= self._min_tokens:
+            return mask
+        going_on = mask.copy()
+        going_on[self._stop_ids] = False
+        return going_on if going_on.any() else mask  # a guide may leave nothing but the end
+
+    def allows(self, token_id: int) -> bool:
+        """A quick test of one token. True means that the mask has it; after False, ask the mask."""
+        if self._forced_id is not None:
+            return token_id == self._forced_id
+        if self._is_early_stop(token_id):
+            return False
+        return self._guide.allows(token_id) if self._guide and self.is_guided else True
+
+    def accept(self, token_id: int) -> bool:
+        """Takes a sampled token, or refuses it. Raises `RequestError` after too many refusals in a row."""
+        if not self._passes(token_id):
+            self._num_refusals += 1
+            if self._num_refusals > _MAX_REFUSALS:  # as when the logits are NaN, and the sampler ignores its mask
+                raise RequestError("Generation failed: the request accepts no token that the model offers.", status=500)
+            return False
+        self._forced_id, self._num_refusals = None, 0
+        self._record([token_id])
+        return True
+
+    def jump_forward(self) -> list[int]:
+        """Takes and returns all the tokens that the guide forces next, for an engine that can append them itself."""
+        token_ids = self._take_forced(self._sampling.max_tokens - self.num_tokens)
+        self._record(token_ids)
+        return token_ids
+
+    def force_next(self) -> None:
+        """Narrows the mask to the next forced token, if there is one, for an engine that must sample every token."""
+        if self._forced_id is None and (token_ids := self._take_forced(1)):
+            self._forced_id = token_ids[0]
+
+    def likely_tokens(self) -> list[int]:
+        """Returns a draft of the next tokens from the text that the guide forces."""
+        return self._guide.likely_tokens() if self._guide else []
+
+    def pop_chunk(self) -> TokenChunk:
+        """Returns the tokens taken since the last call. Call it before `force_next`, which moves the guide on."""
+        token_ids, self._new_ids = tuple(self._new_ids), []
+        guide, finish_reason = self._guide, self.finish_reason
+        if guide is None:
+            return TokenChunk(token_ids, finish_reason=finish_reason)
+        pointers = guide.closed_at[self._num_reported_pointers :]
+        self._num_reported_pointers += len(pointers)
+        segments = []
+        if self._has_segments:
+            reply_guide = cast("ReplyGuide", guide)
+            if finish_reason:
+                reply_guide.flush()
+            segments = reply_guide.pop_segments()
+        return TokenChunk(
+            token_ids,
+            finish_reason=finish_reason,
+            closed_at=tuple(pointers),
+            segments=tuple(segments),
+            has_fallen_back=guide.fallback is not None,
+        )
+
+    def fork(self) -> Self:
+        """Returns an independent policy at the same position, with which to try draft tokens."""
+        other = copy.copy(self)
+        other._guide, other._new_ids = self._guide and self._guide.fork(), list(self._new_ids)
+        return other
+
+    def _passes(self, token_id: int) -> bool:
+        if self._forced_id is not None:
+            return token_id == self._forced_id
+        if token_id >= self._vocab_size:  # a model's output layer is often wider than its vocabulary
+            return False
+        if self._guide and self.is_guided:
+            return self._guide.accept(token_id)
+        if self._is_early_stop(token_id):
+            return False
+        self._observe(token_id)
+        return True
+
+    def _is_early_stop(self, token_id: int) -> bool:
+        return self.num_tokens < self._min_tokens and token_id in self._sampling.stop_token_ids
+
+    def _observe(self, token_id: int) -> None:
+        """Shows a token of an unguided reply to the guide that tells its thinking from its content."""
+        if self._guide and token_id not in self._sampling.stop_token_ids:
+            self._guide.take(token_id)
+
+    def _take_forced(self, limit: int) -> list[int]:
+        return self._guide.take_forced(limit) if self._guide and not self.finish_reason else []
+
+    def _record(self, token_ids: list[int]) -> None:
+        if token_ids:
+            self._new_ids += token_ids
+            self.num_tokens += len(token_ids)
+            self._has_stop_token = token_ids[-1] in self._sampling.stop_token_ids

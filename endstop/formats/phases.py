@@ -1,0 +1,325 @@
+"""The states of the reply state machine. A phase takes a token only if all that must follow it still fits the budget.
+
+Throughout, `left` is the budget before the token in question, except in `read`, where it is the budget after it.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from endstop.formats.literals import FormatSpeller
+from endstop.formats.markers import SPACE, MarkerScanner, Match, without_space
+from endstop.guidance.guide import Guide, Mask
+from endstop.guidance.tokenizer_info import TokenizerInfo
+from endstop.protocol.messages import ReplyPart, Segment
+
+_TELLING_SHARE = 0.75  # of a marker, from which the model is taken to be starting a call
+_MARKER_TOKENS = 1  # for the rest of a marker, at the least
+_LONGEST_PAUSE = 64  # bytes between two calls
+
+
+@dataclass
+class TokenEffects:
+    """Collects what one token does as it passes through the phases."""
+
+    position: int
+    is_sampled: bool  # as opposed to forced or replayed
+    segments: list[Segment] = field(default_factory=list)
+    closed_at: list[str] = field(default_factory=list)
+
+    def emit(self, part: ReplyPart, data: bytes, tool: str | None = None) -> None:
+        self.segments.append(Segment(self.position, part, data, tool))
+
+
+class Phase:
+    """One state of a reply. This base class is itself the last one, in which nothing can follow."""
+
+    may_end = True  # an end token is allowed
+    is_final = True  # nothing can follow
+    is_whole = True  # if the budget ends here, the reply was not cut off
+
+    def mask(self, info: TokenizerInfo, left: float, has_refused: bool) -> Mask:
+        """Returns a new mask, whatever the end tokens. After a refusal it has only tokens that are sure to pass."""
+        return np.zeros(info.vocab_size, np.bool_)
+
+    def allows(self, token_id: int) -> bool:
+        return False
+
+    def step(self, token_id: int, left: float, effects: TokenEffects) -> "Phase | None":
+        """Returns the phase after the token, or None to refuse it."""
+        return None
+
+    def flush(self, effects: TokenEffects) -> None:
+        """Emits the text that is held back, because the reply ends here."""
+
+    def forced_tokens(self) -> list[int]:
+        return []
+
+    def fork(self) -> Self:
+        return self
+
+
+class Transition(NamedTuple):
+    """Fixed text that leads to a phase."""
+
+    text: bytes
+    needs: float  # the fewest tokens from the end of the text to the end of the reply
+    begin: Callable[[float], Phase]  # makes that phase, given the tokens left
+
+
+def after(text: bytes, transitions: Iterable[Transition]) -> list[Transition]:
+    """Returns what is left of the transitions that start with `text`."""
+    return [each._replace(text=each.text[len(text) :]) for each in transitions if each.text.startswith(text)]
+
+
+def choose(
+    speller: FormatSpeller, transitions: Iterable[Transition], left: float, reasoning_bytes: int = 0
+) -> Phase | None:
+    """Returns the phase in which the model chooses among the transitions that fit, or None if none does."""
+    fitting = tuple(each for each in transitions if speller.cost(each.text) + each.needs <= min(left, 1 << 62))
+    if reached := next((each for each in fitting if not each.text), None):
+        return reached.begin(left)
+    return Literal(speller, fitting, reasoning_bytes) if fitting else None
+
+
+@dataclass(frozen=True)
+class Literal(Phase):
+    """A choice among fixed texts, such as the syntax and the names of tools. None of it reaches the client."""
+
+    speller: FormatSpeller
+    transitions: tuple[Transition, ...]
+    reasoning_bytes: int  # how much of the text closes the thinking; its tokens count as reasoning
+    may_end = is_final = is_whole = False
+
+    def mask(self, info: TokenizerInfo, left: float, has_refused: bool) -> Mask:
+        speller, mask = self.speller, np.zeros(info.vocab_size, np.bool_)
+        for text, needs, _ in self.transitions:
+            for token_id in speller.openings(text):
+                if not mask[token_id]:
+                    mask[token_id] = speller.cost(text[len(speller.text_of(token_id)) :]) + needs < left
+            if not has_refused:
+                mask[list(speller.entries.get(text, ()))] = True
+        return mask
+
+    def step(self, token_id: int, left: float, effects: TokenEffects) -> Phase | None:
+        if not (data := self.speller.text_of(token_id)):
+            return None
+        if self.reasoning_bytes > 0:
+            effects.emit("reasoning", b"")
+        if phase := choose(self.speller, after(data, self.transitions), left - 1, self.reasoning_bytes - len(data)):
+            return phase
+        for text, _, begin in self.transitions:  # the token may run on into a document
+            if (inside := self.speller.entries.get(text, {}).get(token_id)) is not None:
+                document = begin(left)
+                if isinstance(document, Document) and document.has(inside):
+                    return document.step(inside, left, replace(effects, is_sampled=False))
+                return None
+        return None
+
+    def forced_tokens(self) -> list[int]:
+        info, shared = self.speller.info, os.path.commonprefix([each.text for each in self.transitions]) or b""
+        plain, special_id, _ = self.speller.split(shared)
+        return info.settled_tokens(plain) if special_id is None else [*info.encode(plain), special_id]
+
+
+@dataclass(frozen=True)
+class FreeText(Phase):
+    """Thinking or content that the model writes freely, until a marker."""
+
+    part: ReplyPart
+    speller: FormatSpeller
+    scanner: MarkerScanner
+    transitions: Mapping[bytes, list[Transition]] = field(default_factory=dict)  # by the marker that leads to them
+    free_text_after: Mapping[bytes, "FreeText"] = field(default_factory=dict)  # for the other markers
+    may_end: bool = True
+    deadline: float | None = None  # with so few tokens left, the marker is written for the model
+    gap: bytes = b""  # is dropped from the start, as far as the model writes it
+    drops_space: bool = False  # and so is white space
+    is_final = is_whole = False
+
+    def mask(self, info: TokenizerInfo, left: float, has_refused: bool) -> Mask:
+        return np.ones(info.vocab_size, np.bool_)
+
+    def allows(self, token_id: int) -> bool:
+        return True
+
+    def step(self, token_id: int, left: float, effects: TokenEffects) -> Phase | None:
+        return self.read(self.speller.text_of(token_id), left - 1, effects)
+
+    def read(self, data: bytes, left: float, effects: TokenEffects) -> Phase | None:
+        """Like `step`, for any text: a token's, or the rest of one that began in another phase."""
+        if self.gap:
+            length = len(os.path.commonprefix([self.gap, data]))
+            if length == len(data):
+                return replace(self, gap=self.gap[length:])
+            return replace(self, gap=b"").read(data[length:], left, effects)
+
+        result = self.scanner.feed(data)
+        if isinstance(result, Match):
+            self._emit(result.before, effects)
+            if result.marker in self.free_text_after:
+                following = self.free_text_after[result.marker]
+                return following.read(result.after, left, effects) if result.after else following
+            return choose(self.speller, after(result.after, self.transitions[result.marker]), left)
+
+        released, scanner = result
+        if self.deadline is not None and left <= self.deadline:
+            self._emit((released + scanner.held).rstrip(SPACE), effects)
+            return self.closed(left)
+        if self.deadline is None and self._leads_nowhere(scanner.held, left):
+            return None
+        drops_space = not self._emit(released, effects, is_holding=bool(scanner.held)) and self.drops_space
+        if scanner == self.scanner and drops_space == self.drops_space:
+            return self
+        return replace(self, scanner=scanner, drops_space=drops_space)
+
+    def closed(self, left: float) -> Phase | None:
+        """Returns the phase that writes the closing marker for the model. Only thinking has a deadline to do so."""
+        ((marker, transitions),) = self.transitions.items()
+        return choose(self.speller, [each._replace(text=marker + each.text) for each in transitions], left, len(marker))
+
+    def flush(self, effects: TokenEffects) -> None:
+        self._emit(self.scanner.held.rstrip(SPACE) if self.part == "reasoning" else self.scanner.held, effects)
+
+    def _emit(self, text: bytes, effects: TokenEffects, is_holding: bool = False) -> bytes:
+        """Emits and returns the visible text. An empty segment still tells postprocess which part its token is in."""
+        text = self.speller.visible(text)
+        if self.drops_space:
+            text = text.lstrip(SPACE)
+        if text or is_holding or self.part == "reasoning":
+            effects.emit(self.part, text)
+        return text
+
+    def _leads_nowhere(self, held: bytes, left: float) -> bool:
+        """Whether the text is most of a marker whose call cannot fit. It must not be left dangling in the content."""
+        if not (begun := without_space(held)):
+            return False
+        markers = [it for it in self.transitions if len(begun) >= _TELLING_SHARE * len(it) and it.startswith(begun)]
+        costs = (self.speller.cost(it.text) + it.needs for marker in markers for it in self.transitions[marker])
+        return bool(markers) and not any(cost + _MARKER_TOKENS <= left for cost in costs)
+
+
+@dataclass(frozen=True)
+class BetweenCalls(Phase):
+    """Follows a call. The model is free, so that no mask pushes it into another call. Any other text ends the reply."""
+
+    speller: FormatSpeller
+    scanner: MarkerScanner
+    transitions: list[Transition]
+    is_final = False
+
+    def mask(self, info: TokenizerInfo, left: float, has_refused: bool) -> Mask:
+        return np.ones(info.vocab_size, np.bool_)
+
+    def allows(self, token_id: int) -> bool:
+        return True
+
+    def step(self, token_id: int, left: float, effects: TokenEffects) -> Phase:
+        return self.read(self.speller.text_of(token_id), left - 1)
+
+    def read(self, data: bytes, left: float) -> Phase:
+        result = self.scanner.feed(data)
+        if isinstance(result, Match):
+            return choose(self.speller, after(result.after, self.transitions), left) or Phase()
+        scanner = result[1]
+        return replace(self, scanner=scanner) if scanner.at_start and len(scanner.held) < _LONGEST_PAUSE else Phase()
+
+
+@dataclass
+class Document(Phase):
+    """Text under a guide of its own: the content under the request's constraint, or a call's arguments."""
+
+    guide: Guide
+    speller: FormatSpeller
+    then: Callable[[bytes, float], Phase] | None = None  # for arguments: given the text that ran past their end
+    tool: str | None = None  # the function's name, until it has been emitted
+    pointer: str = ""  # of the document within the reply
+
+    @property
+    def may_end(self) -> bool:  # type: ignore[override]
+        return self.guide.is_complete
+
+    @property
+    def is_final(self) -> bool:  # type: ignore[override]
+        return self.guide.is_finished
+
+    @property
+    def is_whole(self) -> bool:  # type: ignore[override]
+        return self.guide.is_finished
+
+    def has(self, token_id: int) -> bool:
+        """Whether the token is in the document's own mask."""
+        return self.guide.allows(token_id) or bool(self.guide.mask()[token_id])
+
+    def mask(self, info: TokenizerInfo, left: float, has_refused: bool) -> Mask:
+        mask = self.guide.mask().copy()
+        if self.then and not has_refused:
+            for token_id, cuts in self.speller.exits.items():
+                mask[token_id] = mask[token_id] or any(mask[inside] for inside, _ in cuts)
+        return mask
+
+    def allows(self, token_id: int) -> bool:
+        return self.guide.allows(token_id)
+
+    def step(self, token_id: int, left: float, effects: TokenEffects) -> Phase | None:
+        if self.then and token_id in self.speller.exits and not self.has(token_id):
+            for inside, rest in self.speller.exits[token_id]:
+                trial = self.fork()
+                if self.has(inside) and trial._take(inside, effects) and trial.guide.is_finished:
+                    trial._report(inside, effects)
+                    return self.then(rest, left - 1)
+            return None
+        is_taken = self._take(token_id, effects)
+        self._report(token_id if is_taken else None, effects)
+        if not is_taken:
+            return None
+        return self.then(b"", left - 1) if self.then and self.guide.is_finished else self
+
+    def forced_tokens(self) -> list[int]:
+        return self.guide.forced_tokens()
+
+    def fork(self) -> Self:
+        return replace(self, guide=self.guide.fork())
+
+    def _take(self, token_id: int, effects: TokenEffects) -> bool:
+        return self.guide.accept(token_id) if effects.is_sampled else self.guide.take(token_id)
+
+    def _report(self, taken_id: int | None, effects: TokenEffects) -> None:
+        effects.closed_at.extend(self.pointer + pointer for pointer in self.guide.closed_at)
+        if taken_id is not None:
+            effects.emit("arguments" if self.then else "content", self.speller.info.content[taken_id], self.tool)
+            self.tool = None
+
+
+@dataclass
+class FirstToken(Phase):
+    """The first token decides between two phases, as between a document and a call, or thinking and an answer."""
+
+    usual: Phase
+    rival: Phase
+    rival_id: int | None  # the token that leads to `rival`; None is any that the usual document has no use for
+    is_final = is_whole = False
+
+    @property
+    def may_end(self) -> bool:  # type: ignore[override]
+        return self.usual.may_end
+
+    def mask(self, info: TokenizerInfo, left: float, has_refused: bool) -> Mask:
+        mask = self.usual.mask(info, left, has_refused)
+        if self.rival_id is None:
+            return mask | self.rival.mask(info, left, True)
+        mask[self.rival_id] = True
+        return mask
+
+    def step(self, token_id: int, left: float, effects: TokenEffects) -> Phase | None:
+        if self.rival_id is None:
+            is_rivals = isinstance(self.usual, Document) and not self.usual.has(token_id)
+        else:
+            is_rivals = token_id == self.rival_id
+        return (self.rival if is_rivals else self.usual).step(token_id, left, effects)
+
+    def fork(self) -> Self:
+        return replace(self, usual=self.usual.fork())

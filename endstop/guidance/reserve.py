@@ -1,0 +1,48 @@
+"""Keeps tokens back for the values that a document still needs, so that the model writes them itself."""
+
+from typing import NamedTuple, Self
+
+_LEAST_FOR_A_NEW_VALUE = 3  # an optional value that gets fewer is not worth starting
+
+
+class PendingValues(NamedTuple):
+    """The values that an ending of a document would fill in with placeholders."""
+
+    wants: tuple[int, ...] = ()  # for each value that has not begun, the extra tokens that a real answer may take
+    num_values: int = 0  # in the whole document, begun or not
+    is_delicate: bool = False  # cutting the current value would change its meaning, as with 42 and 4
+
+
+class TokenReserve(NamedTuple):
+    """The tokens set aside for each value that has not begun. The value being written may use all the others.
+
+    Values begin at the front of the list, and new ones appear there, so those that stay are matched from the back.
+    Throughout, `num_spare` is the budget that is left over after the shortest ending.
+    """
+
+    shares: tuple[int, ...] = ()
+    num_values: int = 0
+
+    def allows(self, pending: PendingValues, num_spare: float) -> bool:
+        """Whether a token that leads to `pending` leaves the reserve whole."""
+        num_new = max(0, pending.num_values - self.num_values)
+        return pending.is_delicate or num_spare >= sum(self._kept(pending)) + _LEAST_FOR_A_NEW_VALUE * num_new
+
+    def after(self, pending: PendingValues, num_spare: float) -> Self:
+        """Returns the reserve after such a token. Values that are new get a share of what the others leave."""
+        kept = self._kept(pending)
+        wants = pending.wants[: len(pending.wants) - len(kept)]
+        return type(self)(_divide(wants, num_spare - sum(kept)) + kept, pending.num_values)
+
+    def _kept(self, pending: PendingValues) -> tuple[int, ...]:
+        return self.shares[max(0, len(self.shares) - len(pending.wants)) :]
+
+
+def _divide(wants: tuple[int, ...], num_tokens: float) -> tuple[int, ...]:
+    """Divides tokens in proportion to the wants. Rounding favours the later values, since the first may be endless."""
+    shares: list[int] = []
+    wanted, left = sum(wants), int(max(0, min(num_tokens, sum(wants))))
+    for want in wants:
+        shares.append(left * want // wanted if want else 0)
+        wanted, left = wanted - want, left - shares[-1]
+    return tuple(shares)

@@ -1,0 +1,92 @@
+"""The start of a JSON document under a schema."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Self
+
+from endstop.guidance.parser_state import ParserState
+from endstop.guidance.reserve import PendingValues
+from endstop.guidance.schema.endings import EndingSearch
+from endstop.guidance.schema.filler import Filler
+from endstop.guidance.schema.position import NUMBER_BYTES, Expecting, InKey, InKeyword, InNumber, InString, Position
+from endstop.guidance.schema.validator import Validator
+
+MAX_DEPTH = 64  # parsers and validators recurse, and many give up not far past this
+_WIDE = 12
+_SHORT_NUMBER = 12  # characters
+
+_VALUE = re.compile(rb'"(?:[^"\\]|\\.)*+":?|\[\]|\{\}|[\[{]|[^\]},: ]+', re.S)
+_WANTS = {b'""': 12, b"[]": 12, b"{}": 12, b"null": 8, b"true": 1, b"false": 1, b"[": 0, b"{": 0}
+_OTHER_WANT = 6  # a number, or a string that a pattern, a length or an enum has already given some tokens
+
+
+@dataclass(slots=True)
+class JsonState(ParserState):
+    filler: Filler
+    validator: Validator
+    position: Position
+    text: bytes = b""
+    _first_ending: bytes | None = None  # of the narrow search, before it is validated
+
+    @property
+    def is_final(self) -> bool:
+        container = self.position.container
+        return container.parent is None and container.expecting is Expecting.COMMA
+
+    def extend(self, data: bytes) -> Self | None:
+        if (position := self.position.after(data)) is None:
+            return None
+        # Most tokens add to a free string, which changes nothing about how the document could end.
+        is_same = position.container is self.position.container and position.scalar == self.position.scalar
+        ending = self._first_ending if is_same and isinstance(position.scalar, InString) else None
+        return type(self)(self.filler, self.validator, position, self.text + data, ending)
+
+    def candidates(self) -> Iterator[bytes]:
+        if self.position.container.depth > MAX_DEPTH:
+            return
+        if self._first_ending is None:
+            self._first_ending = next(iter(EndingSearch(self.filler, self.text, 1).run(self.position)), None)
+        if self._first_ending is not None:
+            yield self._first_ending
+        yield from (
+            each
+            for each in EndingSearch(self.filler, self.text, _WIDE).run(self.position)
+            if each != self._first_ending
+        )
+
+    def is_ending(self, candidate: bytes) -> bool:
+        return self.validator.accepts(self.text + candidate)
+
+    def pending_values(self, ending: bytes) -> PendingValues:
+        scalar = self.position.scalar
+        if isinstance(scalar, InString | InKey):
+            wants = _wants(b'"' + scalar.partial + ending)[isinstance(scalar, InString) :]
+        else:
+            wants = _wants(b"0" + ending)[1:] if scalar else _wants(ending)
+        is_delicate = isinstance(scalar, InNumber) and len(scalar.text) <= _SHORT_NUMBER
+        return PendingValues(wants, self.position.num_values + len(wants), is_delicate)
+
+    def overruled(self, wanted: bytes, written: bytes) -> list[str]:
+        position, container = self.position, self.position.container
+        match position.scalar:
+            case InString() | InKeyword():
+                is_in_member = True
+            case InNumber():
+                is_in_member = any(data[:1] and data[0] in NUMBER_BYTES for data in (wanted, written))
+            case _:
+                is_in_member = container.expecting in (Expecting.COLON, Expecting.VALUE)
+        pointers = [container.member_pointer if is_in_member else container.pointer]
+        for byte in written:  # any value that starts in these bytes is not the model's own either
+            before, position = position, position.after(bytes([byte])) or position
+            if position.num_values > before.num_values and position.scalar:
+                pointers.append(position.container.member_pointer)
+            elif before.container.expecting is Expecting.FIRST and position.container.depth < before.container.depth:
+                pointers.append(before.container.pointer)
+        return pointers
+
+
+@lru_cache(maxsize=1 << 10)
+def _wants(text: bytes) -> tuple[int, ...]:
+    return tuple(_WANTS.get(value, _OTHER_WANT) for value in _VALUE.findall(text) if not value.endswith(b":"))

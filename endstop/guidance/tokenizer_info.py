@@ -1,0 +1,92 @@
+"""A model's tokenizer in the forms that guides need."""
+
+import os
+from collections.abc import Callable
+from functools import cached_property, lru_cache
+from types import SimpleNamespace
+from typing import Any, Self
+
+import numpy as np
+from llguidance import LLTokenizer, TokenizerWrapper
+from tokenizers import Tokenizer
+
+from endstop.guidance.patterns import utf8
+from endstop.guidance.pretrained import read_pretrained
+from endstop.guidance.spelling import SHORT_TEXT, Speller
+from endstop.guidance.vocabulary import Vocabulary
+
+_MAX_CACHED_TEXTS = 1 << 12
+
+
+class TokenizerInfo:
+    """Each token's bytes, and the ways to spell a text in tokens. Build one for each model, and share it."""
+
+    def __init__(self, vocabulary: Vocabulary, tokenizer: Tokenizer | None = None) -> None:
+        """Takes `tokenizer` over, and changes its settings. Without one, text is spelled in the fewest tokens."""
+        self.vocabulary = vocabulary
+        self.vocab_size = vocabulary.size
+        self.content = vocabulary.content_bytes
+        self.end_ids = sorted(vocabulary.end_ids)
+        self.end_mask = np.isin(np.arange(self.vocab_size), self.end_ids)
+        self.lengths = np.array([len(data) for data in self.content], np.int32)
+        self.is_content = self.lengths > 0
+        self.first_bytes = np.array([data[0] if data else 0xFF for data in self.content], np.uint8)
+        self.speller = Speller(self.content)
+        self._tokenizer = tokenizer
+        self._tokenize_short = lru_cache(_MAX_CACHED_TEXTS)(self._tokenize)
+        if tokenizer:
+            tokenizer.encode_special_tokens = True  # so that nothing in a document is taken for a special token
+            tokenizer.no_truncation()
+            tokenizer.no_padding()
+
+    @classmethod
+    def from_pretrained(cls, model: str | os.PathLike[str], revision: str | None = None) -> Self:
+        """Reads a Hugging Face id or a folder that has a tokenizer.json. It imports neither transformers nor torch."""
+        return cls(*read_pretrained(os.fspath(model), revision))
+
+    @classmethod
+    def from_tokenizer(cls, tokenizer: Any, eos_token_id: int | list[int] | None = None) -> Self:
+        """Reads a transformers tokenizer, which is left unchanged. `eos_token_id` adds the model's end tokens."""
+        backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        return cls(Vocabulary.read(backend, None, tokenizer.eos_token_id, eos_token_id), backend)
+
+    @cached_property
+    def llguidance(self) -> LLTokenizer:
+        return llguidance_tokenizer(self.content, self.encode)
+
+    def is_end(self, token_id: int) -> bool:
+        return token_id in self.end_ids
+
+    def encode(self, data: bytes) -> list[int]:
+        """Returns the tokens with which the model would spell these bytes in the middle of a text."""
+        return list(self._tokenize_short(data)) if len(data) <= SHORT_TEXT else self._tokenize(data)
+
+    def settled_tokens(self, data: bytes) -> list[int]:
+        """Like `encode`, but leaves out the last tokens if they could merge with whatever text comes next."""
+        return self.llguidance.tokenize_partial(data)[0]
+
+    def _tokenize(self, data: bytes) -> list[int]:
+        if self._tokenizer is None:
+            return list(self.speller.tokens(data))
+        text, rest = utf8.split(data) or ("", data)
+        # SentencePiece puts a space before a text's first word, unless something else comes first.
+        for lead in ("", "\n"):
+            whole, lead_ids = (self._tokenizer.encode(it, add_special_tokens=False).ids for it in (lead + text, lead))
+            token_ids = whole[len(lead_ids) :]
+            is_text = all(token_id < self.vocab_size and self.content[token_id] for token_id in token_ids)
+            if is_text and b"".join(self.content[token_id] for token_id in token_ids) + rest == data:
+                return [*token_ids, *self.speller.tokens(rest)]
+        return list(self.speller.tokens(data))
+
+
+def llguidance_tokenizer(content: list[bytes], encode: Callable[[bytes], list[int]]) -> LLTokenizer:
+    """Wraps a vocabulary for llguidance, with an end token one past it: a model may have several of its own or none."""
+    tokens = [data or b"<|%d|>" % token_id for token_id, data in enumerate([*content, b""])]
+
+    class Adapter(SimpleNamespace):
+        def __call__(self, data: bytes) -> Any:
+            return encode(data)
+
+    special_ids = [token_id for token_id, data in enumerate([*content, b""]) if not data]
+    adapter = Adapter(tokens=tokens, eos_token_id=len(content), bos_token_id=None, special_token_ids=special_ids)
+    return LLTokenizer(TokenizerWrapper(adapter))

@@ -1,0 +1,89 @@
+"""A vision-language model's transformers processor, built once in each process."""
+
+import copy
+import json
+import logging
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import PIL.Image
+
+from endstop.config import ModelConfig
+from endstop.models.architecture import loading_fault
+from endstop.models.recipes import ModelInfo
+from endstop.protocol.errors import ConfigError
+from endstop.protocol.messages import Image
+
+logger = logging.getLogger(__name__)
+
+
+class Processor:
+    def __init__(self, folder: Path, settings: Mapping[str, Any], trusts_code: bool = False) -> None:
+        from transformers import AutoProcessor
+
+        try:
+            self._processor = processor = AutoProcessor.from_pretrained(folder, trust_remote_code=trusts_code)
+            self.placeholder: str = getattr(processor, "boi_token", None) or processor.image_token
+            known = processor.image_processor.to_dict()
+        except Exception as error:
+            raise ConfigError(f"Cannot load the image processor in {folder}: {loading_fault(error)}") from error
+        if unknown := sorted(settings.keys() - known.keys()):
+            raise ConfigError(
+                f"processor_args.{unknown[0]} is not one of this processor's: {', '.join(sorted(known))}."
+            )
+        self._settings = dict(settings)
+        self.placeholder_id: int = processor.tokenizer.convert_tokens_to_ids(self.placeholder)
+        self.chat_template: str | None = processor.chat_template
+
+    def token_ids(self, picture: PIL.Image.Image) -> tuple[int, ...]:
+        """What its placeholder becomes."""
+        return tuple(self._process([picture])["input_ids"][0].tolist())
+
+    def tensors(self, images: Sequence[Image]) -> dict[str, Any]:
+        """The model's arguments for the images of one prompt."""
+        arguments = self._process([as_picture(image) for image in images])
+        return {name: tensor for name, tensor in arguments.items() if name.startswith(("pixel_", "image_"))}
+
+    def _process(self, pictures: list[PIL.Image.Image]) -> Any:
+        return self._processor(
+            text=[self.placeholder * len(pictures)],
+            images=[pictures],
+            add_special_tokens=False,
+            return_tensors="pt",
+            **copy.deepcopy(self._settings),  # some processors write into theirs
+        )
+
+
+def as_picture(image: Image) -> PIL.Image.Image:
+    return PIL.Image.frombytes("RGB", (image.width, image.height), image.pixels)
+
+
+_lock = threading.Lock()
+_processors: dict[tuple[Path, str, bool], Processor] = {}
+
+
+def shared_processor(folder: Path, settings: Mapping[str, Any], trusts_code: bool = False) -> Processor:
+    key = folder, json.dumps(settings, sort_keys=True), trusts_code
+    with _lock:
+        if key not in _processors:
+            _processors[key] = Processor(folder, settings, trusts_code)
+        return _processors[key]
+
+
+def find_processor(config: ModelConfig, model_info: ModelInfo) -> Processor | None:
+    """A model whose processor lacks a library (often torchvision) still serves text, unless it has settings for one."""
+    if not model_info.architecture.takes_images:
+        if config.processor_args:
+            raise ConfigError(f"{config.name} has processor_args, but it is not a model that takes images.")
+        return None
+    try:
+        return shared_processor(
+            model_info.checkpoint.metadata_folder(), config.processor_args, config.trust_remote_code
+        )
+    except ConfigError as error:
+        if config.processor_args:
+            raise
+        logger.warning("%s will refuse images. %s", config.name, error)
+        return None

@@ -1,0 +1,73 @@
+"""Texts and pairs of texts to token ids, many at once, for pooling models.
+
+Each text is tokenised alone, once, and pairs are put together here. The tokenizer's own truncation would build every
+pairing of the pieces that it cuts off, which can take gigabytes.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from endstop.models.tokenizers.loading import load_tokenizer
+from endstop.protocol.messages import EncodedInput
+
+_TEXTS_AT_ONCE = 64  # the tokenizer's record of a token takes far more memory than its id
+
+
+class Tokens(NamedTuple):
+    ids: list[int]  # as many as any input could keep
+    length: int
+
+
+class _Segment(NamedTuple):
+    text: int | None  # which of the texts goes here, or else these special tokens do
+    special_ids: list[int]
+    type_id: int
+
+
+class BatchEncoder:
+    def __init__(self, folder: Path, trusts_code: bool = False) -> None:
+        tokenizer = load_tokenizer(folder, trusts_code)
+        self._has_types = "token_type_ids" in tokenizer.model_input_names
+        self._keeps_start = tokenizer.truncation_side == "right"
+        self._backend = backend = tokenizer.backend_tokenizer
+        backend.no_truncation()
+        backend.no_padding()
+        self._layouts = {1: _layout(backend.encode("a")), 2: _layout(backend.encode("a", "a"))}
+
+    def num_special_tokens(self, num_texts: int) -> int:
+        return sum(len(segment.special_ids) for segment in self._layouts[num_texts])
+
+    def tokenize(self, texts: Iterable[str], max_length: int) -> dict[str, Tokens]:
+        distinct, found = list(dict.fromkeys(texts)), {}
+        for start in range(0, len(distinct), _TEXTS_AT_ONCE):
+            batch = distinct[start : start + _TEXTS_AT_ONCE]
+            for text, encoding in zip(batch, self._backend.encode_batch_fast(batch, False, False), strict=True):
+                found[text] = Tokens(self.shorten(encoding.ids, max_length), len(encoding))
+        return found
+
+    def join(self, texts: Sequence[Tokens], room: int, add_special_tokens: bool) -> EncodedInput:
+        """One text or a pair, cut to `room` tokens besides the special ones. Of a pair, the longer is cut first."""
+        lengths = [room]
+        if len(texts) == 2:
+            shorter = min(texts[0].length, texts[1].length, room // 2)
+            lengths = [shorter, room - shorter] if texts[0].length <= texts[1].length else [room - shorter, shorter]
+        token_ids: list[int] = []
+        type_ids: list[int] = []
+        for text, special_ids, type_id in self._layouts[len(texts)]:
+            ids = special_ids * add_special_tokens if text is None else self.shorten(texts[text].ids, lengths[text])
+            token_ids += ids
+            type_ids += [type_id] * len(ids)
+        return EncodedInput(tuple(token_ids), tuple(type_ids) if self._has_types and any(type_ids) else ())
+
+    def shorten(self, items: Any, length: int) -> Any:
+        return items[:length] if self._keeps_start else items[max(0, len(items) - length) :]
+
+
+def _layout(probe: Any) -> list[_Segment]:
+    tokens = zip(probe.sequence_ids, probe.type_ids, probe.ids, strict=True)
+    return [
+        _Segment(text, [token[2] for token in run] if text is None else [], type_id)
+        for (text, type_id), run in groupby(tokens, lambda token: token[:2])
+    ]

@@ -1,0 +1,32 @@
+"""Loads a checkpoint's tokenizer through transformers, which knows every format and each family's corrections."""
+
+from pathlib import Path
+from typing import Any
+
+from endstop.guidance.tokenizer_info import TokenizerInfo
+from endstop.guidance.vocabulary import Vocabulary
+from endstop.models.architecture import generation_settings, load_config, loading_fault
+from endstop.protocol.errors import ConfigError
+
+
+def load_tokenizer(folder: Path, trusts_code: bool = False) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusts_code)
+    except Exception as error:
+        raise ConfigError(f"Cannot load the tokenizer in {folder}: {loading_fault(error)}") from error
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise ConfigError(f"The tokenizer in {folder} is a {type(tokenizer).__name__}; Endstop needs a tokenizer.json.")
+    return tokenizer
+
+
+def read_vocabulary(folder: Path, trusts_code: bool = False) -> Vocabulary:
+    tokenizer, config = load_tokenizer(folder, trusts_code), load_config(folder, trusts_code).get_text_config()
+    declared_ids = generation_settings(folder).get("eos_token_id", getattr(config, "eos_token_id", None))
+    return Vocabulary.read(tokenizer.backend_tokenizer, config.vocab_size, tokenizer.eos_token_id, declared_ids)
+
+
+def load_tokenizer_info(vocabulary: Vocabulary, folder: Path, trusts_code: bool) -> TokenizerInfo:
+    """Joins the vocabulary that the registry holds to a tokenizer of this process's own."""
+    return TokenizerInfo(vocabulary, load_tokenizer(folder, trusts_code).backend_tokenizer)

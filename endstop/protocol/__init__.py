@@ -1,0 +1,1 @@
+"""The data that passes between the layers: neutral inputs, engine requests, chunks of output, and errors."""

@@ -1,0 +1,88 @@
+"""The neutral inputs. Each API dialect lowers its request body to one of these, and the stages read nothing else."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from endstop.protocol.constraints import Constraint, Tool
+from endstop.protocol.messages import TextOptions
+
+Task = Literal["generate", "embed", "classify", "rerank"]
+Prompt = str | list[int]  # text, or token ids
+
+# A message as transformers' chat templates take it: `role`, `content`, and where they apply `name`,
+# `reasoning_content`, `tool_calls` and `tool_call_id`. Its content is always a list of parts, each either
+# {"type": "text", "text": ...} or {"type": "image"}.
+ChatMessage = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Conversation:
+    """Messages, and everything else that a chat template needs to turn them into a prompt."""
+
+    messages: Sequence[ChatMessage]
+    image_urls: Mapping[str, str] = field(default_factory=dict)  # in order, by the client's field that held each
+    tool_definitions: Sequence[dict[str, Any]] = ()  # shown to the model, as chat templates take them
+    tools: tuple[Tool, ...] = ()  # those that the model may call
+    requires_call: bool = False
+    allows_parallel_calls: bool = True
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+    param: str = "messages"  # the client's field that held the messages, for errors
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GenerationInput:
+    """A request for text: one conversation or several raw prompts, each to be continued `n` times."""
+
+    model: str | None  # None is the only model that generates
+    source: Conversation | Sequence[Prompt]
+    add_special_tokens: bool = False
+    n: int = 1
+    max_tokens: int | None = None  # None is all that the context leaves
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # the fields of `SamplingParams` that the client set
+    constraint: Constraint | None = None
+    closes_within_budget: bool = True
+    text: TextOptions = field(default_factory=TextOptions)
+    echo: bool = False
+    stream: bool = False
+    cache_salt: str | None = field(default=None, repr=False)
+    # For errors: the client's name for "prompt", "max_tokens" and "constraint", wherever it has another.
+    field_names: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def num_choices(self) -> int:
+        return self.n if isinstance(self.source, Conversation) else self.n * len(self.source)
+
+    def field_name(self, name: str) -> str:
+        return self.field_names.get(name, name)
+
+
+class TextPair(NamedTuple):
+    """Two texts that a cross-encoder scores together."""
+
+    first: str
+    second: str
+
+
+class PoolingItem(NamedTuple):
+    """One thing to embed, classify or score."""
+
+    param: str  # the client's field that held it, or the second text of a pair
+    value: Prompt | TextPair | Conversation
+    first_param: str = ""  # the field that held the first text of a pair
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PoolingInput:
+    """A request for one vector for each item. The items are all of one kind, and a conversation comes alone."""
+
+    model: str | None
+    task: Task
+    items: Sequence[PoolingItem]
+    add_special_tokens: bool | None = None  # None is on for text, and off for a conversation
+    truncate_prompt_tokens: int | None = None  # -1 is the model's limit
+    max_second_tokens: int | None = None  # of a pair's second text
+    dimensions: int | None = None
+    cache_salt: str | None = field(default=None, repr=False)

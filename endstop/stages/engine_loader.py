@@ -1,0 +1,111 @@
+"""Starts the engine that a model's config asks for. Only a process that does so pays for importing one."""
+
+import asyncio
+import importlib
+import logging
+from dataclasses import dataclass
+from functools import partial
+
+import psutil
+
+from endstop.config import ModelConfig
+from endstop.engines.choice import choose_engine, is_vllm_installed
+from endstop.engines.guide_cache import FetchCompiled, GuideCache
+from endstop.engines.interface import Engine, Pooler
+from endstop.guidance.compiler import CompilerOutput
+from endstop.models.images.processor import find_processor
+from endstop.models.recipes import ModelInfo, load_model_info
+from endstop.models.tokenizers.loading import load_tokenizer_info
+from endstop.protocol.constraints import Constraint
+from endstop.registry.client import RegistryClient
+from endstop.stages.registry import ConstraintRecipe
+
+logger = logging.getLogger(__name__)
+
+_HOST_POOL_SHARE = 0.25
+
+
+@dataclass(frozen=True, slots=True)
+class ReplicaResources:
+    """The share of its machine that one model replica may use."""
+
+    cores: int
+    memory_bytes: int
+    gpus: float
+
+
+def usable_cores(limit: float | None = None) -> int:
+    limits = [limit, psutil.cpu_count(logical=False)]
+    if hasattr(psutil.Process, "cpu_affinity"):
+        limits.append(len(psutil.Process().cpu_affinity()))
+    return max(1, int(min(filter(None, limits), default=1)))
+
+
+def local_resources(config: ModelConfig, num_models: int = 1) -> ReplicaResources:
+    """Returns a model's share of this machine, where there is no Ray to divide it among `num_models`."""
+    import torch
+
+    gpus = 0.0
+    if config.takes_gpu(torch.cuda.is_available()):
+        gpus = config.gpus or (config.num_workers if config.num_workers > 1 else 1 / num_models)
+    return ReplicaResources(usable_cores(), psutil.virtual_memory().available // num_models, gpus)
+
+
+def import_engine_libraries() -> None:
+    """Imports what is slowest to import, for a caller that has other waiting to do."""
+    importlib.import_module("transformers.modeling_utils")
+
+
+async def start_engine(config: ModelConfig, registry: RegistryClient, resources: ReplicaResources) -> Engine | Pooler:
+    choice = choose_engine(config, has_gpu=resources.gpus > 0, has_vllm=is_vllm_installed())
+    logger.info("%s gets the %s engine, because %s.", config.name, choice.engine, choice.reason)
+    model = await load_model_info(registry, config)
+
+    async def fetch_compiled(constraint: Constraint) -> CompilerOutput:
+        return await registry.get(ConstraintRecipe.of(constraint, model))
+
+    start = _start_vllm if choice.engine == "vllm" else _start_native
+    return await asyncio.to_thread(start, config, model, fetch_compiled, resources)
+
+
+def _start_native(
+    config: ModelConfig, model: ModelInfo, fetch_compiled: FetchCompiled, resources: ReplicaResources
+) -> Engine | Pooler:
+    from endstop.engines.native.loader import NativeOptions, load_engine, load_pooler
+
+    device = "auto" if resources.gpus else "cpu"
+    options = NativeOptions(
+        device="cuda" if config.needs_gpu else device,
+        dtype=config.dtype,
+        kv_dtype=config.kv_dtype,
+        threads=resources.cores if config.threads == "auto" else config.threads,
+        prefix_cache=config.prefix_cache,
+        page_size=config.page_size,
+        kv_cache_tokens=None if config.kv_cache_tokens == "auto" else config.kv_cache_tokens,
+        host_pool_bytes=int(_HOST_POOL_SHARE * resources.memory_bytes),
+        gpu_share=resources.gpus,
+        max_model_len=config.max_model_len,
+        **config.engine_args.model_dump(exclude_unset=True),
+    )
+    folder, architecture = model.checkpoint.weights_folder(), model.architecture
+    process_images = processor.tensors if (processor := find_processor(config, model)) else None
+    if architecture.task != "generate":
+        return load_pooler(folder, architecture, model.vocabulary.size, options, process_images)
+    guides = GuideCache(load_tokenizer_info(model.vocabulary, folder, config.trust_remote_code))
+    new_policy = partial(guides.fetch_policy, fetch_compiled)
+    return load_engine(folder, architecture, model.vocabulary.size, options, new_policy, process_images)
+
+
+def _start_vllm(
+    config: ModelConfig, model: ModelInfo, fetch_compiled: FetchCompiled, resources: ReplicaResources
+) -> Engine | Pooler:
+    from endstop.engines.vllm.loader import load_backend
+
+    backend = load_backend(config, model, resources.gpus)  # before vLLM is imported, for the sake of its checks
+
+    from endstop.engines.vllm.engine import VllmEngine
+    from endstop.engines.vllm.pooler import VllmPooler
+
+    if model.architecture.task != "generate":
+        return VllmPooler(backend, model.vocabulary.size, model.architecture.embedder)
+    return VllmEngine(backend, model.vocabulary.size, fetch_compiled)

@@ -1,1 +1,0 @@
-"""Between text and token ids: templates, tokenising, detokenising and stop strings."""

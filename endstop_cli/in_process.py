@@ -1,0 +1,63 @@
+"""`endstop serve --in-process`: the same routes and stages in this one process, with no Ray."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+from collections.abc import Iterator
+
+import click
+import uvicorn
+
+from endstop.api.access import keys_from_environment
+from endstop.api.app import create_app
+from endstop.config import ServerConfig
+from endstop.logs import log_to
+from endstop.stages.local import LocalGraph
+from endstop_cli.launch import DRAIN_S, announce, listen
+from endstop_cli.local_ray import fetch_models
+from endstop_cli.serve_config import ServeConfig
+
+_WATCH_PERIOD_S = 1.0
+
+
+class _HttpServer(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Shuts down on a signal. Unlike uvicorn's own, it does not raise the signal again, so the status is 0."""
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, self.handle_exit)
+        yield
+
+
+def serve_in_process(config: ServeConfig) -> None:
+    """Returns after SIGINT or SIGTERM. Raises `ConfigError` if a model cannot start."""
+    server = config.localise()
+    keys = keys_from_environment(server.require_api_key)
+    listen(*config.address).close()  # a port that is taken is reported before the slow start
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # torch's threads would spin on the event loop's core
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    log_to(None)
+    with contextlib.suppress(KeyboardInterrupt):
+        fetch_models(server)
+        asyncio.run(_serve(config, server, keys))
+
+
+async def _serve(config: ServeConfig, server: ServerConfig, keys: list[str]) -> None:
+    with contextlib.closing(await LocalGraph.start(server)) as graph, listen(*config.address) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+        app = create_app(graph, server, keys)
+        http = _HttpServer(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=DRAIN_S))
+        serving = asyncio.create_task(http.serve([listener]))
+        announce(config, server)
+        while not serving.done() and not graph.failures():
+            await asyncio.wait([serving], timeout=_WATCH_PERIOD_S)
+        if failures := graph.failures():  # only a new process can replace an engine, so leave that to a supervisor
+            http.should_exit = True
+            await serving
+            causes = " ".join(f"{name}: {cause}" for name, cause in failures.items())
+            raise click.ClickException(f"The server has stopped. {causes}")
+        serving.result()
+        click.echo("Shutting down.")

@@ -1,0 +1,21 @@
+"""How any `endstop serve` must end."""
+
+import openai
+import psutil
+
+
+def assert_no_survivor(family):
+    survivors = psutil.wait_procs(family, timeout=30)[1]
+    assert [child for child in survivors if child.status() != psutil.STATUS_ZOMBIE] == []
+
+
+def check_a_signal_lets_streams_finish(server, model):
+    family = server.process.children(recursive=True)
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="key", max_retries=0)
+    options = {"prompt": "one", "max_tokens": 200, "n": 32, "stream": True, "extra_body": {"ignore_eos": True}}
+    stream = client.completions.create(model=model, **options)
+    server.process.terminate()
+    assert [chunk.choices[0].finish_reason for chunk in stream].count("length") == 32
+    assert server.process.wait(120) == 0
+    assert server.log.read_text().endswith("Shutting down.\n")
+    assert_no_survivor(family)

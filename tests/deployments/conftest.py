@@ -1,0 +1,25 @@
+"""One real Ray graph for this folder, started as a user would: by an installed wheel, with no checkout."""
+
+import pytest
+
+from benchmarks.server import SMALL_MODEL, config_file, running
+from endstop_cli.environment import free_ports
+from tests.installed import install
+from tests.real import POOLING_MODELS
+from tests.serving import client, http, replica, when_idle  # noqa: F401
+from tests.tiny_vision import save_llava_checkpoint
+
+
+@pytest.fixture(scope="package")
+def server(small_folder, real_folders, tmp_path_factory):
+    folder, (port,) = tmp_path_factory.mktemp("graph"), free_ports(1)
+    save_llava_checkpoint(folder / "llava")
+    models = [
+        {"id": SMALL_MODEL, "name": "small", "kv_cache_tokens": 16384},
+        {"id": "llava", "name": "vision"},  # a path from the working folder
+        {"id": POOLING_MODELS["embedder"], "name": "embedder"},
+    ]
+    config = config_file(folder, models=models, compile_timeout_s=3)
+    command = [install("wheel", folder), "serve", "--config", config, "--port", str(port), "--cache-dir", "cache"]
+    with running(command, port, folder / "log", cwd=folder) as server:
+        yield server

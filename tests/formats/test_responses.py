@@ -1,0 +1,137 @@
+"""The SDK is the judge: it validates each event strictly, and builds the response up from them."""
+
+import httpx
+import openai
+import pytest
+
+from endstop.api.app import create_app
+from endstop.config import IngressConfig
+from endstop.protocol.errors import RequestError
+from tests.toolbox import TOOLS
+
+pytestmark = pytest.mark.asyncio(loop_scope="package")
+
+FLAT = [{"type": "function", **tool["function"]} for tool in TOOLS]
+CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Rome"}}\n</tool_call>'
+SCRIPT = f"<think>\nHm.\n</think>\n\nLooking.\n{CALL}\n{CALL}"
+
+
+def sdk(graph):
+    http = httpx.AsyncClient(transport=httpx.ASGITransport(create_app(graph, IngressConfig())))
+    return openai.AsyncOpenAI(
+        base_url="http://local/v1", api_key="x", http_client=http, max_retries=0, _strict_response_validation=True
+    )
+
+
+def gist(response):
+    texts = (item.arguments if item.type == "function_call" else item.content[0].text for item in response.output)
+    return list(zip((item.type for item in response.output), texts, strict=True))
+
+
+async def test_events_build_the_same_response_and_its_output_can_be_sent_back(stage):
+    graph, options = (
+        stage.on("thinker", SCRIPT),
+        {"model": None, "input": "Hi", "tools": FLAT, "instructions": "Be brief."},
+    )
+    response = await sdk(graph).responses.create(**options)
+    assert gist(response) == [
+        ("reasoning", "Hm."),
+        ("message", "Looking."),
+        *[("function_call", '{"city": "Rome"}')] * 2,
+    ]
+    assert 0 < response.usage.output_tokens_details.reasoning_tokens < response.usage.output_tokens
+
+    async with sdk(graph).responses.stream(**options) as stream:
+        events = [event async for event in stream]
+        assert gist(await stream.get_final_response()) == gist(response)
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert "".join(getattr(event, "delta", "") for event in events) == "".join(text for _, text in gist(response))
+
+    results = [{"type": "function_call_output", "call_id": it.call_id, "output": "Sun"} for it in response.output[2:]]
+    seen, prepare = [], graph.preprocessor.prepare
+    graph.preprocessor.prepare = lambda given, name: seen.append(given.source) or prepare(given, name)
+    await sdk(graph).responses.create(
+        **options | {"input": [{"role": "user", "content": "Hi"}, *response.output, *results]}
+    )
+    assert [message["role"] for message in seen[0].messages] == ["system", "user", "assistant", "tool", "tool"]
+    assert (seen[0].messages[2]["reasoning_content"], len(seen[0].messages[2]["tool_calls"])) == ("Hm.", 2)
+
+
+async def test_a_reply_that_runs_out_is_incomplete(stage):
+    response = await sdk(stage.on("plain", "One two three four")).responses.create(
+        input="Hi", max_output_tokens=2, top_logprobs=1
+    )
+    assert (response.status, response.incomplete_details.reason) == ("incomplete", "max_output_tokens")
+    assert [each.token for each in response.output[0].content[0].logprobs] == ["One", " two"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_logprobs_are_those_of_the_text(stage, stream):
+    graph = stage.on("thinker", "<think>Hm</think>\n\nHello\n\nfriend")
+    reply = await sdk(graph).responses.create(input="Hi", tools=FLAT, top_logprobs=1, stream=stream)
+    (part,) = ([event async for event in reply][-1].response if stream else reply).output[1].content
+    assert "".join(each.token for each in part.logprobs) == part.text == "Hello\n\nfriend"
+
+
+async def test_a_failure_in_the_stream_reaches_the_client(stage):
+    graph = stage.on("plain", "One two three four")
+    real = graph.stream
+
+    async def stream(choice):
+        yield await anext(real(choice))
+        raise RequestError("It broke.", status=500)
+
+    graph.stream = stream
+    with pytest.raises(openai.APIError, match="It broke"):
+        _ = [event async for event in await sdk(graph).responses.create(input="Hi", stream=True)]
+
+
+@pytest.mark.parametrize(
+    ("fields", "param", "words"),
+    [
+        *(({name: "x"}, name, "needs stored state") for name in ("previous_response_id", "conversation")),
+        *(({name: True}, name, "needs stored state") for name in ("store", "background")),
+        ({"input": [{"type": "item_reference", "id": "a"}]}, "item_reference", "needs stored state"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0].type", "function"),
+        ({"input": [{"type": "function_call_output", "output": "a"}]}, "input[0].call_id", "required"),
+        ({"max_output_tokens": 9999}, "max_output_tokens", "but input has"),
+        ({"temperature": 9}, "temperature", "9"),
+        ({"reasoning": {"effort": "some"}}, "reasoning.effort", "some"),
+        ({"tools": [FLAT[0] | {"parameters": {"$ref": "#/x"}}]}, "tools[0].parameters", r"tools\[0\].parameters: "),
+        ({"tools": FLAT, "tool_choice": "required", "max_output_tokens": 1}, "max_output_tokens", "Raise max_output"),
+        *(
+            (
+                {"text": {"format": {"type": "json_schema", "schema": {"$ref": f"#/$defs/{name}"}}}},
+                "text.format.schema",
+                rf"#/\$defs/{name}",  # the client's own words, though they are names of chat's fields
+            )
+            for name in ("messages", "max_tokens", "response_format")
+        ),
+        (
+            {"text": {"format": {"type": "json_schema", "name": "a", "schema": {"type": 1}}}},
+            "text.format.schema",
+            "text.format",
+        ),
+        (
+            {
+                "input": [{"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}],
+                "instructions": "a",
+            },
+            "input[0].content[0].image_url",
+            "images",
+        ),
+    ],
+)
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_refusal_names_the_field_that_was_sent(stage, fields, param, words, stream):
+    with pytest.raises(openai.BadRequestError, match=words) as refusal:
+        await sdk(stage.on("plain")).responses.create(**{"input": "Hi", "stream": stream} | fields)
+    assert refusal.value.param == param
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_so_does_a_refusal_by_a_replica_with_a_smaller_pool(stage, monkeypatch, stream):
+    monkeypatch.setattr(stage.graph.models["model"].engine, "max_length", 100)
+    with pytest.raises(openai.BadRequestError, match=r"but input has \d+ and max_output_tokens is 200") as refusal:
+        await sdk(stage.on("plain")).responses.create(input="Hi", max_output_tokens=200, stream=stream)
+    assert refusal.value.param == "max_output_tokens"
