@@ -42,12 +42,12 @@ class Ingress(Replica, BuildsOwnApp):
         self._own_key = {b"authorization": b"Bearer " + os.fsencode(keys[0])} if keys else {}
         if keys:
             logger.info("Requests need one of the %d keys in %s.", len(keys), KEY_VARIABLE)
-        self.app = create_app(RayGraph(config, handles), config, keys, proxy_echoes_request_id=True)
+        self._app = create_app(RayGraph(config, handles), config, keys, proxy_echoes_request_id=True)
 
     async def relay(self, method: str, path: str, body: bytes) -> tuple[int, dict[str, str], bytes]:
         """Answers an HTTP request that comes by handle. Whoever has a handle is in the cluster, and needs no key."""
         request = httpx.Request(method, f"http://ingress{path}", content=body, headers=self._own_key)
-        response = await httpx.ASGITransport(self.app).handle_async_request(request)
+        response = await httpx.ASGITransport(self._app).handle_async_request(request)
         return response.status_code, dict(response.headers), await response.aread()
 
 

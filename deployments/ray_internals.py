@@ -48,12 +48,12 @@ def serve_run(config_path: str) -> None:
 
 
 class BuildsOwnApp:
-    """For an ingress class whose ASGI app is made by its constructor, as `app`."""
+    """For an ingress class whose ASGI app is made by its constructor, as `_app`."""
 
-    app: ASGIApp
+    _app: ASGIApp
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        return self.app
+        return self._app
 
 
 class RouterBase(RequestRouter):
