@@ -1,4 +1,4 @@
-"""A compiled constraint, bound to one model's tokenizer: the source of guides."""
+"""The entry point of the library: compiles a constraint for one model's tokenizer, and makes guides from it."""
 
 import json
 import logging
@@ -56,18 +56,22 @@ class CompiledConstraint:
         return self.new_guide(max_tokens)
 
     def new_guide(self, budget: float, keeps_reserve: bool = True) -> Guide:
-        """Like `guide`, but takes any budget. Without `keeps_reserve`, later values may get no tokens to spare."""
+        """Returns a guide as `guide` does, but accepts a budget that is too small for a whole document.
+
+        Without `keeps_reserve`, no tokens are set aside for later values, which may then get only their placeholders.
+        """
         if self._output.table:
             return TableGuide(self._output.table, self.info, budget)
-        matcher, new_state = self._loaded()
+        matcher, new_state = self._load()
         return WitnessGuide(self.info, budget, matcher.fork(), new_state(), self._witness, keeps_reserve)
 
     def warm_up(self) -> None:
-        """Does now the slow work that the first guide would otherwise do."""
+        """Builds the matcher and the parser ahead of time, which the first guide would otherwise wait for."""
         if not self._output.table:
-            self._loaded()
+            self._load()
 
-    def _loaded(self) -> tuple[Matcher, Callable[[], ParserState]]:
+    def _load(self) -> tuple[Matcher, Callable[[], ParserState]]:
+        """Returns the matcher at the start of a document, and a factory of start states. Both are built once."""
         if self._start is None:
             output = self._output
             if output.fallback:
@@ -76,7 +80,7 @@ class CompiledConstraint:
         return self._start
 
     def _state_factory(self) -> Callable[[], ParserState]:
-        if self._constraint.kind == "grammar":  # each reply winds a parser of its own back and forth
+        if self._constraint.kind == "grammar":  # a grammar's parser is mutable, so each reply needs its own
             return GrammarState.start(self._output.grammar).fresh
         state = Plan.load(self._output.plan).start() if self._output.plan else pattern_start(self._constraint)
         return lambda: state
@@ -108,14 +112,14 @@ def compile_constraint(
     if json_style not in get_args(JsonStyle):
         raise bad_constraint(f"json_style is {quote(json_style)}, but must be one of {quote(get_args(JsonStyle))}.")
     ((name, kind, value),) = given
-    constraint = Constraint.of(kind, _checked(name, value), json_style, name)
+    constraint = Constraint.of(kind, _checked_argument(name, value), json_style, name)
     compiled = CompiledConstraint(constraint, run_compiler(constraint, info.content), info)
     compiled.warm_up()
     return compiled
 
 
-def _checked(name: str, value: Any) -> Any:
-    """Returns an argument of `compile_constraint` as text or JSON data, or says what it should have been."""
+def _checked_argument(name: str, value: Any) -> Any:
+    """Returns an argument of `compile_constraint` as text or JSON data. Raises `RequestError` if it is malformed."""
     if name == "json_schema":
         try:
             schema = json.loads(value) if isinstance(value, str) else value

@@ -19,16 +19,16 @@ from endstop.guidance.schema.planner import plan_schema
 from endstop.protocol.constraints import Constraint
 from endstop.protocol.errors import bad_constraint
 
-_NUM_DOCUMENTS = 8  # a vocabulary may spell a longer one in fewer tokens
+_NUM_DOCUMENTS = 8  # short matches to keep for a pattern: a vocabulary may spell a longer one in fewer tokens
 
 
 @dataclass(frozen=True)
 class CompilerOutput:
-    """Either a token table, or a grammar for llguidance's masks with some short valid documents."""
+    """A compiled constraint as data: either a token table, or an llguidance grammar and some short valid documents."""
 
     table: TokenTable | None = None
     grammar: str = ""
-    documents: list[bytes] = field(default_factory=list)  # the one with the fewest tokens is a guide's first witness
+    documents: list[bytes] = field(default_factory=list)  # a guide starts with the one of fewest tokens as its ending
     plan: str = ""  # a schema's `Plan`, as JSON
     fallback: str | None = None  # what the masks leave out because llguidance could not compile it
 

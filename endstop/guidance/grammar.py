@@ -1,4 +1,4 @@
-"""Lark and GBNF grammars. llguidance parses them; endings are found by walking its parser a byte at a time."""
+"""Follows Lark and GBNF grammars. llguidance parses them, and endings are found by walking its parser byte by byte."""
 
 import os
 import re
@@ -17,13 +17,13 @@ from endstop.guidance.parser_state import ParserState
 from endstop.guidance.tokenizer_info import llguidance_tokenizer
 from endstop.protocol.errors import bad_constraint
 
-_END = 256
-_MAX_STEPS = 200  # in one search; a run of forced bytes is one
-# Most meetings, and whether every letter is tried. The second is for counted repeats and deep nesting, and the third
-# for a word that only one suffix ends.
+_END = 256  # the end token of `_byte_tokenizer`
+_MAX_STEPS = 200  # in one search; a run of forced bytes counts as one step
+# The `max_visits` and `is_wide` of each search, in the order tried. The second is for counted repeats and deep nesting,
+# and the third for a word that only one suffix ends.
 _SEARCHES = ((2, False), (40, False), (1, True))
 _MAX_ENDING_BYTES = 4096
-_MAX_SKIPPED = 8
+_MAX_HINT_SUFFIXES = 8  # the last ending is tried again without its first 0 to 7 bytes
 _CLOSERS = "\"')]}>/`;.\n"
 _PREFERENCE = bytes(
     dict.fromkeys((_CLOSERS + string.digits + string.ascii_letters).encode() + bytes(range(0x20, 0xFF)))
@@ -33,7 +33,7 @@ _GBNF_RULE = re.compile(r"^\s*[\w-]+\s*::=", re.M)
 
 
 def compile_grammar(source: str) -> str:
-    """In llguidance's own form."""
+    """Returns a Lark or GBNF grammar in llguidance's own form. Raises `RequestError` if it cannot be used."""
     try:
         lark = to_lark(source) if _GBNF_RULE.search(source) else _without_tree_marks(source)
     except Exception as error:  # llguidance's parser raises bare exceptions
@@ -43,13 +43,14 @@ def compile_grammar(source: str) -> str:
     if not any(matcher.compute_bitmask()) or matcher.is_error():
         raise bad_constraint(f"The grammar cannot be used: {matcher.get_error()[:300].strip() or 'it matches nothing'}")
     first = next(byte for byte, bias in enumerate(matcher.compute_logit_bias()) if bias)
-    if first != _END and matcher.consume_token(first) and not matcher.rollback(1):  # as every search for an ending must
+    # Every search for an ending rolls the matcher back, which these rule options prevent.
+    if first != _END and matcher.consume_token(first) and not matcher.rollback(1):
         raise bad_constraint("The grammar cannot be used: max_tokens=, stop= and suffix= on a rule are not supported.")
     return grammar
 
 
 def _without_tree_marks(lark: str) -> str:
-    """`?rule` and `!rule` only shape Lark's parse tree."""
+    """Removes the marks from `?rule` and `!rule`, which only shape Lark's parse tree."""
     return re.sub(r"^([ \t]*)[?!]+(?=\w+\s*:)", r"\1", lark, flags=re.M)
 
 
@@ -59,13 +60,14 @@ def _byte_tokenizer() -> LLTokenizer:
 
 
 class _Parser:
-    """A matcher over single bytes. One reply's states share it, and each winds it to its own text."""
+    """An llguidance matcher over single bytes. A reply's states share one, and each seeks to its own text first."""
 
     def __init__(self, matcher: LLMatcher) -> None:
         self.matcher = matcher
         self._text = b""
 
     def seek(self, text: bytes) -> bool:
+        """Rolls the matcher back and forward to the end of `text`. Returns False if the grammar rejects the text."""
         shared = min(len(text), len(self._text))
         if text[:shared] != self._text[:shared]:
             start = max(0, shared - _MAX_ENDING_BYTES - 1024)  # texts differ only near their ends
@@ -86,6 +88,8 @@ class _Parser:
 
 @dataclass
 class GrammarState(ParserState):
+    """The parser state of a grammar: the text so far, and a parser that it shares with the reply's other states."""
+
     _parser: _Parser
     _text: bytes = b""
     _hint: bytes = b""  # the last ending that was found, for this text or a shorter one
@@ -97,6 +101,7 @@ class GrammarState(ParserState):
         return cls(_Parser(new_matcher(_byte_tokenizer(), grammar)))
 
     def fresh(self) -> Self:
+        """Returns a start state with a parser of its own, without compiling the grammar again."""
         self._parser.seek(b"")
         return type(self)(_Parser(self._parser.matcher.deep_copy()))
 
@@ -110,37 +115,44 @@ class GrammarState(ParserState):
 
     def candidates(self) -> Iterator[bytes]:
         self._parser.seek(self._text)
-        tails = [b"", *(self._hint[start:] for start in reversed(range(min(_MAX_SKIPPED, len(self._hint)))))]
+        tails = [b"", *(self._hint[start:] for start in reversed(range(min(_MAX_HINT_SUFFIXES, len(self._hint)))))]
         if (known := next(filter(self._parser.is_ending, tails), None)) is not None:
             self._hint = known
             yield known
-        for tails in ([b"", self._hint], [b""]) if self._hint else ([b""],):
-            searches = (_Search(self._parser, self._text, tails, *settings) for settings in _SEARCHES)
-            if (
-                found := next((ending for search in searches if (ending := search.run()) is not None), None)
-            ) is not None:
+        if self._hint:
+            yield from self._search([b"", self._hint])
+        yield from self._search([b""])
+
+    def _search(self, tails: list[bytes]) -> Iterator[bytes]:
+        """Yields the first ending that any of `_SEARCHES` finds, if there is one, and keeps it as the hint."""
+        for max_visits, is_wide in _SEARCHES:
+            found = _Search(self._parser, self._text, tails, max_visits, is_wide).run()
+            if found is not None:
                 self._hint = found
                 yield found
+                return
 
 
 class _Search:
-    """Looks for a habit that ends the text: one byte to take whenever the same set of bytes is on offer.
+    """A depth-first search for an ending, over policies: a policy picks one byte for each set of allowed bytes.
 
-    The parser's state is hidden, but that set is a fair likeness of it. A habit that keeps meeting one set is taken
-    to go in circles, and the choice made last is changed.
+    llguidance hides its parser's state, so the set of allowed bytes stands in for it. A policy that returns to one set
+    more than `max_visits` times is taken to be looping, and its latest choice is changed. With `is_wide`, every letter
+    and digit is tried.
     """
 
-    def __init__(self, parser: _Parser, text: bytes, tails: list[bytes], max_meetings: int, is_wide: bool) -> None:
+    def __init__(self, parser: _Parser, text: bytes, tails: list[bytes], max_visits: int, is_wide: bool) -> None:
         self._parser = parser
         self._text = text
         self._tails = tails  # endings to try at each step
-        self._max_meetings = max_meetings
+        self._max_visits = max_visits
         self._is_wide = is_wide
         self._steps = iter(range(_MAX_STEPS))
 
-    def run(self, ending: bytes = b"", habits: dict[bytes, bytes] | None = None) -> bytes | None:
-        parser, habits = self._parser, habits or {}
-        meetings: Counter[bytes] = Counter()
+    def run(self, ending: bytes = b"", policy: dict[bytes, bytes] | None = None) -> bytes | None:
+        """Returns an ending that starts with `ending` and keeps to `policy`, or None if it finds none."""
+        parser, policy = self._parser, policy or {}
+        visits: Counter[bytes] = Counter()
         for _ in self._steps:
             if len(ending) > _MAX_ENDING_BYTES or not parser.seek(self._text + ending):
                 break
@@ -149,19 +161,25 @@ class _Search:
             if forced := parser.matcher.compute_ff_bytes():
                 ending += forced
                 continue
-            offer = parser.matcher.compute_logit_bias()
-            if offer not in habits:
-                choices = (bytes([byte]) for byte in _choices(offer, self._is_wide))
-                return next(filter(None, (self.run(ending + byte, habits | {offer: byte}) for byte in choices)), None)
-            meetings[offer] += 1
-            if meetings[offer] > self._max_meetings:
+            allowed = parser.matcher.compute_logit_bias()
+            if allowed not in policy:
+                for code in _bytes_to_try(allowed, self._is_wide):
+                    byte = bytes([code])
+                    if found := self.run(ending + byte, policy | {allowed: byte}):
+                        return found
+                return None
+            visits[allowed] += 1
+            if visits[allowed] > self._max_visits:
                 break
-            ending += habits[offer]
+            ending += policy[allowed]
         return None
 
 
-def _choices(allowed: bytes, is_wide: bool) -> list[int]:
-    """Where any digit or letter will do, one of each kind is usually enough to try."""
+def _bytes_to_try(allowed: bytes, is_wide: bool) -> list[int]:
+    """Returns the allowed bytes that a search should try, with closing punctuation first.
+
+    Where any digit or letter will do, one of each kind is usually enough, so only `is_wide` keeps them all.
+    """
     choices = [byte for byte in _PREFERENCE if allowed[byte]]
     for kind in (string.digits.encode(), string.ascii_lowercase.encode(), string.ascii_uppercase.encode()):
         if not is_wide and all(allowed[byte] for byte in kind):

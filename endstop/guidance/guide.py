@@ -22,13 +22,15 @@ def pack_mask(mask: Mask, row: NDArray[np.int32]) -> None:
 
 
 class Guide(ABC):
-    """Follows one reply. A decoding loop samples under its mask and calls `accept`, and samples again if refused.
+    """Holds one reply to a constraint, and closes it within a budget of tokens.
+
+    A decoding loop samples under `mask` and calls `accept`, and samples again if the token is refused.
 
     The mask ignores the budget until a token is refused. So a reply that fits is sampled just as it would be with no
     budget, and a refusal shows exactly where the model wanted something else.
 
-    Between tokens, the state depends only on the constraint, the budget and the tokens so far. So a new guide can
-    catch up with a reply that another one began.
+    Between tokens, the state depends only on the constraint, the budget and the tokens so far. So a new guide can catch
+    up with a reply that another one began.
     """
 
     def __init__(self, info: TokenizerInfo, budget: float) -> None:
@@ -73,7 +75,7 @@ class Guide(ABC):
 
     @abstractmethod
     def allows(self, token_id: int) -> bool:
-        """A quick test of one token. True means that the mask has it; after False, ask the mask."""
+        """Tests one token without computing the mask. True means that the mask has it; after False, ask the mask."""
 
     def accept(self, token_id: int) -> bool:
         """Takes the token that the model sampled. False means that it is refused, and the next mask is narrower."""
@@ -97,9 +99,11 @@ class Guide(ABC):
         return is_taken
 
     def take_forced(self, limit: int) -> list[int]:
-        """Takes and returns up to `limit` tokens about which the model has no say, spelled as it would spell them."""
+        """Takes and returns up to `limit` tokens of text that the constraint forces, split as the model would."""
+        if self.is_finished:
+            return []
         taken = []
-        for token_id in [] if self.is_finished else self.forced_tokens()[:limit]:
+        for token_id in self.forced_tokens()[:limit]:
             if not self.take(token_id):
                 break
             taken.append(token_id)

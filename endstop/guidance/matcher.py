@@ -23,6 +23,7 @@ _LIMIT_MESSAGE = re.compile(r"Current row has \d+ items; max is \d+|[Tt]oo many 
 
 
 def grammar_error(grammar: str) -> str | None:
+    """Returns llguidance's reason for refusing a grammar, or None if it compiles."""
     is_error, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=_LIMITS)
     return messages[0] if is_error else None
 
@@ -43,7 +44,7 @@ def failure_cause(matcher: LLMatcher) -> str:
 
 
 class Matcher:
-    """Computes masks for one reply. They only advise, since the guide checks each token after it is sampled.
+    """Computes the masks for one reply. They need not be exact, since the guide checks each token after sampling.
 
     So if llguidance fails, the reply goes on with a mask of every token. That is logged, and shows in `fallback`.
     """
@@ -51,7 +52,7 @@ class Matcher:
     def __init__(self, tokenizer: LLTokenizer, grammar: str, fallback: str | None = None) -> None:
         self.fallback = fallback
         self._matcher = new_matcher(tokenizer, grammar)
-        self._size = tokenizer.vocab_size - 1
+        self._size = tokenizer.vocab_size - 1  # without the end token that was added for llguidance
         self._is_failure_logged = False
 
     def fork(self) -> Self:

@@ -8,12 +8,12 @@ from endstop.guidance.reserve import PendingValues
 
 
 class ParserState(ABC):
-    """The text of a document so far, parsed. It is immutable, and its defaults suit a document that is one value.
+    """An immutable parse of a document's text so far. The default methods treat the document as a single value.
 
     An "ending" is a text that, appended, makes the document whole and valid.
     """
 
-    may_lack_ending: ClassVar[bool] = False  # every state is known to have an ending, but the search may miss it
+    may_lack_ending: ClassVar[bool] = False  # True if every state has an ending, but `candidates` may miss it
 
     @property
     @abstractmethod
@@ -22,21 +22,24 @@ class ParserState(ABC):
 
     @abstractmethod
     def extend(self, data: bytes) -> Self | None:
-        """Returns the state after more text, or None if no document starts that way. It may yet have no ending."""
+        """Returns the state after more text, or None if no document starts that way.
+
+        The check may be partial, so a state that is returned can still turn out to have no ending.
+        """
 
     @abstractmethod
     def candidates(self) -> Iterator[bytes]:
         """Yields texts that may be endings. The first is quick to find, and usually the shortest."""
 
     def is_ending(self, candidate: bytes) -> bool:
-        """Checks one of the `candidates` in full."""
+        """Whether one of the `candidates` really is an ending. This is the full check, and may be slow."""
         return True
 
     def endings(self) -> Iterator[bytes]:
         return filter(self.is_ending, self.candidates())
 
     def pending_values(self, ending: bytes) -> PendingValues:
-        """Describes the values that the document still needs, if it is to end in that way."""
+        """Returns the values that `ending` would fill in with placeholders."""
         return PendingValues()
 
     def overruled(self, wanted: bytes, written: bytes) -> list[str]:

@@ -29,9 +29,8 @@ def _read(model: str, revision: str | None) -> tuple[Vocabulary, Tokenizer]:
             "found no tokenizer.json. Check the name, or load it with transformers and use from_tokenizer."
         )
     tokenizer, settings = Tokenizer.from_file(str(path)), read_settings("tokenizer_config.json")
-    added = settings.get(
-        "added_tokens_decoder", {}
-    )  # it may have tokens, or marks of special ones, that the file lacks
+    # The config may add tokens, or mark tokens as special, where tokenizer.json does not.
+    added = settings.get("added_tokens_decoder", {})
     tokenizer.add_tokens([AddedToken(**added[token_id]) for token_id in sorted(added, key=int)])
 
     config = read_settings("config.json")

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Self
 
-_LEAST_FOR_A_NEW_VALUE = 3  # an optional value that gets fewer is not worth starting
+_MIN_TOKENS_PER_NEW_VALUE = 3  # an optional value that gets fewer is not worth starting
 
 
 class PendingValues(NamedTuple):
@@ -16,8 +16,9 @@ class PendingValues(NamedTuple):
 class TokenReserve(NamedTuple):
     """The tokens set aside for each value that has not begun. The value being written may use all the others.
 
-    Values begin at the front of the list, and new ones appear there, so those that stay are matched from the back.
-    Throughout, `num_spare` is the budget that is left over after the shortest ending.
+    `shares` is in document order. A value leaves it at the front when it begins, and newly required values join at the
+    front, so shares are matched to pending values from the back. In every method, `num_spare` is the budget that is
+    left over after the shortest ending.
     """
 
     shares: tuple[int, ...] = ()
@@ -26,15 +27,16 @@ class TokenReserve(NamedTuple):
     def allows(self, pending: PendingValues, num_spare: float) -> bool:
         """Whether a token that leads to `pending` leaves the reserve whole."""
         num_new = max(0, pending.num_values - self.num_values)
-        return pending.is_delicate or num_spare >= sum(self._kept(pending)) + _LEAST_FOR_A_NEW_VALUE * num_new
+        return pending.is_delicate or num_spare >= sum(self._kept(pending)) + _MIN_TOKENS_PER_NEW_VALUE * num_new
 
     def after(self, pending: PendingValues, num_spare: float) -> Self:
-        """Returns the reserve after such a token. Values that are new get a share of what the others leave."""
+        """Returns the reserve after a token that leads to `pending`. New values share what the others leave."""
         kept = self._kept(pending)
         wants = pending.wants[: len(pending.wants) - len(kept)]
         return type(self)(_divide(wants, num_spare - sum(kept)) + kept, pending.num_values)
 
     def _kept(self, pending: PendingValues) -> tuple[int, ...]:
+        """Returns the shares of the values that are still pending."""
         return self.shares[max(0, len(self.shares) - len(pending.wants)) :]
 
 

@@ -1,4 +1,4 @@
-"""Spells a text in few tokens, which is what closing a document costs."""
+"""Splits a text into as few tokens as it can. That count is the cost of closing a document with the text."""
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -14,25 +14,28 @@ _MAX_CACHED_PIECES = 1 << 15
 
 
 class Spelling(NamedTuple):
+    """A text, and the number of tokens in which a `Speller` writes it."""
+
     text: bytes
     num_tokens: int
 
     @property
     def is_possible(self) -> bool:
-        """Some vocabularies lack a token for some bytes."""
+        """Whether the text can be written at all. Some vocabularies lack a token for some bytes."""
         return self.num_tokens < _UNSPELLABLE
 
 
 class Speller:
-    """Cuts a text between any two bytes that no token joins, and remembers the fewest tokens for each piece.
+    """Finds the fewest tokens for a text, whatever the tokenizer's own merges would give.
 
-    What is left of a text after its spelling's first token always takes one token fewer.
+    It cuts the text between any two bytes that no token joins, and caches the count for each piece. What is left of a
+    text after its spelling's first token always takes one token fewer.
     """
 
     def __init__(self, content: Sequence[bytes]) -> None:
         """`content` has each token's bytes, empty for those that are not text."""
         self._ids = {data: token_id for token_id, data in enumerate(content) if data}
-        self._longest: dict[bytes, int] = {}  # by a token's first two bytes
+        self._longest: dict[bytes, int] = {}  # the length of the longest token that starts with two given bytes
         for data in self._ids:
             self._longest[data[:2]] = max(len(data), self._longest.get(data[:2], 0))
         joined = np.frombuffer(b"\xff".join(self._ids), np.uint8)  # no text has that byte
@@ -45,7 +48,7 @@ class Speller:
         return self._spell_short(text) if len(text) <= SHORT_TEXT else self._spell(text)
 
     def tokens(self, text: bytes) -> Iterator[int]:
-        """None of a piece that cannot be spelled."""
+        """Yields the tokens of the text's spelling. A piece that the vocabulary cannot spell is skipped."""
         for piece in self._pieces(text):
             counts = self._count_suffixes(piece)
             while piece and counts[-1] < _UNSPELLABLE:
@@ -57,7 +60,7 @@ class Speller:
         return self._ids.get(text)
 
     def openings(self, text: bytes) -> list[int]:
-        """Every token that the text starts with."""
+        """Returns every token that the text starts with, the shortest first."""
         return [self._ids[text[:length]] for length in self._lengths(text, 0)]
 
     def _spell(self, text: bytes) -> Spelling:
@@ -77,12 +80,13 @@ class Speller:
         ]
 
     def _count_suffixes(self, piece: bytes) -> list[int]:
-        """The fewest tokens for its last 0, 1, 2, ... bytes."""
+        """Returns the fewest tokens for the piece's last 0, 1, 2, ... bytes."""
         counts = [0]
         for start in reversed(range(len(piece))):
             counts.append(1 + min((counts[-length] for length in self._lengths(piece, start)), default=_UNSPELLABLE))
         return counts
 
     def _lengths(self, text: bytes, start: int) -> list[int]:
+        """Returns the lengths of the tokens that match the text at `start`, in ascending order."""
         longest = min(self._longest.get(text[start : start + 2], 1), len(text) - start)
         return [length for length in range(1, longest + 1) if text[start : start + length] in self._ids]

@@ -22,7 +22,7 @@ class TokenizerInfo:
     """Each token's bytes, and the ways to spell a text in tokens. Build one for each model, and share it."""
 
     def __init__(self, vocabulary: Vocabulary, tokenizer: Tokenizer | None = None) -> None:
-        """Takes `tokenizer` over, and changes its settings. Without one, text is spelled in the fewest tokens."""
+        """Takes ownership of `tokenizer` and changes its settings. Without one, `encode` uses the fewest tokens."""
         self.vocabulary = vocabulary
         self.vocab_size = vocabulary.size
         self.content = vocabulary.content_bytes
@@ -62,7 +62,7 @@ class TokenizerInfo:
         return list(self._tokenize_short(data)) if len(data) <= SHORT_TEXT else self._tokenize(data)
 
     def settled_tokens(self, data: bytes) -> list[int]:
-        """Like `encode`, but leaves out the last tokens if they could merge with whatever text comes next."""
+        """Returns the tokens of `encode`, less the last ones if they could merge with the text that comes next."""
         return self.llguidance.tokenize_partial(data)[0]
 
     def _tokenize(self, data: bytes) -> list[int]:
@@ -71,7 +71,8 @@ class TokenizerInfo:
         text, rest = utf8.split(data) or ("", data)
         # SentencePiece puts a space before a text's first word, unless something else comes first.
         for lead in ("", "\n"):
-            whole, lead_ids = (self._tokenizer.encode(it, add_special_tokens=False).ids for it in (lead + text, lead))
+            whole = self._tokenizer.encode(lead + text, add_special_tokens=False).ids
+            lead_ids = self._tokenizer.encode(lead, add_special_tokens=False).ids
             token_ids = whole[len(lead_ids) :]
             is_text = all(token_id < self.vocab_size and self.content[token_id] for token_id in token_ids)
             if is_text and b"".join(self.content[token_id] for token_id in token_ids) + rest == data:
@@ -80,7 +81,10 @@ class TokenizerInfo:
 
 
 def llguidance_tokenizer(content: list[bytes], encode: Callable[[bytes], list[int]]) -> LLTokenizer:
-    """Wraps a vocabulary for llguidance, with an end token one past it: a model may have several of its own or none."""
+    """Returns a vocabulary as an llguidance tokenizer, with an extra end token whose id is `len(content)`.
+
+    The model's own end tokens are not used for that, because it may have several or none.
+    """
     tokens = [data or b"<|%d|>" % token_id for token_id, data in enumerate([*content, b""])]
 
     class Adapter(SimpleNamespace):

@@ -12,7 +12,7 @@ from transformers import LogitsProcessor
 from endstop.guidance.compiled import CompiledConstraint
 from endstop.guidance.guide import Guide
 
-_Reply = tuple[int, ...]  # the tokens that one row has generated
+_TokenIds = tuple[int, ...]  # one row's prompt, or the reply that it has generated
 _TRIES_PER_CANDIDATE = 4
 
 
@@ -34,7 +34,7 @@ class GuidedLogitsProcessor(LogitsProcessor):  # type: ignore[misc]
         self._top_k = top_k
         self._prompts = torch.empty(0, 0)
         # The guides of the last step, keyed by prompt and reply, since beam search reorders the rows.
-        self._guides: dict[tuple[_Reply, _Reply], Guide | None] = {}
+        self._guides: dict[tuple[_TokenIds, _TokenIds], Guide | None] = {}
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         if not self._continues(input_ids):
@@ -54,7 +54,7 @@ class GuidedLogitsProcessor(LogitsProcessor):  # type: ignore[misc]
         guides = (self._guide_after(*key) for key in self._split(sequences))
         return [guide.closed_at if guide else [""] for guide in guides]
 
-    def _split(self, input_ids: torch.Tensor) -> list[tuple[_Reply, _Reply]]:
+    def _split(self, input_ids: torch.Tensor) -> list[tuple[_TokenIds, _TokenIds]]:
         length = self._prompts.shape[1]
         return [(tuple(row[:length]), tuple(row[length:])) for row in input_ids.tolist()]
 
@@ -70,8 +70,8 @@ class GuidedLogitsProcessor(LogitsProcessor):  # type: ignore[misc]
             "Make a new GuidedLogitsProcessor for them. Assisted generation is not supported."
         )
 
-    def _guide_after(self, prompt: _Reply, reply: _Reply) -> Guide | None:
-        """Returns the guide after a row's reply. None is a beam that was kept although its token was ruled out."""
+    def _guide_after(self, prompt: _TokenIds, reply: _TokenIds) -> Guide | None:
+        """Returns the guide after a row's reply, or None for a beam that was kept although its token was ruled out."""
         if (prompt, reply[:-1]) in self._guides:
             guide, new_ids = self._guides[prompt, reply[:-1]], reply[-1:]
         else:  # the first step, or a beam that ended some steps ago

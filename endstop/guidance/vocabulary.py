@@ -13,6 +13,8 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """The bytes of each token id, and the ids of the special tokens and of those that end a reply."""
+
     token_bytes: tuple[bytes, ...]  # as each token reads in the middle of a text; added tokens are included
     special_ids: frozenset[int]
     end_ids: frozenset[int]
@@ -32,12 +34,13 @@ class Vocabulary:
                 token_bytes[token_id] = to_bytes(token)
 
         end_ids = (each for given in eos_token_ids for each in (given if isinstance(given, list) else [given]))
-        word = next((index for index, data in enumerate(token_bytes) if data[:1] == b" " and data[1:].isalpha()), None)
+        word_ids = (index for index, data in enumerate(token_bytes) if data[:1] == b" " and data[1:].isalpha())
+        word_id = next(word_ids, None)
         return cls(
             token_bytes=tuple(token_bytes),
             special_ids=frozenset(token_id for token_id, token in added.items() if token.special and token_id < size),
             end_ids=frozenset(token_id for token_id in end_ids if token_id is not None and token_id < size),
-            drops_leading_space=word is not None and not tokenizer.decode([word]).startswith(" "),
+            drops_leading_space=word_id is not None and not tokenizer.decode([word_id]).startswith(" "),
         )
 
     @property
@@ -63,6 +66,7 @@ class Vocabulary:
 
     @cached_property
     def digest(self) -> str:
+        """A hash of `content_bytes`. Vocabularies with the same digest can share a compiled pattern or choice."""
         return hashlib.sha256(repr(self.content_bytes).encode()).hexdigest()
 
 
@@ -89,7 +93,10 @@ def _decoder_steps(description: dict[str, Any]) -> set[str]:
 
 
 def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE writes a visible Latin-1 byte as itself, and numbers the other bytes from U+0100."""
+    """Returns the byte that each character of a byte-level BPE token stands for.
+
+    A visible Latin-1 byte is written as itself, and the other bytes are numbered from U+0100.
+    """
     visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
     others = sorted(set(range(256)) - set(visible))
     return {chr(byte): byte for byte in visible} | {chr(0x100 + index): byte for index, byte in enumerate(others)}

@@ -16,13 +16,13 @@ from endstop.guidance.spelling import Spelling
 from endstop.guidance.tokenizer_info import TokenizerInfo
 from endstop.protocol.errors import bad_constraint
 
-_MAX_INVALID = 24  # refusals at one position, before the choice narrows to the witness
-_MAX_TOO_LONG = 4
-_NEAR_MISS = 12  # tokens over the budget, past which another ending will not do either
-_MAX_RETHOUGHT_BYTES = 512  # a longer ending is not searched for a token's saving
-_MAX_SEARCHED_BYTES = 32 << 10  # for one token: other requests wait meanwhile
-_BYTES_PER_CANDIDATE = 256  # what trying one costs, besides its length
-_LAST_STRETCH = 128  # tokens, within which a grammar no longer lets go of a witness
+_MAX_REFUSALS = 24  # refusals at one position, before the choice narrows to the witness
+_MAX_TOO_LONG = 4  # the same limit, for the refusals that are due to the budget
+_MAX_EXCESS_TOKENS = 12  # if an ending is further over the budget than this, another is unlikely to fit either
+_MAX_OPTIMISED_BYTES = 512  # if a longer ending does not fit, no search is made for one that saves a few tokens
+_MAX_SEARCHED_BYTES = 32 << 10  # of candidate endings for one token: other requests wait meanwhile
+_BYTES_PER_CANDIDATE = 256  # the fixed cost of trying a candidate, counted on top of its length
+_LAST_STRETCH = 128  # with this few tokens left, a grammar that has a witness refuses any token that would lose it
 _PUNCTUATION = b'":,[]{}'
 
 
@@ -35,7 +35,10 @@ _Step = tuple[ParserState, Spelling | None]  # the state after a token, and its 
 
 
 class WitnessGuide(Guide):
-    """Guides a schema, a grammar or a large pattern. llguidance gives the masks, and a parser has the last word."""
+    """A guide for a schema, a grammar, or a pattern that has no token table.
+
+    llguidance computes the masks, which may allow too much. A `ParserState` then checks each sampled token exactly.
+    """
 
     def __init__(
         self,
@@ -55,7 +58,7 @@ class WitnessGuide(Guide):
         self._update_reserve(budget)
         self._mask: Mask | None = None
         self._refusals: list[_Refusal] = []  # at this position
-        self._wanted: bytes | None = None  # the model's choice, or what is left of it, if closing overruled it
+        self._wanted: bytes | None = None  # the unwritten bytes of the model's choice, if closing overruled it
 
     @property
     def fallback(self) -> str | None:
@@ -69,9 +72,9 @@ class WitnessGuide(Guide):
         if self._mask is None:
             self._mask = self._matcher.mask() & self._info.is_content
             self._mask[self._info.end_ids] = self.is_complete
-            self._mask[self._half_separators(self._mask)] = False
+            self._mask[self._partial_separators(self._mask)] = False
             if not self._mask.any():
-                self._mask[self._sure_tokens()] = True
+                self._mask[self._witness_tokens()] = True
         return self._mask
 
     def allows(self, token_id: int) -> bool:
@@ -114,7 +117,7 @@ class WitnessGuide(Guide):
         return True
 
     def _try(self, token_id: int) -> _Step | _Refusal:
-        """Looks for a witness after the token, and changes nothing."""
+        """Returns the state and the witness after the token, or the reason to refuse it. Changes nothing."""
         data = self._info.content[token_id]
         if not data or (state := self._state.extend(data)) is None:
             return _Refusal.INVALID
@@ -130,7 +133,9 @@ class WitnessGuide(Guide):
                     return state, witness
                 refusal = _Refusal.TOO_LONG
             num_bytes += len(witness.text) + _BYTES_PER_CANDIDATE
-            is_hopeless = witness.num_tokens > self._num_left + _NEAR_MISS or len(witness.text) > _MAX_RETHOUGHT_BYTES
+            is_hopeless = (
+                witness.num_tokens > self._num_left + _MAX_EXCESS_TOKENS or len(witness.text) > _MAX_OPTIMISED_BYTES
+            )
             if (refusal is _Refusal.TOO_LONG and is_hopeless) or num_bytes > _MAX_SEARCHED_BYTES:
                 break
         if not state.may_lack_ending:
@@ -140,6 +145,7 @@ class WitnessGuide(Guide):
         return (state, None) if self._witness is None or can_wait else _Refusal.TOO_LONG
 
     def _leaves_reserve(self, token_id: int, state: ParserState, witness: Spelling | None) -> bool:
+        """Whether the token spares the reserve for later values. One that shortens or follows the witness does."""
         if not (self._keeps_reserve and self._witness and witness):
             return True
         return (
@@ -160,16 +166,20 @@ class WitnessGuide(Guide):
         self._mask, self._refusals = None, []
         # A token may be only the start of the one wanted, as `}` is of `},`. Then it is the next that overrules.
         wanted, written = self._wanted or b"", self._info.content[token_id]
-        self._wanted = wanted[len(written) :] or None if wanted.startswith(written) else None
+        if wanted.startswith(written):
+            self._wanted = wanted[len(written) :] or None
+        else:
+            self._wanted = None
 
     def _narrow(self, token_id: int, refusal: _Refusal) -> None:
         """Takes a refused token out of the mask, with those that would be refused for the same reason."""
         info, mask, data = self._info, self.mask(), self._info.content[token_id]
         self._refusals.append(refusal)
-        is_last_try = len(self._refusals) >= _MAX_INVALID or self._refusals.count(_Refusal.TOO_LONG) >= _MAX_TOO_LONG
+        is_last_try = len(self._refusals) >= _MAX_REFUSALS or self._refusals.count(_Refusal.TOO_LONG) >= _MAX_TOO_LONG
         is_last_try &= self._witness is not None
         if refusal is _Refusal.TOO_LONG or is_last_try:
-            self._wanted = data if self._wanted is None else self._wanted
+            if self._wanted is None:
+                self._wanted = data
             if self.is_complete:
                 self._mark([""])
         mask[token_id] = False
@@ -181,26 +191,27 @@ class WitnessGuide(Guide):
         elif data and self._state.extend(data[:1]) is None:
             mask &= info.first_bytes != data[0]
         if refusal is _Refusal.TOO_LONG or not mask.any():
-            mask[self._sure_tokens()] = True
+            mask[self._witness_tokens()] = True
 
-    def _half_separators(self, mask: Mask) -> list[int]:
-        """Returns the tokens that take less of a forced run of punctuation than another does, as `":` does of `":"`.
+    def _partial_separators(self, mask: Mask) -> list[int]:
+        """Returns the tokens that cover less of a forced run of punctuation than another does, as `":` does of `":"`.
 
-        A model picks one to write a space next. With that masked too, its best choice is often an empty value.
+        A model picks such a token in order to write a space next. Since the space is masked, its best remaining choice
+        is often an empty value.
         """
         forced = self._matcher.forced_bytes()
         if forced.strip(_PUNCTUATION):
             return []
         return [token_id for token_id in self._info.speller.openings(forced) if mask[token_id]][:-1]
 
-    def _sure_tokens(self) -> list[int]:
+    def _witness_tokens(self) -> list[int]:
         """Returns the tokens that begin the witness and leave enough budget for the rest of it."""
         if self._witness is None:
             raise bad_constraint("The grammar has reached a point where no token of this model's can continue it.")
         text, content = self._witness.text, self._info.content
         rests = {each: self._spell(text[len(content[each]) :]) for each in self._info.speller.openings(text)}
-        sure = [token_id for token_id, rest in rests.items() if rest.is_possible and rest.num_tokens < self._num_left]
-        return sure if text else self._info.end_ids
+        fitting = [each for each, rest in rests.items() if rest.is_possible and rest.num_tokens < self._num_left]
+        return fitting if text else self._info.end_ids
 
     def _spell(self, text: bytes) -> Spelling:
         return self._witness if self._witness and self._witness.text == text else self._info.speller.spell(text)

@@ -16,6 +16,7 @@ EVERYTHING: CharSet = (0, *_SURROGATES, END)
 
 
 def spans(charset: CharSet) -> Iterable[tuple[int, int]]:
+    """Returns the set's ranges of code points as (start, end), with the end excluded."""
     return zip(charset[::2], charset[1::2], strict=True)
 
 
@@ -43,11 +44,12 @@ def contains(charset: CharSet, code: int) -> bool:
 
 @cache
 def matching(expression: str) -> CharSet:
-    """What a class such as `\\p{Greek}` stands for."""
+    """Returns the characters that a class such as `\\p{Greek}` matches."""
     return tuple(edge for run in regex.finditer(f"{expression}+", _all_characters()) for edge in run.span())
 
 
 def with_other_case(charset: CharSet) -> CharSet:
+    """Returns the set with the other case of its letters added. Only letters below U+2000 are looked at."""
     cased = (chr(code) for start, end in spans(charset) for code in range(start, min(end, 0x2000)))
     others = (other for letter in cased if len(other := letter.swapcase()) == 1 and other.swapcase() == letter)
     return union([charset, of(others)])

@@ -1,4 +1,4 @@
-"""Guides a reply through a token table. The distances make closing exact: no search, and no second refusal."""
+"""Guides a reply through a pattern's token table, which is a state machine over tokens."""
 
 import numpy as np
 
@@ -10,6 +10,12 @@ _MAX_FORCED_BYTES = 256
 
 
 class TableGuide(Guide):
+    """A guide for a pattern or a choice that is small enough to have a token table.
+
+    The table has each state's distance in tokens from a match, which makes closing exact. It needs no search, and after
+    one refusal the mask has only tokens that fit the budget.
+    """
+
     def __init__(self, table: TokenTable, info: TokenizerInfo, budget: float) -> None:
         super().__init__(info, budget)
         self._table = table
@@ -23,7 +29,9 @@ class TableGuide(Guide):
     def mask(self) -> Mask:
         token_ids, targets = self._table.moves(self._state)
         mask = np.zeros(self._info.vocab_size, np.bool_)
-        mask[token_ids[self._table.distances[targets] < self._num_left] if self._is_closing else token_ids] = True
+        if self._is_closing:
+            token_ids = token_ids[self._table.distances[targets] < self._num_left]
+        mask[token_ids] = True
         mask[self._info.end_ids] = self.is_complete
         return mask
 
@@ -60,7 +68,7 @@ class TableGuide(Guide):
         return self._info.encode(self._forced_text()[0])
 
     def _forced_text(self) -> tuple[bytes, int]:
-        """With the state after it."""
+        """Returns the bytes that every match must continue with, and the state after them."""
         forced, state = b"", self._state
         while self._table.distances[state] and len(forced) < _MAX_FORCED_BYTES:
             token_ids, targets = self._table.moves(state)

@@ -7,7 +7,10 @@ from endstop.guidance.patterns.terms import Term
 
 
 def render(term: Term) -> str:
-    """That syntax has no intersection or complement, so with those the result matches more than the term."""
+    """Returns the term as a regular expression.
+
+    Rust's syntax has no intersection or complement, so for a term with those the result matches more than the term.
+    """
     match term:
         case terms.Word(text=text):
             return "".join(_character(ord(character)) for character in text)
@@ -15,7 +18,7 @@ def render(term: Term) -> str:
             return _character(start)
         case terms.OneOf(charset=charset):
             ranges = "".join(f"{_character(start)}-{_character(end - 1)}" for start, end in charsets.spans(charset))
-            return f"[{ranges}]" if ranges else "[a&&b]"
+            return f"[{ranges}]" if ranges else "[a&&b]"  # a class that matches nothing
         case terms.Concatenation(parts=parts):
             return "".join(map(render, parts))
         case terms.Repeat(body=body, least=least, most=most):
@@ -23,6 +26,7 @@ def render(term: Term) -> str:
         case terms.Alternation(parts=options):
             return f"(?:{'|'.join(sorted(map(render, options)))})"
         case terms.Intersection(parts=conditions):
+            # Keep the one condition that looks the strictest.
             return min(map(render, conditions), key=lambda text: (text.count(_ANY_CHARACTER), -len(text), text))
     return render(terms.ANYTHING)
 

@@ -10,7 +10,8 @@ from endstop.guidance.patterns import charsets, terms
 from endstop.guidance.patterns.charsets import CharSet
 from endstop.guidance.patterns.terms import NOTHING, Term
 
-# Filler should say nothing and cost little, and every vocabulary has long runs of spaces.
+# ASCII in order of preference. Filler text should say nothing and cost little, so the space is first: every vocabulary
+# has tokens for long runs of spaces.
 _ASCII = "".join(
     dict.fromkeys(" " + string.ascii_lowercase + string.digits + string.printable + bytes(range(128)).decode())
 )
@@ -20,7 +21,10 @@ _MAX_DETOURS = 500  # states to visit, besides those on a straight path to each 
 
 @lru_cache(maxsize=1 << 12)
 def matches(term: Term, count: int) -> tuple[str, ...]:
-    """Up to `count` of the shortest. None may also mean that the search gave up."""
+    """Returns up to `count` of the shortest texts that the term matches.
+
+    An empty result means either that there is no match or that the search gave up.
+    """
     if count == 1 and (text := _shortest(term)) is not None:
         return (text,)
     found: list[str] = []
@@ -45,16 +49,16 @@ def matches(term: Term, count: int) -> tuple[str, ...]:
 
 @lru_cache(maxsize=1 << 12)
 def moves(term: Term) -> tuple[tuple[Term, str], ...]:
-    """The states one character on, each with some characters that lead to it, the best filler first."""
+    """Returns the states one character on, each with some characters that lead to it, the best filler first."""
     groups: defaultdict[Term, str] = defaultdict(str)
-    for characters in _alike(_first_charsets(term)):
+    for characters in _equivalence_classes(_first_charsets(term)):
         if (following := terms.derive(term, characters[0])) is not NOTHING:
             groups[following] += characters
     return tuple(groups.items())
 
 
 def samples(term: Term, start: int, end: int) -> list[str]:
-    """Characters from `start` up to `end` that the term is likely to tell apart."""
+    """Returns some characters, with code points in `range(start, end)`, that the term is likely to tell apart."""
     return _samples(_first_charsets(term), start, end)
 
 
@@ -64,8 +68,8 @@ def _samples(sets: frozenset[CharSet], start: int, end: int) -> list[str]:
 
 
 @lru_cache(maxsize=1 << 10)
-def _alike(sets: frozenset[CharSet]) -> tuple[str, ...]:
-    """Groups of characters that are in just the same sets."""
+def _equivalence_classes(sets: frozenset[CharSet]) -> tuple[str, ...]:
+    """Groups ASCII and some other characters, so that those in a group belong to exactly the same sets."""
     groups: defaultdict[tuple[bool, ...], str] = defaultdict(str)
     for character in (*_ASCII, *_samples(sets, 0xA1, charsets.END), *_samples(sets, 0x80, 0xA1)):
         groups[tuple(charsets.contains(charset, ord(character)) for charset in sets)] += character
@@ -74,6 +78,7 @@ def _alike(sets: frozenset[CharSet]) -> tuple[str, ...]:
 
 @lru_cache(maxsize=1 << 12)
 def _first_charsets(term: Term) -> frozenset[CharSet]:
+    """Returns the character sets against which the term tests a text's first character."""
     match term:
         case terms.Word(text=text):
             return frozenset([charsets.of(text[:1])])
@@ -90,7 +95,10 @@ def _first_charsets(term: Term) -> frozenset[CharSet]:
 
 @lru_cache(maxsize=1 << 12)
 def _shortest(term: Term) -> str | None:
-    """Read off the term's structure, which an intersection or a complement does not allow."""
+    """Returns a shortest match, read off the term's structure without a search.
+
+    Returns None if there is none, or if an intersection or a complement hides it.
+    """
     if term.matches_empty:
         return ""
     match term:

@@ -19,24 +19,26 @@ from endstop.guidance.patterns import charsets, terms
 from endstop.guidance.patterns.charsets import CharSet
 from endstop.guidance.patterns.terms import ANY_CHARACTER, ANYTHING, EMPTY, NOTHING, Term
 
-MAX_LENGTH = 100_000  # of the shortest match
+MAX_LENGTH = 100_000  # the most characters that a pattern's shortest match may have
 _MATCH_TIMEOUT_S = 0.05  # a pattern may backtrack for ever
 
 _WORD = charsets.of(string.ascii_letters + string.digits + "_")
-_SURELY = {"DIGIT": charsets.of(string.digits), "WORD": _WORD, "SPACE": charsets.of(string.whitespace)}
+_IN_EVERY_DIALECT = {"DIGIT": charsets.of(string.digits), "WORD": _WORD, "SPACE": charsets.of(string.whitespace)}
 _LINE_ENDS = charsets.of("\n\r\u2028\u2029")
 _ODD_CASES = charsets.of("\u0130\u0131\u017f\u212a")  # to `re`, these are ASCII letters in another case
-_FOREIGN = re.compile(r"\\[pP](?:\{[^}]*\}|\w)|\\[ux]\{\w+\}|\\c[A-Za-z]|\\.|\(\?<(?![=!])|\[\^?\]?|\]", re.S)
+_DIALECT_TOKEN = re.compile(r"\\[pP](?:\{[^}]*\}|\w)|\\[ux]\{\w+\}|\\c[A-Za-z]|\\.|\(\?<(?![=!])|\[\^?\]?|\]", re.S)
 
 
 @dataclass(frozen=True, eq=False)
 class Pattern:
+    """A parsed regular expression: a term to generate text from, and a compiled regex to check text with."""
+
     term: Term
     is_exact: bool  # if not, as with lookbehinds and `\b`, the term matches more, and `accepts` has the last word
     _find: Any
 
     def accepts(self, text: str) -> bool:
-        """By Python's rules."""
+        """Whether the text matches by Python's rules. After a timeout, only an exact term can accept it."""
         try:
             return self._find(text, timeout=_MATCH_TIMEOUT_S) is not None
         except TimeoutError:
@@ -45,7 +47,10 @@ class Pattern:
 
 @lru_cache(maxsize=1 << 10)
 def parse(source: str, is_search: bool = False) -> Pattern:
-    """With `is_search`, a match may be anywhere in the text, as in JSON Schema. Raises `ValueError`."""
+    """Parses a regular expression. Raises `ValueError` if it is malformed or cannot be enforced.
+
+    The whole text must match, unless `is_search` lets a match be anywhere in it, as in JSON Schema.
+    """
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = _parser.parse(source := _in_python_syntax(source))
@@ -63,7 +68,7 @@ def parse(source: str, is_search: bool = False) -> Pattern:
 
 
 def _in_python_syntax(source: str) -> str:
-    """Rewrites what ECMAScript and Rust have and `re` lacks."""
+    """Returns the pattern with the ECMAScript and Rust syntax that `re` lacks rewritten for `re`."""
     is_in_class = False
 
     def rewrite(match: re.Match[str]) -> str:
@@ -84,18 +89,21 @@ def _in_python_syntax(source: str) -> str:
         is_in_class = text[0] == "[" and (text != "[^]" or re.match(r"[^\[]*\]", source[match.end() :]) is not None)
         return text if is_in_class else {"(?<": "(?P<", "[^]": r"[\s\S]", r"\z": r"\Z"}.get(text, text)
 
-    return _FOREIGN.sub(rewrite, source)
+    return _DIALECT_TOKEN.sub(rewrite, source)
 
 
 class _Rest(NamedTuple):
     """What must match from some point of the pattern to the end of the text."""
 
     at_start: Term  # if no character comes before that point
-    later: Term
+    later: Term  # if some character does, so that `^` cannot match
 
 
 class _TermReader:
-    """Reads right to left, since an assertion is a condition on all that follows it."""
+    """Turns the parse tree of `re` into a term.
+
+    It reads right to left, since an assertion is a condition on all that follows it.
+    """
 
     def __init__(self) -> None:
         self.is_exact = True
@@ -104,22 +112,22 @@ class _TermReader:
         run: list[Term] = []
         for operator, operand in reversed(items):
             if _has_assertion([operator, operand]):
-                rest, run = (
-                    self._read_assertive(operator, operand, flags, _prefixed(terms.sequence(*reversed(run)), rest)),
-                    [],
-                )
+                rest = _prefixed(terms.sequence(*reversed(run)), rest)
+                rest = self._read_with_assertion(operator, operand, flags, rest)
+                run = []
             else:
                 run.append(self._plain_item(operator, operand, flags))
         return _prefixed(terms.sequence(*reversed(run)), rest)
 
-    def _read_assertive(self, operator: Any, operand: Any, flags: int, rest: _Rest) -> _Rest:
+    def _read_with_assertion(self, operator: Any, operand: Any, flags: int, rest: _Rest) -> _Rest:
         match operator.name, operand:
             case "AT", anchor if "BEGINNING" in anchor.name:
                 return _Rest(rest.at_start, NOTHING)
             case "AT", anchor if "END" in anchor.name:
                 return _Rest(*(EMPTY if term.matches_empty else NOTHING for term in rest))
             case "ASSERT" | "ASSERT_NOT" as name, (1, body):
-                self.is_exact = False  # under a negation, keeping to the agreed characters admits more and not less
+                # Under a negation, keeping to the characters that all dialects agree on admits more and not less.
+                self.is_exact = False
                 ahead = self.read(body, flags, _Rest(ANYTHING, ANYTHING))
                 conditions = ahead if name == "ASSERT" else map(terms.anything_except, ahead)
                 return _Rest(*map(terms.both, zip(conditions, rest, strict=True)))
@@ -140,13 +148,14 @@ class _TermReader:
         return terms.sequence(*(self._plain_item(operator, operand, flags) for operator, operand in items))
 
     def _plain_item(self, operator: Any, operand: Any, flags: int) -> Term:
+        """Returns the term for one item of the tree. Any assertion in it is dropped, which clears `is_exact`."""
         match operator.name, operand:
             case "LITERAL", _:
-                return _class([(operator, operand)], flags)
+                return _character_class([(operator, operand)], flags)
             case "NOT_LITERAL", _:
-                return _class([(_parser.NEGATE, None), (_parser.LITERAL, operand)], flags)
+                return _character_class([(_parser.NEGATE, None), (_parser.LITERAL, operand)], flags)
             case "IN", members:
-                return _class(members, flags)
+                return _character_class(members, flags)
             case "ANY", _:
                 return ANY_CHARACTER if flags & re.DOTALL else terms.one_of(charsets.complement(_LINE_ENDS))
             case "BRANCH", (_, options):
@@ -184,7 +193,8 @@ def _union(options: list[_Rest]) -> _Rest:
     return _Rest(*map(terms.either, zip(*options, strict=True)))
 
 
-def _class(members: list[tuple[Any, Any]], flags: int) -> Term:
+def _character_class(members: list[tuple[Any, Any]], flags: int) -> Term:
+    """Returns the term for a class such as `[^a-z\\d]`, with only the characters that all dialects agree on."""
     is_negated = members[0][0].name == "NEGATE"
     parts: list[CharSet] = []
     categories = {operand.name.removeprefix("CATEGORY_") for kind, operand in members if kind.name == "CATEGORY"}
@@ -196,7 +206,7 @@ def _class(members: list[tuple[Any, Any]], flags: int) -> Term:
         parts = [charsets.with_other_case(charsets.union(parts)), _ODD_CASES if is_negated else ()]
     for name in categories:
         base = name.removeprefix("NOT_")
-        charset = _SURELY[base] if (name != base) == is_negated else _possibly(base)
+        charset = _IN_EVERY_DIALECT[base] if (name != base) == is_negated else _in_any_dialect(base)
         parts.append(charset if name == base else charsets.complement(charset))
         if f"NOT_{name}" in categories:  # [\s\S]
             parts.append(charsets.EVERYTHING)
@@ -204,11 +214,13 @@ def _class(members: list[tuple[Any, Any]], flags: int) -> Term:
     return terms.one_of(outside if is_negated else charsets.complement(outside))
 
 
-def _possibly(category: str) -> CharSet:
-    """What any dialect may count in the category."""
+def _in_any_dialect(category: str) -> CharSet:
+    """Returns the characters that any dialect may count in a category: SPACE, DIGIT or WORD."""
     if category == "SPACE":
         exotic = charsets.of("\x1c\x1d\x1e\x1f\x85\xa0\u1680\u202f\u205f\u3000\ufeff")
-        return charsets.union([_SURELY["SPACE"], _LINE_ENDS, exotic, (0x2000, 0x200B)])
+        return charsets.union([_IN_EVERY_DIALECT["SPACE"], _LINE_ENDS, exotic, (0x2000, 0x200B)])
     if category == "DIGIT":  # the blocks that hold the digits of other scripts
-        return charsets.union([_SURELY["DIGIT"], (0x660, 0x1C5A, 0xA620, 0xABFA, 0xFF10, 0xFF1A, 0x104A0, 0x1FBFA)])
+        return charsets.union(
+            [_IN_EVERY_DIALECT["DIGIT"], (0x660, 0x1C5A, 0xA620, 0xABFA, 0xFF10, 0xFF1A, 0x104A0, 0x1FBFA)]
+        )
     return charsets.union([_WORD, (0x80, charsets.END)])

@@ -12,16 +12,21 @@ from endstop.guidance.patterns import search
 from endstop.guidance.patterns.rendering import render
 from endstop.guidance.patterns.terms import Term
 
-# Outlines tries the whole vocabulary at each state, and most of it leads somewhere from a state that takes any word.
+# Limits on the patterns that get a table. Outlines tries the whole vocabulary at each state. A "word state" takes any
+# letter, so most tokens lead somewhere from it, and its row of the table is large.
 _MAX_STATES = 1000
 _MAX_WORD_STATES = 32
-_STATES_IN_A_WIDE_CLASS = 8  # inside a character of several bytes
+_STATES_IN_A_WIDE_CLASS = 8  # what a state counts as if it takes non-ASCII, for the states inside a character
 _LETTERS = frozenset("etaoinshr")
 
 
 @dataclass(frozen=True)
 class TokenTable:
-    """State 0 is the start. A state's moves are `starts[state]` up to `starts[state + 1]`, sorted by token."""
+    """A pattern's transitions by token, in compressed sparse rows. State 0 is the start.
+
+    A state's transitions are at `starts[state]` up to `starts[state + 1]` in `token_ids` and `targets`, sorted by
+    token.
+    """
 
     starts: NDArray[np.int32]
     token_ids: NDArray[np.int32]
@@ -29,6 +34,7 @@ class TokenTable:
     distances: NDArray[np.int32]  # the fewest tokens from each state to a match
 
     def moves(self, state: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+        """Returns the tokens that a state allows, and the state that each leads to."""
         span = slice(self.starts[state], self.starts[state + 1])
         return self.token_ids[span], self.targets[span]
 
@@ -41,7 +47,10 @@ class TokenTable:
 
 
 def build_table(term: Term, content: list[bytes]) -> TokenTable | None:
-    """`content` has each token's bytes, empty for those that are not text. None if no table is worth its cost."""
+    """Returns the token table of a term, or None if it would be too large or the vocabulary cannot follow the term.
+
+    `content` has each token's bytes, empty for those that are not text.
+    """
     if not _is_small(term):
         return None
     ids: dict[bytes, list[int]] = {}
@@ -52,7 +61,7 @@ def build_table(term: Term, content: list[bytes]) -> TokenTable | None:
     ids.setdefault(b"^", []).append(lead_id)
     try:
         # Without the anchor, outlines drops an alternative that extends an earlier one, as in a|ab. With it, outlines
-        # refuses a pattern that matches the empty text. So every text is given a lead, through a token of our own.
+        # refuses a pattern that matches the empty text. So every text starts with a `^`, by a token of our own.
         index = Index(rf"\^(?:{render(term)})$", Vocabulary(end_id, ids))
     except ValueError:  # some state has no token to leave it by
         return None
@@ -71,14 +80,15 @@ def _is_small(term: Term) -> bool:
         moves = dict(search.moves(unvisited.pop()))
         characters = "".join(moves.values())
         num_states += 1 if characters.isascii() else _STATES_IN_A_WIDE_CLASS
-        num_word_states += any(_LETTERS.issubset(group) for group in moves.values())
+        if any(_LETTERS.issubset(group) for group in moves.values()):
+            num_word_states += 1
         unvisited += (state for state in moves if state not in seen)
         seen.update(moves)
     return not unvisited
 
 
 def _distances(transitions: dict[int, dict[int, int]], finals: set[int]) -> dict[int, int]:
-    """Leaves out the states from which no tokens reach a match."""
+    """Returns the fewest tokens from each state to a match. States that cannot reach one are left out."""
     sources: dict[int, list[int]] = {}
     for state, moves in transitions.items():
         for target in set(moves.values()):

@@ -1,7 +1,8 @@
 """Regular languages as terms, with intersection and complement, matched by taking derivatives.
 
 A term is also a state: `derive(term, "a")` is what may follow an "a". So `.{1,500}` costs no more than `.`, and only
-the states that a text reaches are ever made. Build terms with the functions below, which share equal ones.
+the states that a text reaches are ever made. Build terms with the functions below, which intern them, so that
+equal terms are the same object.
 """
 
 import math
@@ -17,18 +18,24 @@ from endstop.guidance.patterns.charsets import CharSet
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    min_length: int  # of a match: bounds, and not always tight ones
+    """A regular language. Each subclass is one operator of the syntax tree."""
+
+    min_length: int  # this and `max_length` bound a match's length in characters, not always tightly
     max_length: float
     matches_empty: bool
 
 
 @dataclass(frozen=True, eq=False)
 class Word(Term):
+    """Matches exactly one text."""
+
     text: str
 
 
 @dataclass(frozen=True, eq=False)
 class OneOf(Term):
+    """Matches any single character of a set."""
+
     charset: CharSet
 
 
@@ -39,6 +46,8 @@ class Concatenation(Term):
 
 @dataclass(frozen=True, eq=False)
 class Repeat(Term):
+    """Matches `body` from `least` to `most` times. `most` may be infinite."""
+
     body: Term
     least: int
     most: float
@@ -62,36 +71,37 @@ class Complement(Term):
 _terms: WeakValueDictionary[tuple[Any, ...], Term] = WeakValueDictionary()
 
 
-def _shared(kind: type[Term], *fields: Any) -> Term:
+def _intern(kind: type[Term], *fields: Any) -> Term:
     return _terms.get((kind, *fields)) or _terms.setdefault((kind, *fields), kind(*fields))
 
 
 def word(text: str) -> Term:
-    return _shared(Word, len(text), len(text), not text, text)
+    return _intern(Word, len(text), len(text), not text, text)
 
 
 def one_of(charset: CharSet) -> Term:
-    return _shared(OneOf, 1, 1, False, charset)
+    return _intern(OneOf, 1, 1, False, charset)
 
 
-EMPTY = word("")
-NOTHING = one_of(())
+EMPTY = word("")  # matches only the empty text
+NOTHING = one_of(())  # matches no text at all
 ANY_CHARACTER = one_of(charsets.EVERYTHING)
 
 
 def sequence(*terms: Term) -> Term:
-    parts = tuple(
-        part
-        for term in terms
-        for part in (term.parts if isinstance(term, Concatenation) else [term])
-        if part is not EMPTY
-    )
+    flattened: list[Term] = []
+    for term in terms:
+        if isinstance(term, Concatenation):
+            flattened += term.parts  # none of which is EMPTY
+        elif term is not EMPTY:
+            flattened.append(term)
+    parts = tuple(flattened)
     if NOTHING in parts:
         return NOTHING
     if len(parts) < 2:
         return parts[0] if parts else EMPTY
     lengths = sum(part.min_length for part in parts), sum(part.max_length for part in parts)
-    return _shared(Concatenation, *lengths, all(part.matches_empty for part in parts), parts)
+    return _intern(Concatenation, *lengths, all(part.matches_empty for part in parts), parts)
 
 
 def repeat(body: Term, least: int = 0, most: float = math.inf) -> Term:
@@ -100,13 +110,14 @@ def repeat(body: Term, least: int = 0, most: float = math.inf) -> Term:
     if most == 0 or body.max_length == 0:
         return EMPTY
     least = 0 if body.matches_empty else least
-    return _shared(Repeat, body.min_length * least, body.max_length * most, least == 0, body, least, most)
+    return _intern(Repeat, body.min_length * least, body.max_length * most, least == 0, body, least, most)
 
 
 ANYTHING = repeat(ANY_CHARACTER)
 
 
 def either(terms: Iterable[Term]) -> Term:
+    """Returns the union of the terms."""
     parts = frozenset(part for term in terms for part in (term.parts if isinstance(term, Alternation) else [term]))
     parts -= {NOTHING}
     if ANYTHING in parts:
@@ -114,10 +125,11 @@ def either(terms: Iterable[Term]) -> Term:
     if len(parts) < 2:
         return next(iter(parts), NOTHING)
     lengths = min(part.min_length for part in parts), max(part.max_length for part in parts)
-    return _shared(Alternation, *lengths, any(part.matches_empty for part in parts), parts)
+    return _intern(Alternation, *lengths, any(part.matches_empty for part in parts), parts)
 
 
 def both(terms: Iterable[Term]) -> Term:
+    """Returns the intersection of the terms, however many there are."""
     parts = frozenset(part for term in terms for part in (term.parts if isinstance(term, Intersection) else [term]))
     parts -= {ANYTHING}
     if len(parts) < 2:
@@ -126,17 +138,19 @@ def both(terms: Iterable[Term]) -> Term:
     matches_empty = all(part.matches_empty for part in parts)
     if NOTHING in parts or least > most or most == 0:
         return EMPTY if matches_empty else NOTHING
-    return _shared(Intersection, least, most, matches_empty, parts)
+    return _intern(Intersection, least, most, matches_empty, parts)
 
 
 def anything_except(body: Term) -> Term:
-    if body is NOTHING or body is ANYTHING:
-        return ANYTHING if body is NOTHING else NOTHING
-    return _shared(Complement, int(body.matches_empty), math.inf, not body.matches_empty, body)
+    if body is NOTHING:
+        return ANYTHING
+    if body is ANYTHING:
+        return NOTHING
+    return _intern(Complement, int(body.matches_empty), math.inf, not body.matches_empty, body)
 
 
 def after(term: Term, text: str) -> Term:
-    """What may follow `text`."""
+    """Returns the term for what may follow `text` in a match of `term`."""
     for character in text:
         if term is ANYTHING or term is NOTHING:
             break
@@ -146,6 +160,7 @@ def after(term: Term, text: str) -> Term:
 
 @lru_cache(maxsize=1 << 16)
 def derive(term: Term, character: str) -> Term:
+    """Returns the Brzozowski derivative: the term for what may follow `character` in a match of `term`."""
     match term:
         case Word(text=text):
             return word(text[1:]) if text.startswith(character) else NOTHING
@@ -167,6 +182,6 @@ def derive(term: Term, character: str) -> Term:
 
 
 def leading(term: Concatenation) -> tuple[Term, ...]:
-    """The parts that may hold a match's first character."""
+    """Returns the parts of a concatenation that may hold a match's first character."""
     last = next((index for index, part in enumerate(term.parts) if not part.matches_empty), len(term.parts))
     return term.parts[: last + 1]

@@ -1,1 +1,1 @@
-"""JSON Schema: prepared once into a plan, and then followed byte by byte."""
+"""Follows a JSON Schema: compiles it once into a `Plan`, and then parses each document byte by byte against that."""

@@ -11,23 +11,27 @@ from endstop.guidance.schema.negation import TYPES, negate
 from endstop.guidance.schema.rules import NEVER, Rule
 from endstop.protocol.errors import bad_constraint
 
-Branch = tuple[Rule, ...]  # a value must satisfy the plain keywords of each
+Branch = tuple[Rule, ...]  # a conjunction: a value must satisfy each rule's keywords, other than those in `_LOGIC`
 
 _LOGIC = {"allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependentSchemas"}
 _MAX_BRANCHES = 2048
-_MAX_OPTIONAL = {False: 32, True: 256}  # with factors that mostly rule a little out, by thoroughness
+# The limit, by `is_thorough`, for factors that usually rule little out: `not`, `if`, dependencies, and a `oneOf`'s
+# exclusion of its other options.
+_MAX_OPTIONAL = {False: 32, True: 256}
 
 
 def types_of(branch: Branch) -> frozenset[str]:
+    """Returns the JSON types that every rule of the branch allows."""
     return TYPES.intersection(*(rule.keywords["type"] for rule in branch if "type" in rule.keywords))
 
 
 def values_of(branch: Branch, name: str) -> list[Any]:
+    """Returns the value of the keyword `name` from each rule of the branch that has it."""
     return [rule.keywords[name] for rule in branch if name in rule.keywords]
 
 
 def enum_of(branch: Branch) -> list[Any] | None:
-    """The values that every `enum` allows and no `notEnum` has, if there is an `enum`."""
+    """Returns the values that every `enum` allows and no `notEnum` has, or None if the branch has no `enum`."""
     if not (enums := values_of(branch, "enum")):
         return None
     shared = set.intersection(*({_identity(value) for value in enum} for enum in enums))
@@ -40,14 +44,17 @@ def _identity(value: Any) -> tuple[bool, Any]:
 
 
 class Brancher:
+    """Expands rules into disjunctive normal form: a list of branches, of which a value must satisfy one."""
+
     def __init__(self, is_thorough: bool) -> None:
-        """Thoroughly, each option of a `oneOf` is told how to fail the others, which makes for a larger plan."""
+        """With `is_thorough`, a `oneOf`'s options exclude even rivals with properties, which makes a larger plan."""
         self._is_thorough = is_thorough
         self._branches: dict[Rule, list[Branch] | None] = {}
         self._negations: dict[Rule, Rule] = {}
 
     def of_all(self, rules: Iterable[Rule]) -> list[Branch]:
-        return reduce(self._times, [self._of(rule) for rule in rules] or [[()]])
+        """Returns the branches for a value that must satisfy all the rules. An empty list means that none can."""
+        return reduce(self._product, [self._of(rule) for rule in rules] or [[()]])
 
     def _of(self, rule: Rule) -> list[Branch]:
         if rule not in self._branches:
@@ -57,7 +64,7 @@ class Brancher:
             raise bad_constraint(f"$ref at {rule.path} leads back to itself without entering an array or an object.")
         return branches
 
-    def _of_opposite(self, rule: Rule) -> list[Branch]:
+    def _of_negation(self, rule: Rule) -> list[Branch]:
         if rule not in self._negations:
             self._negations[rule] = negate(rule)
         return self._of(self._negations[rule])
@@ -67,33 +74,37 @@ class Brancher:
         own: Branch = (rule,) if keywords.keys() - _LOGIC else ()
         branches = [own] if _is_possible(own) else []
         if "allOf" in keywords:
-            branches = self._times(branches, self.of_all(keywords["allOf"]))
+            branches = self._product(branches, self.of_all(keywords["allOf"]))
         if "anyOf" in keywords:
-            branches = self._times(branches, [branch for option in keywords["anyOf"] for branch in self._of(option)])
+            branches = self._product(branches, [branch for option in keywords["anyOf"] for branch in self._of(option)])
         if "oneOf" in keywords:
             branches = self._one_of(branches, keywords["oneOf"])
         if "not" in keywords:
-            branches = self._times(branches, self._of_opposite(keywords["not"]), is_optional=True)
+            branches = self._product(branches, self._of_negation(keywords["not"]), is_optional=True)
         if "if" in keywords:
             met = self.of_all([keywords["if"], keywords.get("then", Rule())])
-            unmet = self._times(self._of_opposite(keywords["if"]), self._of(keywords.get("else", Rule())))
-            branches = self._times(branches, met + unmet, is_optional=True)
+            unmet = self._product(self._of_negation(keywords["if"]), self._of(keywords.get("else", Rule())))
+            branches = self._product(branches, met + unmet, is_optional=True)
         for key, dependent in keywords.get("dependentSchemas", {}).items():
             absent, present = Rule({"properties": {key: NEVER}}, rule.path), Rule({"required": [key]}, rule.path)
-            branches = self._times(branches, [(absent,), *self.of_all([present, dependent])], is_optional=True)
+            branches = self._product(branches, [(absent,), *self.of_all([present, dependent])], is_optional=True)
         return branches
 
     def _one_of(self, common: list[Branch], options: list[Rule]) -> list[Branch]:
-        chosen = [self._times(common, self._of(option)) for option in options]
+        chosen = [self._product(common, self._of(option)) for option in options]
+        rivals = options if len(options) <= _MAX_OPTIONAL[self._is_thorough] else []
         for index, option in enumerate(options):
-            for rival in options if len(options) <= _MAX_OPTIONAL[self._is_thorough] else ():
+            for rival in rivals:
                 is_simple = not any(values_of(branch, "properties") for branch in self._of(rival))
                 if rival is not option and (is_simple or self._is_thorough) and self._may_overlap(option, rival):
-                    chosen[index] = self._times(chosen[index], self._of_opposite(rival), is_optional=True)
+                    chosen[index] = self._product(chosen[index], self._of_negation(rival), is_optional=True)
         return [branch for branches in chosen for branch in branches]
 
     def _may_overlap(self, one: Rule, other: Rule) -> bool:
-        """Tells tagged unions by a required property that has no value in common."""
+        """Whether a value might satisfy both rules.
+
+        The options of a tagged union cannot, because they have no value in common for a required property.
+        """
         for branch in self.of_all([one, other]):
             tables = values_of(branch, "properties")
             required = (key for keys in values_of(branch, "required") for key in keys)
@@ -101,7 +112,8 @@ class Brancher:
                 return True
         return False
 
-    def _times(self, branches: list[Branch], factor: list[Branch], is_optional: bool = False) -> list[Branch]:
+    def _product(self, branches: list[Branch], factor: list[Branch], is_optional: bool = False) -> list[Branch]:
+        """Returns the branches that satisfy one of `branches` and one of `factor`, or `branches` if too many do."""
         limit = _MAX_OPTIONAL[self._is_thorough] if is_optional else _MAX_BRANCHES
         if min(len(branches), len(factor)) > 1 and len(branches) * len(factor) > 4 * limit:
             return branches
@@ -111,10 +123,11 @@ class Brancher:
 
 
 def _is_possible(branch: Branch) -> bool:
-    """Catches the plain contradictions, which keeps products small."""
+    """Returns False for a branch with a plain contradiction. Dropping those keeps products small."""
     types = types_of(branch)
     if types == {"object"}:
         tables = values_of(branch, "properties")
-        if any(table.get(key) is NEVER for keys in values_of(branch, "required") for key in keys for table in tables):
-            return False
+        for keys in values_of(branch, "required"):
+            if any(table.get(key) is NEVER for key in keys for table in tables):
+                return False
     return bool(types) and enum_of(branch) != []

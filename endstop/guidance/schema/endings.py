@@ -12,13 +12,17 @@ from endstop.guidance.schema.filler import Filler, cheapest, string_endings
 from endstop.guidance.schema.position import Container, Expecting, InKey, InKeyword, InNumber, InString, Position
 from endstop.guidance.schema.shapes import Array, Object, Shape
 
-_SPARE_KEYS = 3  # the shortest in bytes is not always the cheapest
+_SPARE_KEYS = 3  # extra keys to try, since the shortest in bytes does not always take the fewest tokens
 
-_Options = dict[Shape, list[bytes]]  # for each shape that a value could have, some ways to finish the value as that
+_EndingsByShape = dict[Shape, list[bytes]]  # for each shape that an open value could have, some texts that finish it
 
 
 class EndingSearch:
-    """One search. `width` is about how many alternatives it keeps for each value."""
+    """One search for the endings of a document. `width` is about how many alternatives it keeps for each value.
+
+    A "head" is a text that finishes a container's current member. A "tail" adds the members that the container still
+    lacks, and its closing bracket.
+    """
 
     def __init__(self, filler: Filler, document: bytes, width: int) -> None:
         self._filler = filler
@@ -26,51 +30,59 @@ class EndingSearch:
         self._width = width
 
     def run(self, position: Position) -> list[bytes]:
+        """Returns texts that may close the document from `position`. They have yet to be validated."""
         container = position.container
         if container.parent is None and container.expecting is Expecting.COMMA:
             return [b""]
-        options: _Options
+        options: _EndingsByShape
         match position.scalar:
             case InString(rests=rests, partial=partial):
-                inner: _Options = {shape: string_endings(term, partial, self._width) for shape, term in rests.items()}
-                options = self._around(container, inner)
+                inner: _EndingsByShape = {
+                    shape: string_endings(term, partial, self._width) for shape, term in rests.items()
+                }
+                options = self._close_around(container, inner)
             case InNumber(shapes=shapes, text=text):
                 found = {shape: numbers.completions(shape, text, self._width) for shape in shapes}
                 inner = {shape: [each[len(text) :].encode() for each in texts] for shape, texts in found.items()}
-                options = self._around(container, inner)
+                options = self._close_around(container, inner)
             case InKeyword(shapes=words, rest=rest):
-                options = self._around(container, {shape: [rest] for shape in words})
+                options = self._close_around(container, {shape: [rest] for shape in words})
             case key:
                 lead = b" " if position.is_space_due else b""
-                options = {shape: self._within(container, shape, key, lead) for shape in container.shapes}
+                options = {shape: self._close_between_values(container, shape, key, lead) for shape in container.shapes}
         while container.parent:
             container = container.parent
-            options = self._around(container, options)
+            options = self._close_around(container, options)
         return next(iter(options.values()))
 
-    def _within(self, container: Container, shape: Array | Object, key: InKey | None, lead: bytes) -> list[bytes]:
-        """From a point in the container that is not inside a member's value."""
+    def _close_between_values(
+        self, container: Container, shape: Array | Object, key: InKey | None, lead: bytes
+    ) -> list[bytes]:
+        """Returns texts that close the container from a point that is not inside a member's value."""
         filler, expecting = self._filler, container.expecting
         if key is None and expecting in (Expecting.FIRST, Expecting.COMMA):
             return self._tails(container, shape, container.size, b"")
         if isinstance(shape, Object) and (key or expecting is Expecting.KEY):
             endings = self._key_endings(shape, container.keys, key or InKey(), b"" if key else lead + b'"')
             return cheapest(endings, 4 * self._width - 3)
-        lead += filler.colon if expecting is Expecting.COLON else b""
-        num_wanted = self._width + (container.size if isinstance(shape, Array) and shape.is_unique else 0)
-        return self._then(
-            container, shape, [lead + text for text in filler.values(container.member_node(shape), num_wanted)]
-        )
+        if expecting is Expecting.COLON:
+            lead += filler.colon
+        num_wanted = self._width
+        if isinstance(shape, Array) and shape.is_unique:
+            num_wanted += container.size  # each item so far may rule one out
+        heads = [lead + text for text in filler.values(container.member_node(shape), num_wanted)]
+        return self._with_tails(container, shape, heads)
 
-    def _around(self, container: Container, inner: _Options) -> _Options:
-        options: _Options = {}
+    def _close_around(self, container: Container, inner: _EndingsByShape) -> _EndingsByShape:
+        """Returns texts that close the container, given the `inner` ones that finish its current member's value."""
+        options: _EndingsByShape = {}
         for shape in container.shapes:
             heads = (text for each in self._filler.nodes[container.member_node(shape)] for text in inner.get(each, ()))
-            options[shape] = self._then(container, shape, cheapest(heads, 4 * self._width - 3))
+            options[shape] = self._with_tails(container, shape, cheapest(heads, 4 * self._width - 3))
         return options
 
-    def _then(self, container: Container, shape: Array | Object, heads: list[bytes]) -> list[bytes]:
-        """Each head finishes the container's current member."""
+    def _with_tails(self, container: Container, shape: Array | Object, heads: list[bytes]) -> list[bytes]:
+        """Returns texts that close the container, given `heads` that each finish its current member."""
         if container.parent is None or not heads:
             return heads
         size = container.size + 1
@@ -79,6 +91,7 @@ class EndingSearch:
         return _combined(heads, self._tails(container, shape, size, b""))
 
     def _tails(self, container: Container, shape: Array | Object, size: int, head: bytes) -> list[bytes]:
+        """Returns texts that close the container after `size` members, or none if `head` repeats a unique item."""
         if isinstance(shape, Object):
             return self._filler.object_endings(shape, container.keys, self._width)
         taken = json.loads(self._document[container.offset :] + head + b"]") if shape.is_unique else []
@@ -89,6 +102,7 @@ class EndingSearch:
         return self._filler.array_endings(shape, size, taken, self._width)
 
     def _key_endings(self, shape: Object, keys: tuple[str, ...], begun: InKey, lead: bytes) -> Iterator[bytes]:
+        """Yields texts that finish the key that has `begun`, give it a value and close the object."""
         filler, missing = self._filler, shape.missing(keys)
         declared = shape.undecided(keys)
         if missing:
@@ -106,7 +120,7 @@ class EndingSearch:
             start = begun.text + character
             candidates = [key for key in declared if key.startswith(start)]
             if self._width == 1 and missing and missing[0] in candidates:
-                candidates = missing[:1]  # any other would come on top of it
+                candidates = missing[:1]  # the required key would have to follow any other
             candidates = heapq.nsmallest(self._width + _SPARE_KEYS, candidates, key=length)
             if not missing:
                 candidates += islice(filler.free_keys(shape, keys, start, self._width), self._width)
@@ -117,6 +131,7 @@ class EndingSearch:
 
 
 def _combined(heads: list[bytes], tails: list[bytes]) -> list[bytes]:
+    """Returns each head with the first tail, and then the first head with each other tail."""
     if not heads or not tails:
         return []
     return [head + tails[0] for head in heads] + [heads[0] + tail for tail in tails[1:]]

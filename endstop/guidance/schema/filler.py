@@ -1,4 +1,4 @@
-"""Writes cheap values for a table of nodes, and the members that an open array or object still lacks.
+"""Writes cheap values for a compiled schema's nodes, and the members that an open array or object still lacks.
 
 Each method gives up to `width` texts or so, the cheapest first. The later ones differ from the first in one place,
 for when the validator refuses the first or the vocabulary spells another in fewer tokens.
@@ -17,23 +17,26 @@ from endstop.guidance.schema.position import may_follow
 from endstop.guidance.schema.shapes import Array, Keyword, Nodes, Number, Object, Shape, String
 
 MAX_DOCUMENT_BYTES = 1 << 18
-_VARIED_LEVELS = 3
+_VARIED_LEVELS = 3  # levels of nesting that get alternatives; a deeper value is always the cheapest
 _MAX_CACHED = 4096
 _SCANNED_BYTES = 128
 _LIKELY_TOKEN = re.compile(rb"[A-Z]?[a-z]{1,8}|[A-Z]{1,3}| +|[\d\x80-\xff]|\W{1,3}|_")
 
 
 def cost(text: bytes) -> tuple[int, int]:
-    """Roughly its tokens, in any vocabulary."""
+    """Returns a sort key for a text: a rough count of its tokens in any vocabulary, and then its length."""
     return len(_LIKELY_TOKEN.findall(text, 0, _SCANNED_BYTES)) + len(text[_SCANNED_BYTES:]) // 3, len(text)
 
 
 def cheapest(texts: Iterable[bytes], count: int) -> list[bytes]:
+    """Returns up to `count` of the distinct texts, those of the lowest `cost` first."""
     distinct = list(dict.fromkeys(texts))
     return sorted(distinct, key=cost)[:count] if len(distinct) > 1 else distinct
 
 
 class Filler:
+    """Writes the placeholder JSON with which a document is closed. A node is a list of the shapes a value may have."""
+
     def __init__(self, nodes: Nodes, examples: list[bytes | None], is_spaced: bool) -> None:
         """`examples` has each node's cheapest value, or None while none is known."""
         self.nodes = nodes
@@ -42,6 +45,7 @@ class Filler:
         self._variants: dict[tuple[int, int, int], list[bytes]] = {}
 
     def values(self, node: int, width: int, levels: int = _VARIED_LEVELS) -> list[bytes]:
+        """Returns whole values for a node, or none if it has no known example."""
         example = self.examples[node]
         if example is None or width == 1 or levels == 0:
             return [] if example is None else [example]
@@ -57,6 +61,7 @@ class Filler:
         return found
 
     def shape_values(self, shape: Shape, width: int, levels: int = _VARIED_LEVELS) -> list[bytes]:
+        """Returns whole values of one shape."""
         match shape:
             case Keyword(text=text):
                 return [text.encode()]
@@ -74,13 +79,14 @@ class Filler:
     def array_endings(
         self, shape: Array, size: int, taken: list[object], width: int, levels: int = _VARIED_LEVELS
     ) -> list[bytes]:
-        """What follows `size` items. Their values are `taken`, if they must be unique."""
+        """Returns texts that close an array after `size` items. `taken` has their values, if they must be unique."""
         needed = [shape.item(index) for index in range(size, shape.min_items)]
         layouts = [needed]
         for count in range(max(1, len(shape.contains) - min(size, width)), len(shape.contains) + 1):
             end = max(size, len(shape.prefix), shape.min_items - count)
             padded = [*map(shape.item, range(size, end)), *shape.contains[-count:]]
-            if size + len(padded) <= shape.max_items:  # the items so far may have done for some of them, or for all
+            if size + len(padded) <= shape.max_items:
+                # Any items so far may satisfy `contains` in part or in full, so then the shorter layouts go first.
                 layouts.insert(len(layouts) if size else 0, padded)
         if width > 1:
             layouts.append([*needed, shape.item(size + len(needed))])
@@ -90,18 +96,21 @@ class Filler:
     def object_endings(
         self, shape: Object, keys: tuple[str, ...], width: int, levels: int = _VARIED_LEVELS
     ) -> list[bytes]:
-        """What follows the members with these keys."""
+        """Returns texts that close an object after the members with these keys."""
         chosen = shape.missing(keys)
         layouts = [chosen]
         if width > 1 or len(keys) + len(chosen) < shape.min_properties:
             undecided, required = shape.undecided(keys), set(chosen)
             optional = [key for key in undecided if key not in required and self.examples[shape.properties[key]]]
             optional.sort(key=lambda key: cost(key.encode() + (self.examples[shape.properties[key]] or b"")))
-            lack = max(0, shape.min_properties - len(keys) - len(chosen))
-            optional += islice(self.free_keys(shape, (*keys, *chosen), "", lack + 1), lack + 1)
-            if len(optional) < lack:
+            num_lacking = max(0, shape.min_properties - len(keys) - len(chosen))
+            optional += islice(self.free_keys(shape, (*keys, *chosen), "", num_lacking + 1), num_lacking + 1)
+            if len(optional) < num_lacking:
                 return []
-            extras = [optional[:lack], *([*optional[:lack], key] for key in optional[lack : lack + width - 1])]
+            extras = [
+                optional[:num_lacking],
+                *([*optional[:num_lacking], key] for key in optional[num_lacking : num_lacking + width - 1]),
+            ]
             layouts = [
                 [key for key in undecided if key in required or key in extra]
                 + [key for key in extra if key not in shape.properties]
@@ -115,13 +124,15 @@ class Filler:
         return self._joined(fillings, len(keys), b"}", width)
 
     def free_keys(self, shape: Object, keys: tuple[str, ...], start: str, count: int) -> Iterator[str]:
-        """Undeclared keys that begin with `start` and may come next: about `count`, if there are as many."""
+        """Yields undeclared keys that begin with `start` and may come next: about `count`, if there are as many."""
         names = terms.either(name.term for name in self.nodes[shape.names] if isinstance(name, String))
         kinds = [(parse(source, is_search=True).term, node) for source, node in shape.patterned.items()]
         found = set()
         for term, node in [*kinds, (terms.ANYTHING, shape.additional)]:
             rest = terms.after(terms.both([names, term]), start) if self.examples[node] else terms.NOTHING
-            for width in (count, 2 * count + len(keys) + 4) if rest is not terms.NOTHING else ():
+            if rest is terms.NOTHING:
+                continue
+            for width in (count, 2 * count + len(keys) + 4):
                 for key in (start + text for text in search.matches(rest, width)):
                     if key not in shape.properties and key not in found and may_follow(self.nodes, shape, keys, key):
                         found.add(key)
@@ -129,14 +140,15 @@ class Filler:
 
     def _members(self, shape: Object, keys: list[str], width: int, levels: int) -> Iterator[list[bytes]]:
         labels = [b'"%s"%s' % (strings.escape(key), self.colon) for key in keys]
-        for values in _one_change([self.values(shape.value(key), width, levels) for key in keys]):
+        for values in _single_variations([self.values(shape.value(key), width, levels) for key in keys]):
             yield [label + value for label, value in zip(labels, values, strict=True)]
 
     def _items(self, nodes: list[int], taken: list[object] | None, width: int, levels: int) -> Iterator[list[bytes]]:
+        """Returns lists of one value for each node. With `taken`, the values differ from those and from each other."""
         if sum(len(self.examples[node] or b"") for node in nodes) > MAX_DOCUMENT_BYTES:
             return iter(())
         if taken is None:
-            return _one_change([self.values(node, width, levels) for node in nodes])
+            return _single_variations([self.values(node, width, levels) for node in nodes])
         taken, items, count = list(taken), [], len(taken) + len(nodes)
         for node in nodes:
             options = self.values(node, count, levels)
@@ -147,7 +159,11 @@ class Filler:
         return iter([items])
 
     def _joined(self, fillings: list[Iterator[list[bytes]]], size: int, bracket: bytes, width: int) -> list[bytes]:
-        """Each layout's best filling comes before any layout's second."""
+        """Joins each list of members into a text that ends with `bracket`.
+
+        `fillings` has the alternative lists for each layout (a choice of keys or items). The best lists of the first
+        layouts come before any layout's second best.
+        """
         firsts = [members for filling in fillings for members in islice(filling, 1)]
         ordered = chain(firsts[: max(1, width // 2)], islice(chain(*fillings), width // 2), firsts)
         texts = ((self.comma if size and members else b"") + self.comma.join(members) + bracket for members in ordered)
@@ -156,7 +172,10 @@ class Filler:
 
 @lru_cache(maxsize=1 << 10)
 def string_endings(term: terms.Term, partial: bytes, width: int) -> list[bytes]:
-    """With the closing quote."""
+    """Returns texts that finish a string whose rest must match `term`, each with the closing quote.
+
+    `partial` has the bytes of an unfinished character or escape.
+    """
     heads = strings.finish_character(partial, lambda start, end: search.samples(term, start, end))
     texts = (
         missing + strings.escape(text) + b'"'
@@ -166,8 +185,11 @@ def string_endings(term: terms.Term, partial: bytes, width: int) -> list[bytes]:
     return cheapest(texts, width)
 
 
-def _one_change(choices: list[list[bytes]]) -> Iterator[list[bytes]]:
-    """The first of each, and then that with one of them replaced, by its second choice before any by its third."""
+def _single_variations(choices: list[list[bytes]]) -> Iterator[list[bytes]]:
+    """Yields the first choice from each list, and then each combination that differs from that in one place.
+
+    All the second choices are tried before any third.
+    """
     if not all(choices):
         return
     best = [options[0] for options in choices]

@@ -1,4 +1,4 @@
-"""A pattern for each `format` that JSON Schema defines, and pydantic's for UUIDs. Any other is an annotation.
+"""A pattern for each `format` that JSON Schema defines, and pydantic's for UUIDs. Others are not enforced.
 
 Each pattern keeps to what every validator accepts: no leap seconds, no quoted names in addresses.
 """

@@ -1,4 +1,4 @@
-"""Writes a table of nodes as a grammar for llguidance, using only the keywords that it handles well."""
+"""Writes a compiled schema's nodes as a grammar for llguidance's masks, using only keywords that it handles well."""
 
 import math
 from enum import IntEnum
@@ -13,11 +13,11 @@ from endstop.guidance.patterns.syntax import parse
 from endstop.guidance.schema.shapes import ANY_VALUE, Array, Keyword, Nodes, Number, Object, Shape, String
 
 _LARGEST_BOUND = 2**53
-_LONGEST = 1 << 16
+_LARGEST_LENGTH = 1 << 16
 
 
 class _Detail(IntEnum):
-    """What the masks enforce. Whatever they do not is enforced after sampling."""
+    """How much of the schema the masks enforce. The rest is enforced after sampling."""
 
     SYNTAX = 0
     STRUCTURE = 1
@@ -40,10 +40,14 @@ def mask_grammar(nodes: Nodes, root: int, is_spaced: bool) -> tuple[str, str | N
         grammar = LLMatcher.grammar_from_json_schema(_SchemaWriter(nodes, detail).document(root), overrides=options)
         if grammar_error(grammar) is None:
             break
-    return grammar, f"llguidance could not compile {_LEFT_OUT[detail]}" if detail in _LEFT_OUT else None
+    if detail in _LEFT_OUT:
+        return grammar, f"llguidance could not compile {_LEFT_OUT[detail]}"
+    return grammar, None
 
 
 class _SchemaWriter:
+    """Turns a table of nodes back into a JSON Schema, at one level of detail."""
+
     def __init__(self, nodes: Nodes, detail: _Detail) -> None:
         self._nodes = nodes
         self._detail = detail
@@ -68,7 +72,7 @@ class _SchemaWriter:
 
     def _choice(self, node: int) -> Any:
         options = [self._shape(shape) for shape in self._nodes[node]]
-        return {"anyOf": options} if options[1:] else options[0]
+        return {"anyOf": options} if len(options) > 1 else options[0]
 
     def _shape(self, shape: Shape) -> dict[str, Any]:
         match shape:
@@ -77,13 +81,13 @@ class _SchemaWriter:
             case String(options=list(options)):
                 return {"enum": options}
             case String():
-                return {"type": "string"} | (_text(shape) if self._detail >= _Detail.SCALARS else {})
+                return {"type": "string"} | (_string_keywords(shape) if self._detail >= _Detail.SCALARS else {})
             case Number():
                 kind = {"type": "integer" if shape.is_integer else "number"}
-                return kind | (_number(shape) if self._detail >= _Detail.SCALARS else {})
+                return kind | (_number_keywords(shape) if self._detail >= _Detail.SCALARS else {})
             case Array():
                 items = {"prefixItems": list(map(self._schema, shape.prefix)), "items": self._schema(shape.rest)}
-                return {"type": "array"} | items | _counts("Items", shape.min_items, shape.max_items, 1 << 10)
+                return {"type": "array"} | items | _count_keywords("Items", shape.min_items, shape.max_items, 1 << 10)
             case Object():
                 return self._object(shape)
 
@@ -95,7 +99,7 @@ class _SchemaWriter:
             "additionalProperties": self._schema(shape.additional),
         }
         patterns = {source: parse(source, is_search=True) for source in shape.patterned}
-        # llguidance would also apply a pattern to the declared keys that match it, where those have it already.
+        # llguidance would also apply a pattern to the declared keys that match it, whose nodes include it already.
         is_plain = all(each.is_exact and not any(map(each.accepts, shape.properties)) for each in patterns.values())
         if patterns and is_plain and self._detail >= _Detail.KEY_PATTERNS:
             nodes = {_anchored(patterns[source].term): node for source, node in shape.patterned.items()}
@@ -104,26 +108,33 @@ class _SchemaWriter:
         return schema | {"additionalProperties": {"anyOf": others}} if patterns and others else schema
 
 
-def _text(shape: String) -> dict[str, Any]:
+def _string_keywords(shape: String) -> dict[str, Any]:
     term = terms.both(parse(source, is_search=True).term for source in shape.patterns)
     pattern = {} if term is terms.ANYTHING else {"pattern": _anchored(term)}
-    return pattern | _counts("Length", shape.min_length, shape.max_length, _LONGEST)
+    return pattern | _count_keywords("Length", shape.min_length, shape.max_length, _LARGEST_LENGTH)
 
 
-def _number(shape: Number) -> dict[str, Any]:
+def _number_keywords(shape: Number) -> dict[str, Any]:
     bounds = {"minimum": shape.low, "maximum": shape.high}
     if shape.is_integer:
         bounds = {name: bound for name, bound in bounds.items() if math.isfinite(bound)}
         for name, rounded, inwards in (("minimum", math.ceil, 1), ("maximum", math.floor, -1)):
             if name in bounds:
-                bounds[name] = rounded(bounds[name]) + inwards * (
-                    bounds[name] in shape.avoided and bounds[name] % 1 == 0
-                )
+                is_exclusive = bounds[name] in shape.avoided and bounds[name] % 1 == 0
+                bounds[name] = rounded(bounds[name])
+                if is_exclusive:
+                    bounds[name] += inwards
     return {name: bound for name, bound in bounds.items() if abs(bound) < _LARGEST_BOUND and "e" not in repr(bound)}
 
 
-def _counts(what: str, least: int, most: float, largest: int) -> dict[str, Any]:
-    return ({f"min{what}": min(least, largest)} if least else {}) | ({f"max{what}": most} if most <= largest else {})
+def _count_keywords(what: str, least: int, most: float, largest: int) -> dict[str, Any]:
+    """Returns a pair such as `minItems` and `maxItems`, loosened so that neither is over `largest`."""
+    keywords: dict[str, Any] = {}
+    if least:
+        keywords[f"min{what}"] = min(least, largest)
+    if most <= largest:
+        keywords[f"max{what}"] = most
+    return keywords
 
 
 def _anchored(term: terms.Term) -> str:

@@ -1,4 +1,4 @@
-"""Says in positive terms what `not` allows. Where that cannot be said, the result allows more."""
+"""Rewrites a schema's `not` as positive keywords. Where no exact rewrite exists, the result allows more."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -17,12 +17,17 @@ _COUNTED_TYPES = {"Length": "string", "Items": "array", "Properties": "object"}
 
 
 def negate(rule: Rule) -> Rule:
-    """A value fails a rule by failing any one keyword. The result may use `notEnum`, `notPattern`, `notMultipleOf`."""
+    """Returns a rule for the values that fail `rule`: an `anyOf` of the ways to fail one of its keywords.
+
+    The result may use the keywords `notEnum`, `notPattern` and `notMultipleOf`, which no draft has.
+    """
     ways = [way for name, value in rule.keywords.items() for way in _failures(rule, name, value)]
     return Rule({"anyOf": [Rule(way, rule.path) for way in ways]}, rule.path)
 
 
 def _failures(rule: Rule, name: str, value: Any) -> Iterator[dict[str, Any]]:
+    """Yields the keywords of a rule for each way in which a value can fail the keyword `name`."""
+
     def opposite(other: Rule) -> Rule:
         return Rule({"not": other}, other.path)
 
@@ -52,7 +57,7 @@ def _failures(rule: Rule, name: str, value: Any) -> Iterator[dict[str, Any]]:
             for source, child in value.items():
                 yield {"type": {"object"}, "minProperties": 1, "patternProperties": {source: opposite(child)}}
         case "additionalProperties" | "unevaluatedProperties" | "propertyNames" if value.keywords:
-            if name == "propertyNames":  # one way among those of the next, but one in which a value is easy to find
+            if name == "propertyNames":  # the next yield covers this case, but here a value is easier to find
                 yield {"type": {"object"}, "minProperties": 1, name: opposite(value)}
             yield {"type": {"object"}, "minProperties": 1}
         case "prefixItems":

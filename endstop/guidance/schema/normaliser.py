@@ -1,4 +1,8 @@
-"""Merges each branch's rules into shapes, making a node for every combination of rules that some value must meet."""
+"""Turns a schema's rules into a table of nodes, each a list of the shapes that a value may have.
+
+There is a node for every combination of rules that some value must meet. Each branch of that combination (one way
+through its `anyOf`, `if` and so on) is merged into shapes for the JSON types that it allows.
+"""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -15,21 +19,27 @@ _IMPLIED_TYPES = {"properties": "object", "required": "object", "items": "array"
 
 
 class Normaliser:
+    """Builds the table `nodes` from a root rule. `root` is the index of the document's node."""
+
     def __init__(self, root: Rule, is_thorough: bool, implies_types: bool) -> None:
-        """With `implies_types`, a schema that has `properties` and no `type` means an object, as its author did."""
+        """With `implies_types`, a schema that has `properties` and no `type` is an object, as its author meant.
+
+        `is_thorough` makes `oneOf` more exact and allows more branches, at the price of a larger table.
+        """
         self._brancher = Brancher(is_thorough)
         self._implies_types = implies_types
         self._indexes: dict[object, int] = {}
         self._choices: list[list[Branch]] = []
-        self.sources: list[list[Rule]] = []  # each node's rules, for explaining it
-        self._node([])
-        self._node([NEVER])
+        self.sources: list[list[Rule]] = []  # each node's rules, for error messages
+        self._node([])  # ANY_VALUE
+        self._node([NEVER])  # NO_VALUE
         self.root = self._node([root])
         self.nodes: Nodes = []
-        for branches in self._choices:  # which grows as children are found
+        for branches in self._choices:  # the list grows during the loop, as children are found
             self.nodes.append([shape for branch in branches for shape in self._shapes(branch)])
 
     def _node(self, rules: Iterable[Rule]) -> int:
+        """Returns the index of the node for values that meet all the rules, and adds the node if it is new."""
         rules = list(rules)
         branches = self._brancher.of_all(rules)
         branches = [()] if () in branches else branches
@@ -46,11 +56,12 @@ class Normaliser:
             types = frozenset(kind for name, kind in _IMPLIED_TYPES.items() if values_of(branch, name)) or types
         avoided = [value for values in values_of(branch, "notEnum") for value in values]
         if "string" in types:
-            yield from _texts(branch, enum, avoided)
+            yield from _strings(branch, enum, avoided)
         if types & {"integer", "number"}:
             yield from _numbers(branch, "number" not in types, enum, avoided)
         for value in (value for kind, values in _KEYWORDS.items() if kind in types for value in values):
-            if any(value is each for each in enum) if enum else not any(value is each for each in avoided):
+            is_allowed = _has_literal(enum, value) if enum else not _has_literal(avoided, value)
+            if is_allowed:
                 yield Keyword("null" if value is None else str(value).lower())
         if enum is None and "array" in types:
             yield from self._arrays(branch)
@@ -62,7 +73,10 @@ class Normaliser:
             found = []
             for keywords in (rule.keywords for rule in branch):
                 prefix = keywords.get("prefixItems", ())
-                found += [prefix[index]] if index < len(prefix) else [keywords["items"]] if "items" in keywords else []
+                if index < len(prefix):
+                    found.append(prefix[index])
+                elif "items" in keywords:
+                    found.append(keywords["items"])
             return found or values_of(branch, "unevaluatedItems")
 
         length = max(map(len, values_of(branch, "prefixItems")), default=0)
@@ -83,12 +97,12 @@ class Normaliser:
         name_rules = values_of(branch, "propertyNames")
 
         def declared_node(key: str) -> int:
-            if name_rules and not self._may_be(name_rules, key):
+            if name_rules and not self._allows_key(name_rules, key):
                 return NO_VALUE
             return self._node([rule for table in tables for rule in _member_rules(table, key)] or unevaluated)
 
         def patterned_node(source: str) -> int:
-            """Of the rules that apply whatever other patterns the key matches."""
+            """Returns the node for keys that match `source`, from the rules that hold whatever else they match."""
             plain = (table for table in tables if "additionalProperties" in table and "patternProperties" not in table)
             own = (table[source] for table in values_of(branch, "patternProperties") if source in table)
             return self._node([*own, *(table["additionalProperties"] for table in plain)])
@@ -102,12 +116,13 @@ class Normaliser:
             *_bounds(branch, "Properties"),
         )
 
-    def _may_be(self, rules: list[Rule], text: str) -> bool:
+    def _allows_key(self, rules: list[Rule], text: str) -> bool:
         branches = self._brancher.of_all([*rules, Rule({"enum": [text]})])
-        return any("string" in types_of(branch) and any(_texts(branch, [text], [])) for branch in branches)
+        return any("string" in types_of(branch) and any(_strings(branch, [text], [])) for branch in branches)
 
 
 def _member_rules(keywords: dict[str, Any], key: str) -> list[Rule]:
+    """Returns the rules that one subschema's keywords put on the value of the property `key`."""
     patterned = keywords.get("patternProperties", {})
     rules = [rule for source, rule in patterned.items() if parse(source, is_search=True).accepts(key)]
     if key in keywords.get("properties", ()):
@@ -119,7 +134,7 @@ def _bounds(branch: Branch, what: str) -> tuple[int, float]:
     return max(values_of(branch, f"min{what}"), default=0), min(values_of(branch, f"max{what}"), default=math.inf)
 
 
-def _texts(branch: Branch, enum: list[Any] | None, avoided: list[Any]) -> Iterator[String]:
+def _strings(branch: Branch, enum: list[Any] | None, avoided: list[Any]) -> Iterator[String]:
     least, most = _bounds(branch, "Length")
     patterns, avoided_patterns = values_of(branch, "pattern"), values_of(branch, "notPattern")
     if enum is None:
@@ -155,6 +170,10 @@ def _numbers(branch: Branch, is_integer: bool, enum: list[Any] | None, avoided: 
     for value in filter(_is_number, enum):
         if numbers.allows(shape, value) and (value % 1 == 0 or not is_integer):
             yield Number(is_integer=value % 1 == 0, low=value, high=value)
+
+
+def _has_literal(values: list[Any], literal: bool | None) -> bool:
+    return any(value is literal for value in values)  # `in` would take 1 for True
 
 
 def _is_number(value: Any) -> bool:

@@ -16,11 +16,14 @@ _MAX_DIGITS = 310
 _WHOLE = re.compile(r"-?(?:0|[1-9]\d*)(\.\d+)?([eE][+-]?\d{1,3})?")
 _EXPONENTS = ["", "0", "1", "-1", "-9", "00"]
 _MAX_RUNS = 8
-_TRIES = 16  # for each count of digits: a multiple in decimal may not be one in floating point
+_TRIES = 16  # spare candidates for each count of digits: a multiple in decimal may not be one in floating point
 
 
 def is_multiple(value: float, step: float) -> bool:
-    """In floating point, as many validators have it. The standard means in decimal, and a shape asks for both."""
+    """Whether `value` is a multiple of `step` in floating point, which is how many validators check it.
+
+    The standard means a multiple in decimal, so `allows` asks for both.
+    """
     try:
         return value % step == 0 if isinstance(step, int) else (value / step).is_integer()
     except OverflowError:
@@ -38,6 +41,7 @@ def allows(shape: Number, value: float) -> bool:
 
 
 def is_whole(shape: Number, text: str) -> bool:
+    """Whether `text` is a complete JSON number, integer or not, that the shape allows."""
     if len(text) > 2 * _MAX_DIGITS or not (match := _WHOLE.fullmatch(text)):
         return False
     if match.lastindex:  # it has a fraction or an exponent
@@ -47,7 +51,7 @@ def is_whole(shape: Number, text: str) -> bool:
 
 @lru_cache(maxsize=1 << 10)
 def completions(shape: Number, text: str, count: int) -> list[str]:
-    """Up to `count` of the shortest numbers that start with `text`."""
+    """Returns up to `count` of the shortest numbers that start with `text` and that the shape allows."""
     found = [text] if is_whole(shape, text) else []
     if len(found) == count or len(text) > _MAX_DIGITS:
         return found
@@ -58,7 +62,13 @@ def completions(shape: Number, text: str, count: int) -> list[str]:
     nearest = (text + digit for digit in "0123456789" if text + digit != "-0" and is_whole(shape, text + digit))
     if len(quick := [*found, *islice(nearest, count - len(found))]) == count:
         return quick
-    for sign in ("", "-") if not text else ("-" if text[0] == "-" else "",):
+    if not text:
+        signs = ["", "-"]
+    elif text[0] == "-":
+        signs = ["-"]
+    else:
+        signs = [""]
+    for sign in signs:
         for run in islice(_runs(shape, sign, text.removeprefix("-")), _MAX_RUNS):
             candidates = islice(run, _TRIES + count + len(shape.avoided))
             found += islice((each for each in candidates if each not in (text, "-0") and is_whole(shape, each)), count)
@@ -68,7 +78,10 @@ def completions(shape: Number, text: str, count: int) -> list[str]:
 
 
 def _runs(shape: Number, sign: str, digits: str) -> Iterator[Iterator[str]]:
-    """For each count of digits before and after the point, the numbers in range, from the nearest to zero."""
+    """Yields runs of numbers that start with `sign` and `digits` and are in range, each from the nearest to zero.
+
+    There is one run for each count of digits before and after the point.
+    """
     if not re.fullmatch(r"(?:(?:0|[1-9]\d*)(?:\.\d*)?)?", digits):
         return
     whole, point, fraction = digits.partition(".")
@@ -78,7 +91,9 @@ def _runs(shape: Number, sign: str, digits: str) -> Iterator[Iterator[str]]:
     avoided = {_exact(value) for value in shape.avoided}
     finest = max(_num_decimals(value) for value in (low, high, *steps))
     least_decimals = len(fraction) + 1 if point else 0
-    for num_more in range(not whole, 1 if point or whole == "0" else _MAX_DIGITS - len(whole)):
+    min_more = 0 if whole else 1  # digits to add before the point
+    max_more = 0 if point or whole == "0" else _MAX_DIGITS - len(whole) - 1
+    for num_more in range(min_more, max_more + 1):
         if whole:
             start = Fraction(int(whole + fraction) * 10**num_more, 10 ** len(fraction))
             end = start + Fraction(10**num_more, 10 ** len(fraction))
@@ -105,7 +120,7 @@ def _with_point(units: int, decimals: int) -> str:
 
 
 def _exact(value: float) -> Fraction:
-    """As it was written, and not as a double approximates it."""
+    """Returns the number as it was written in decimal, and not as a double approximates it."""
     return Fraction(value if isinstance(value, int) else repr(value))
 
 

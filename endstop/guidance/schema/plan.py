@@ -1,4 +1,4 @@
-"""A schema, prepared: all that is worked out once for it, whatever the model."""
+"""The compiled form of a JSON Schema, which does not depend on the model."""
 
 import json
 from dataclasses import dataclass, fields
@@ -15,6 +15,8 @@ _SHAPES = {kind.__name__: kind for kind in get_args(Shape)}
 
 @dataclass(frozen=True)
 class Plan:
+    """A schema with its table of nodes, each a list of the shapes that a value may have. `root` is the document's."""
+
     schema: Any
     draft: str
     is_spaced: bool
@@ -23,6 +25,7 @@ class Plan:
     examples: list[bytes | None]  # each node's cheapest value
 
     def start(self, validator: Validator | None = None) -> JsonState:
+        """Returns the parser state before any text. A validator is built unless one is given."""
         return JsonState(
             Filler(self.nodes, self.examples, self.is_spaced),
             validator or Validator(self.schema, self.draft),
@@ -30,7 +33,7 @@ class Plan:
         )
 
     def dump(self) -> str:
-        """As JSON, because a schema's integers may have any size."""
+        """Returns the plan as JSON, which unlike msgpack can hold a schema's integers of any size."""
         return json.dumps(vars(self), default=_as_data)
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Prepares a schema, or says which keyword stands in the way."""
+"""Compiles a JSON Schema into a `Plan`, or raises an error that names the keyword that stands in the way."""
 
 from typing import Any
 
@@ -12,19 +12,22 @@ from endstop.guidance.schema.shapes import NO_VALUE, Array, Nodes, Object, Shape
 from endstop.guidance.schema.validator import DRAFTS, Validator
 from endstop.protocol.errors import RequestError, bad_constraint
 
-_ATTEMPTS = [(False, True), (True, True), (True, False)]  # is_thorough, implies_types
+_ATTEMPTS = [(False, True), (True, True), (True, False)]  # `Normaliser`'s is_thorough and implies_types, as tried
 
 
 def plan_schema(schema: Any, is_spaced: bool) -> tuple[Plan, bytes]:
-    """The plan, and a short valid document."""
+    """Returns the schema's plan and a short valid document.
+
+    Raises `RequestError` if the schema is malformed, or if no document is found.
+    """
     if isinstance(schema, dict) and "schema" in schema and schema.keys() <= {"name", "description", "strict", "schema"}:
         raise bad_constraint("The schema is wrapped, and as it stands would allow anything. Send what is at #/schema.")
     try:
-        schema, draft, validator = _pin_draft(schema)
+        schema, draft, validator = _choose_draft(schema)
         rules = read_rules(schema, draft)
         for attempt in _ATTEMPTS:
             table = Normaliser(rules, *attempt)
-            nodes, examples = _solve(table.nodes, is_spaced)
+            nodes, examples = _find_examples(table.nodes, is_spaced)
             plan = Plan(schema, draft, is_spaced, nodes, table.root, examples)
             if document := next(plan.start(validator).endings(), None):
                 return plan, document
@@ -38,8 +41,11 @@ def plan_schema(schema: Any, is_spaced: bool) -> tuple[Plan, bytes]:
     raise bad_constraint(f"Found no document that satisfies {_keyword_in(path)} at {pointer_to('#', *path)}.")
 
 
-def _pin_draft(schema: Any) -> tuple[Any, str, Validator]:
-    """The draft that the schema names, or else the newest in which it is well formed."""
+def _choose_draft(schema: Any) -> tuple[Any, str, Validator]:
+    """Returns the schema without `$schema`, its draft, and a validator.
+
+    The draft is the one that the schema names, or else the newest in which it is well formed.
+    """
     if not isinstance(schema, dict):
         return schema, DRAFTS[0], Validator(schema, DRAFTS[0])
     named = [draft for draft in DRAFTS if draft in str(schema.get("$schema"))]
@@ -55,16 +61,20 @@ def _pin_draft(schema: Any) -> tuple[Any, str, Validator]:
     raise errors[0]
 
 
-def _solve(nodes: Nodes, is_spaced: bool) -> tuple[Nodes, list[bytes | None]]:
-    """Each node's cheapest value, as a least fixpoint since nodes may be recursive, and the shapes that have any."""
+def _find_examples(nodes: Nodes, is_spaced: bool) -> tuple[Nodes, list[bytes | None]]:
+    """Returns the nodes without the shapes that have no value, and each node's cheapest value.
+
+    Nodes may be recursive, so the values are found as a least fixpoint.
+    """
     examples: list[bytes | None] = [None] * len(nodes)
     possible: set[Shape] = set()
-    unsettled = [
-        (node, shape) for node in (0, *reversed(range(1, len(nodes)))) for shape in nodes[node]
-    ]  # leaves first
+    leaves_first = (0, *reversed(range(1, len(nodes))))
+    unsettled = [(node, shape) for node in leaves_first for shape in nodes[node]]
     has_changed = True
     while has_changed:
-        filler, has_changed, pending, unsettled = Filler(nodes, examples, is_spaced), False, unsettled, []
+        has_changed = False
+        filler = Filler(nodes, examples, is_spaced)
+        pending, unsettled = unsettled, []
         for node, shape in pending:
             text = next(iter(filler.shape_values(shape, 1)), None)
             if isinstance(shape, Array | Object) and text not in (b"[]", b"{}"):
@@ -77,7 +87,7 @@ def _solve(nodes: Nodes, is_spaced: bool) -> tuple[Nodes, list[bytes | None]]:
 
 
 def _impossible(table: Normaliser, examples: list[bytes | None]) -> RequestError:
-    """Follows required children down to the node that has no value for reasons of its own."""
+    """Returns the error for a schema with no document, naming the required node that is itself at fault."""
     trail = [table.root]
     while True:
         needed = (node for shape in table.nodes[trail[-1]] for node in _required_children(shape))

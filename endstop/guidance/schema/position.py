@@ -12,11 +12,13 @@ NUMBER_BYTES = b"0123456789+-.eE"
 
 
 class Expecting(Enum):
+    """What comes next in an open array or object."""
+
     FIRST = auto()  # a member, or the closing bracket
     KEY = auto()
     COLON = auto()
     VALUE = auto()  # also while that value is being written
-    COMMA = auto()  # or the closing bracket
+    COMMA = auto()  # a comma, or the closing bracket
 
 
 class Container(NamedTuple):
@@ -27,14 +29,15 @@ class Container(NamedTuple):
     expecting: Expecting
     offset: int = 0  # of its opening bracket
     depth: int = 0
-    size: int = 0  # its finished members
-    keys: tuple[str, ...] = ()  # the current member's too
+    size: int = 0  # the number of finished members
+    keys: tuple[str, ...] = ()  # an object's keys so far, with that of the current member
 
     @property
     def is_object(self) -> bool:
         return isinstance(self.shapes[0], Object)
 
     def member_node(self, shape: Array | Object) -> int:
+        """Returns the node for the current member's value, if the container has this shape."""
         return shape.value(self.keys[-1]) if isinstance(shape, Object) else shape.item(self.size)
 
     @property
@@ -48,21 +51,29 @@ class Container(NamedTuple):
 
 
 class InString(NamedTuple):
+    """An open string value. `rests` has, for each shape that it could have, the term that its rest must match."""
+
     rests: dict[String, Term]
-    partial: bytes = b""
+    partial: bytes = b""  # an unfinished character or escape
 
 
 class InKey(NamedTuple):
+    """An open key: its characters so far, and the bytes of an unfinished character or escape."""
+
     text: str = ""
     partial: bytes = b""
 
 
 class InNumber(NamedTuple):
+    """An open number: the shapes that it could have, and its text so far."""
+
     shapes: list[Number]
     text: str
 
 
 class InKeyword(NamedTuple):
+    """An open `true`, `false` or `null`, with the bytes that it still lacks."""
+
     shapes: list[Keyword]
     rest: bytes
 
@@ -71,11 +82,13 @@ Scalar = InString | InKey | InNumber | InKeyword
 
 
 class _MismatchError(Exception):
+    """Raised inside `Position.after` at a byte that no shape allows."""
+
     pass
 
 
 class Position:
-    """`after` gives a new position and leaves this one as it is."""
+    """A point in a partly written JSON document: the innermost open container, and the open scalar if there is one."""
 
     __slots__ = ("_is_spaced", "_nodes", "container", "is_space_due", "num_values", "offset", "scalar")
 
@@ -86,13 +99,14 @@ class Position:
         self.scalar: Scalar | None = None
         self.is_space_due = False
         self.offset = 0
-        self.num_values = 0  # that have begun
+        self.num_values = 0  # the values that have begun, finished or not
 
     @classmethod
     def at_start(cls, nodes: Nodes, root: int, is_spaced: bool) -> Self:
         return cls(nodes, Container(None, (Array([root], NO_VALUE, 1, 1),), Expecting.VALUE), is_spaced)
 
     def after(self, data: bytes) -> Self | None:
+        """Returns a new position after more bytes, or None if no shape allows them. This one is unchanged."""
         other = type(self)(self._nodes, self.container, self._is_spaced)
         other.scalar, other.is_space_due, other.num_values = self.scalar, self.is_space_due, self.num_values
         other.offset = self.offset + len(data)
@@ -104,7 +118,7 @@ class Position:
         return other
 
     def _continue_scalar(self, scalar: Scalar, data: bytes) -> bytes:
-        """Like `_read_structure`, it gives the bytes that it has not used."""
+        """Adds bytes to the open scalar, and returns those that lie past its end."""
         if isinstance(scalar, InKeyword):
             _require(scalar.rest.startswith(data[: len(scalar.rest)]))
             self.scalar = InKeyword(scalar.shapes, scalar.rest[len(data) :])
@@ -135,6 +149,7 @@ class Position:
         return beyond or b""
 
     def _read_structure(self, data: bytes) -> bytes:
+        """Reads one byte outside any scalar, such as punctuation or the start of a value, and returns the rest."""
         byte, container = data[:1], self.container
         expecting, is_object = container.expecting, container.is_object
         if self.is_space_due:
@@ -186,6 +201,7 @@ class Position:
         self.scalar = None
 
     def _end_value(self, matched: list[Shape]) -> None:
+        """Finishes the current member, keeping the container's shapes that allow one of the `matched` shapes there."""
         container, found = self.container, set(matched)
         shapes = tuple(
             shape for shape in container.shapes if not found.isdisjoint(self._nodes[container.member_node(shape)])
@@ -199,17 +215,18 @@ class Position:
         if inner.parent is None:
             raise _MismatchError
         self.container = inner.parent
-        self._end_value([shape for shape in inner.shapes if _is_enough(shape, inner)])
+        self._end_value([shape for shape in inner.shapes if _may_close(shape, inner)])
 
 
 def may_follow(nodes: Nodes, shape: Object, keys: tuple[str, ...], key: str) -> bool:
-    is_named_well = key in shape.properties or any(
+    """Whether `key` may come after `keys` in an object: its name and place are allowed, and it can have a value."""
+    is_name_allowed = key in shape.properties or any(
         isinstance(name, String) and terms.after(name.term, key).matches_empty for name in nodes[shape.names]
     )
-    return is_named_well and shape.admits(keys, key) and bool(nodes[shape.value(key)])
+    return is_name_allowed and shape.admits(keys, key) and bool(nodes[shape.value(key)])
 
 
-def _is_enough(shape: Array | Object, container: Container) -> bool:
+def _may_close(shape: Array | Object, container: Container) -> bool:
     if isinstance(shape, Array):
         return container.size >= shape.min_items
     return shape.min_properties <= container.size <= shape.max_properties and not shape.missing(container.keys)

@@ -29,10 +29,11 @@ _REFERENCES = {"$ref", "$dynamicRef", "$recursiveRef"}
 
 @dataclass(eq=False)
 class Rule:
-    """`keywords` are 2020-12's, with rules for subschemas, and so possibly with cycles. There are these differences:
+    """A normalised subschema, and its `path` in the schema for error messages.
 
-    `type` is a set, in which "number" brings "integer". `enum` has only scalars and stands for `const` too. `allOf`
-    has references too, and `dependentSchemas` every kind of dependency. `format` is a pattern.
+    `keywords` are those of draft 2020-12, with rules for subschemas, and so possibly with cycles. They differ from the
+    draft in these ways. `type` is a set, in which "number" brings "integer". `enum` has only scalars and stands for
+    `const` too. `allOf` has references too, and `dependentSchemas` every kind of dependency. `format` is a pattern.
     """
 
     keywords: dict[str, Any] = field(default_factory=dict)
@@ -43,12 +44,14 @@ NEVER = Rule({"type": set()})
 
 
 def read_rules(schema: Any, draft: str) -> Rule:
+    """Returns the schema's root rule. Raises `RequestError` for a bad reference, pattern or minimum count."""
     specification = _SPECIFICATIONS[draft]
     resolver = METASCHEMAS.resolver_with_root(specification.create_resource(schema))
     return _RuleReader(draft).read(schema, resolver, "#")
 
 
 def pointer_to(path: str, *steps: str | int) -> str:
+    """Returns the JSON pointer `path` with the steps escaped and appended."""
     return path + "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in steps)
 
 
@@ -71,7 +74,7 @@ class _RuleReader:
         return self._rules[id(schema)]
 
     def _read_keyword(self, rule: Rule, schema: dict[str, Any], name: str, resolver: Any) -> None:
-        def sub(child: Any, *steps: str | int) -> Rule:
+        def read_child(child: Any, *steps: str | int) -> Rule:
             inner = resolver
             if isinstance(child, dict) and isinstance(child.get("$id", child.get("id")), str):
                 inner = resolver.in_subresource(self._specification.create_resource(child))
@@ -85,7 +88,7 @@ class _RuleReader:
                 kinds = {names} if isinstance(names, str) else set(names)
                 keywords["type"] = kinds | {"integer"} if "number" in kinds else kinds
             case "enum" | "const", value:
-                keywords["allOf"].append(_one_of(value if name == "enum" else [value], rule.path))
+                keywords["allOf"].append(_enum_rule(value if name == "enum" else [value], rule.path))
             case "exclusiveMinimum" | "exclusiveMaximum", bool(is_exclusive):  # draft 4
                 if is_exclusive and (bound := schema.get(name.removeprefix("exclusive").lower())) is not None:
                     keywords[name] = bound
@@ -94,26 +97,30 @@ class _RuleReader:
                     raise bad_constraint(f"{name} at {where} is {value}, but the limit is {MAX_LENGTH}.")
                 keywords[name] = int(value) if name in _COUNTS else value
             case "pattern", str(source):
-                keywords[name] = _checked(source, where)
+                keywords[name] = _checked_pattern(source, where)
             case "format", str(format_name) if format_name in FORMATS:
                 keywords[name] = FORMATS[format_name]
             case ("required", list(value)) | ("uniqueItems", True as value):
                 keywords[name] = value
             case "items" | "prefixItems", list(children):
-                keywords["prefixItems"] = [sub(child, name, index) for index, child in enumerate(children)]
+                keywords["prefixItems"] = [read_child(child, name, index) for index, child in enumerate(children)]
                 if name == "items" and "additionalItems" in schema:
-                    keywords["items"] = sub(schema["additionalItems"], "additionalItems")
+                    keywords["items"] = read_child(schema["additionalItems"], "additionalItems")
             case _, (dict() | bool()) as child if name in _SUBSCHEMAS:
-                keywords[name] = sub(child, name)
+                keywords[name] = read_child(child, name)
             case "allOf" | "anyOf" | "oneOf", list(children):
-                keywords.setdefault(name, []).extend(sub(child, name, index) for index, child in enumerate(children))
+                keywords.setdefault(name, []).extend(
+                    read_child(child, name, index) for index, child in enumerate(children)
+                )
             case "properties", dict(children):
-                keywords[name] = {key: sub(child, name, key) for key, child in children.items()}
+                keywords[name] = {key: read_child(child, name, key) for key, child in children.items()}
             case "patternProperties", dict(children):
-                keywords[name] = {_checked(key, where): sub(child, name, key) for key, child in children.items()}
+                keywords[name] = {
+                    _checked_pattern(key, where): read_child(child, name, key) for key, child in children.items()
+                }
             case "dependencies" | "dependentRequired" | "dependentSchemas", dict(children):
                 dependents = {
-                    key: Rule({"required": child}, where) if isinstance(child, list) else sub(child, name, key)
+                    key: Rule({"required": child}, where) if isinstance(child, list) else read_child(child, name, key)
                     for key, child in children.items()
                 }
                 keywords["allOf"].append(Rule({"dependentSchemas": dependents}, rule.path))
@@ -129,7 +136,7 @@ class _RuleReader:
         return self.read(target.contents, target.resolver, reference)
 
 
-def _checked(source: str, where: str) -> str:
+def _checked_pattern(source: str, where: str) -> str:
     try:
         parse(source, is_search=True)
     except ValueError as error:
@@ -137,16 +144,17 @@ def _checked(source: str, where: str) -> str:
     return source
 
 
-def _one_of(values: list[Any], path: str) -> Rule:
+def _enum_rule(values: list[Any], path: str) -> Rule:
+    """Returns a rule that allows only these values. Each array or object among them becomes a rule of its own."""
     options = [Rule({"enum": [value for value in values if not isinstance(value, list | dict)]}, path)]
     for value in values:
         if isinstance(value, list):
-            items = [_one_of([item], path) for item in value]
+            items = [_enum_rule([item], path) for item in value]
             options.append(
                 Rule({"type": {"array"}, "prefixItems": items, "minItems": len(items), "items": NEVER}, path)
             )
         elif isinstance(value, dict):
-            members = {key: _one_of([member], path) for key, member in value.items()}
+            members = {key: _enum_rule([member], path) for key, member in value.items()}
             keywords = {"type": {"object"}, "properties": members, "required": list(value)}
             options.append(Rule(keywords | {"additionalProperties": NEVER}, path))
-    return Rule({"anyOf": options}, path) if options[1:] else options[0]
+    return Rule({"anyOf": options}, path) if len(options) > 1 else options[0]

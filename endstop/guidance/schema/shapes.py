@@ -1,6 +1,7 @@
-"""What a schema becomes: a table of nodes, each a choice of shapes. Shapes name their children by index.
+"""The data that a schema compiles to: a table of nodes, each a list of the shapes that a value may have.
 
-The shapes may allow more than the schema does, since the validator has the last word.
+A shape is one JSON type with its limits, and names its children by their indexes in the table. The shapes may allow
+more than the schema does, since a JSON Schema validator checks each document too.
 """
 
 import math
@@ -16,22 +17,28 @@ ANY_VALUE, NO_VALUE = 0, 1  # the first two nodes of every table
 
 @dataclass(frozen=True, eq=False)
 class Keyword:
-    text: str  # true, false or null
+    """One of the literals `true`, `false` and `null`."""
+
+    text: str
 
 
 @dataclass(frozen=True, eq=False)
 class Number:
+    """A number from `low` to `high`, both included unless they are in `avoided`."""
+
     is_integer: bool = False
     low: float = -math.inf
     high: float = math.inf
-    steps: list[float] = field(default_factory=list)  # it is a multiple of each
-    avoided_steps: list[float] = field(default_factory=list)
+    steps: list[float] = field(default_factory=list)  # the number is a multiple of each of these
+    avoided_steps: list[float] = field(default_factory=list)  # and of none of these
     avoided: list[float] = field(default_factory=list)  # an exclusive bound is here too
 
 
 @dataclass(frozen=True, eq=False)
 class String:
-    options: list[str] | None = None  # if given, the other fields have been applied to these
+    """A string that is one of `options`, or else is within the lengths and the patterns."""
+
+    options: list[str] | None = None  # if given, they are filtered already, and the other fields are unused
     min_length: int = 0
     max_length: float = math.inf
     patterns: list[str] = field(default_factory=list)
@@ -40,6 +47,7 @@ class String:
 
     @cached_property
     def term(self) -> Term:
+        """The regular language of the strings that this shape allows."""
         if self.options is not None:
             return terms.either(map(terms.word, self.options))
         unwanted = [
@@ -57,6 +65,8 @@ class String:
 
 @dataclass(frozen=True, eq=False)
 class Array:
+    """An array whose first items have the nodes in `prefix`, and whose other items have the node `rest`."""
+
     prefix: list[int] = field(default_factory=list)
     rest: int = ANY_VALUE
     min_items: int = 0
@@ -72,17 +82,18 @@ class Array:
 
 @dataclass(frozen=True, eq=False)
 class Object:
-    """Its declared properties come in their order, and any others after them."""
+    """An object whose declared properties come in their order, and any others after them."""
 
     properties: dict[str, int] = field(default_factory=dict)
     required: list[str] = field(default_factory=list)  # all of them declared, and in order
-    patterned: dict[str, int] = field(default_factory=dict)
+    patterned: dict[str, int] = field(default_factory=dict)  # the node for each pattern of `patternProperties`
     additional: int = ANY_VALUE
-    names: int = ANY_VALUE  # of the undeclared ones
+    names: int = ANY_VALUE  # the node that an undeclared key must itself satisfy
     min_properties: int = 0
     max_properties: float = math.inf
 
     def value(self, key: str) -> int:
+        """Returns the node for the value of the property `key`."""
         if key in self.properties:
             return self.properties[key]
         for source, node in self.patterned.items():
@@ -95,10 +106,11 @@ class Object:
         return self.additional
 
     def undecided(self, keys: tuple[str, ...]) -> list[str]:
-        """The declared properties that could still come after these."""
+        """Returns the declared properties that could still come after these keys."""
         return self._order[self._ranks.get(keys[-1], len(self._order)) + 1 :] if keys else self._order
 
     def missing(self, keys: tuple[str, ...]) -> list[str]:
+        """Returns the required properties that must still come after these keys."""
         last = self._ranks.get(keys[-1], len(self._order)) if keys else -1
         return [key for key in self.required if self._ranks[key] > last]
 

@@ -1,4 +1,4 @@
-"""The start of a JSON document under a schema."""
+"""The parser state of a partly written JSON document under a schema."""
 
 import re
 from collections.abc import Iterator
@@ -14,21 +14,24 @@ from endstop.guidance.schema.position import NUMBER_BYTES, Expecting, InKey, InK
 from endstop.guidance.schema.validator import Validator
 
 MAX_DEPTH = 64  # parsers and validators recurse, and many give up not far past this
-_WIDE = 12
-_SHORT_NUMBER = 12  # characters
+_WIDE_SEARCH = 12  # alternatives for each value, if the cheapest ending will not do
+_SHORT_NUMBER = 12  # characters; a number up to this long may use the reserve, since cutting it changes its meaning
 
 _VALUE = re.compile(rb'"(?:[^"\\]|\\.)*+":?|\[\]|\{\}|[\[{]|[^\]},: ]+', re.S)
+# For each placeholder in an ending, the extra tokens to reserve so that the model can write a real value there.
 _WANTS = {b'""': 12, b"[]": 12, b"{}": 12, b"null": 8, b"true": 1, b"false": 1, b"[": 0, b"{": 0}
-_OTHER_WANT = 6  # a number, or a string that a pattern, a length or an enum has already given some tokens
+_DEFAULT_WANT = 6  # a number, or a string that a pattern, a length or an enum has already given some tokens
 
 
 @dataclass(slots=True)
 class JsonState(ParserState):
+    """A JSON document so far. `position` parses it, `filler` proposes endings, and `validator` checks them."""
+
     filler: Filler
     validator: Validator
     position: Position
     text: bytes = b""
-    _first_ending: bytes | None = None  # of the narrow search, before it is validated
+    _first_ending: bytes | None = None  # the cached result of the search of width 1, not yet validated
 
     @property
     def is_final(self) -> bool:
@@ -50,21 +53,24 @@ class JsonState(ParserState):
             self._first_ending = next(iter(EndingSearch(self.filler, self.text, 1).run(self.position)), None)
         if self._first_ending is not None:
             yield self._first_ending
-        yield from (
-            each
-            for each in EndingSearch(self.filler, self.text, _WIDE).run(self.position)
-            if each != self._first_ending
-        )
+        for ending in EndingSearch(self.filler, self.text, _WIDE_SEARCH).run(self.position):
+            if ending != self._first_ending:
+                yield ending
 
     def is_ending(self, candidate: bytes) -> bool:
         return self.validator.accepts(self.text + candidate)
 
     def pending_values(self, ending: bytes) -> PendingValues:
         scalar = self.position.scalar
-        if isinstance(scalar, InString | InKey):
-            wants = _wants(b'"' + scalar.partial + ending)[isinstance(scalar, InString) :]
+        # An open scalar is given a start so that the ending scans as JSON. `[1:]` drops a value that has begun.
+        if isinstance(scalar, InString):
+            wants = _wants(b'"' + scalar.partial + ending)[1:]
+        elif isinstance(scalar, InKey):
+            wants = _wants(b'"' + scalar.partial + ending)
+        elif scalar:
+            wants = _wants(b"0" + ending)[1:]
         else:
-            wants = _wants(b"0" + ending)[1:] if scalar else _wants(ending)
+            wants = _wants(ending)
         is_delicate = isinstance(scalar, InNumber) and len(scalar.text) <= _SHORT_NUMBER
         return PendingValues(wants, self.position.num_values + len(wants), is_delicate)
 
@@ -89,4 +95,5 @@ class JsonState(ParserState):
 
 @lru_cache(maxsize=1 << 10)
 def _wants(text: bytes) -> tuple[int, ...]:
-    return tuple(_WANTS.get(value, _OTHER_WANT) for value in _VALUE.findall(text) if not value.endswith(b":"))
+    """Returns the extra tokens to reserve for each value in a piece of JSON. Keys are skipped."""
+    return tuple(_WANTS.get(value, _DEFAULT_WANT) for value in _VALUE.findall(text) if not value.endswith(b":"))

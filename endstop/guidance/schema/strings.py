@@ -1,4 +1,4 @@
-"""The inside of a JSON string, which may end within an escape or a character."""
+"""Reads and writes the inside of a JSON string, whose text so far may stop within an escape or a character."""
 
 import json
 import re
@@ -16,7 +16,11 @@ def escape(text: str) -> bytes:
 
 
 def read(data: bytes) -> tuple[str, bytes, bytes | None] | None:
-    """The characters, the start of another, and what follows the closing quote if there is one. None if malformed."""
+    """Decodes bytes from inside a JSON string, or returns None if they are malformed.
+
+    The result has the whole characters, the bytes of an unfinished character or escape, and the bytes after the closing
+    quote. The last is None while the string is open.
+    """
     end = match.end() if (match := _WHOLE.match(data)) else 0
     if (decoded := utf8.split(data[:end])) is None:
         return None
@@ -33,7 +37,10 @@ def read(data: bytes) -> tuple[str, bytes, bytes | None] | None:
 
 
 def finish_character(partial: bytes, samples: Callable[[int, int], list[str]]) -> list[tuple[str, bytes]]:
-    """Some characters that start with these bytes, each with the bytes that it lacks."""
+    """Returns some characters whose encoding or escape starts with `partial`, each with the bytes that it lacks.
+
+    `samples(start, end)` gives the characters worth trying in a range of code points.
+    """
     if not partial:
         return [("", b"")]
     if partial == b"\\":

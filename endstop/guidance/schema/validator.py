@@ -1,4 +1,4 @@
-"""The last word on whether a document satisfies its schema."""
+"""Checks a whole document against its schema with jsonschema_rs. This has the last word on what is valid."""
 
 import json
 from collections.abc import Iterator
@@ -21,16 +21,17 @@ DRAFTS = tuple(_CLASSES)
 
 
 class Validator:
-    """Fetches nothing. Raises `jsonschema_rs.ValidationError` for a bad schema.
+    """A JSON Schema validator that fetches no remote reference. A bad schema raises `jsonschema_rs.ValidationError`.
 
     A client's validator may or may not check formats, so a document must be valid either way.
     """
 
     def __init__(self, schema: Any, draft: str) -> None:
         keywords = {"pattern": _Pattern, "multipleOf": _MultipleOf}
+        format_settings = (False, True) if '"format"' in json.dumps(schema) else (False,)
         self._validators = [
             _CLASSES[draft](schema, validate_formats=checks_formats, offline=True, keywords=keywords)
-            for checks_formats in ((False, True) if '"format"' in json.dumps(schema) else (False,))
+            for checks_formats in format_settings
         ]
 
     def accepts(self, document: bytes) -> bool:
@@ -41,12 +42,12 @@ class Validator:
             return False
 
     def objections(self, document: bytes) -> Iterator[list[str | int]]:
-        """The path in the schema of each keyword that the document fails."""
+        """Returns the path in the schema of each keyword that the document fails."""
         return (error.schema_path for each in self._validators for error in each.iter_errors(json.loads(document)))
 
 
 class _Pattern:
-    """In Python's dialect, and with a time limit."""
+    """Replaces jsonschema_rs's `pattern` keyword with one that uses Python's dialect and has a time limit."""
 
     def __init__(self, schema: Any, source: str, path: Any) -> None:
         self._source = source
@@ -62,6 +63,8 @@ def _is_found(source: str, text: str) -> bool:
 
 
 class _MultipleOf:
+    """Replaces jsonschema_rs's `multipleOf` keyword with one that divides in floating point."""
+
     def __init__(self, schema: Any, step: float, path: Any) -> None:
         self._step = step
 
