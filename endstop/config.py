@@ -1,4 +1,4 @@
-"""The application's `args`, validated. docs/configuration.md describes each key."""
+"""The server's config: the Ray Serve application's `args`, validated. docs/configuration.md describes each key."""
 
 import re
 from collections import Counter
@@ -17,6 +17,7 @@ BoolOrAuto = Annotated[bool | Literal["auto"], one_message('must be true, false 
 
 MAX_OPEN_REQUESTS = 1 << 16
 
+# The vLLM arguments that `engine_args` may not set, each with the advice or the reason that its error gives.
 _RESERVED_ARGS = {
     **{key: f"set the model's own {key}" for key in ("revision", "dtype", "max_model_len", "tensor_parallel_size")},
     "model": "set the model's id",
@@ -42,6 +43,8 @@ class _Section(BaseModel):
 
 
 class Scaling(_Section):
+    """The replica bounds and the delays that models and stages have in common."""
+
     min_replicas: Count = 1
     max_replicas: CountOrAuto = "auto"
     upscale_delay_s: Delay = 10
@@ -55,16 +58,20 @@ class Scaling(_Section):
 
 
 class Autoscaling(Scaling):
+    """A model's autoscaling. It follows the engine's load, where 1 is full, and may go down to no replicas."""
+
     min_replicas: Annotated[int, Field(ge=0)] = 1
     target_load: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 0.8
 
 
 class StageAutoscaling(Scaling):
+    """A stage's autoscaling, which follows the number of open requests on each replica."""
+
     target_requests: Count | None = None
 
 
 class Stages(_Section):
-    """The registry is not among them: there is one for the cluster."""
+    """The autoscaling of each stage around the models. The registry has none, since there is one for the cluster."""
 
     ingress: StageAutoscaling = StageAutoscaling()
     preprocess: StageAutoscaling = StageAutoscaling()
@@ -72,7 +79,10 @@ class Stages(_Section):
 
 
 class EngineArgs(_Section):
-    """The native engine's keys. Any other is for vLLM, which has defaults of its own for the first two."""
+    """A model's `engine_args`. The first five fields are the native engine's, and any other key is for vLLM.
+
+    `max_num_batched_tokens` and `max_num_seqs` go to vLLM too if they are set. If not, it uses its own defaults.
+    """
 
     model_config = ConfigDict(extra="allow")
 
@@ -94,6 +104,8 @@ class EngineArgs(_Section):
 
 
 class ModelConfig(_Section):
+    """One entry of `models`: a checkpoint, and how to run and scale it."""
+
     id: Annotated[str, Field(min_length=1)]
     name: str = ""  # the id, unless given
     revision: str | None = None
@@ -152,27 +164,29 @@ class ModelConfig(_Section):
 
     @property
     def num_workers(self) -> int:
-        """The GPUs that one replica's model is split over."""
+        """The number of GPUs that one replica's model is split over."""
         return self.tensor_parallel_size * self.engine_args.pipeline_parallel_size
 
     @property
     def needs_gpu(self) -> bool:
-        """Whether a replica asks Ray for one even if the cluster has none yet."""
+        """Whether a replica asks Ray for a GPU even if the cluster has none yet."""
         implies_gpu = self.gpus or self.accelerator_type or self.engine == "vllm" or self.num_workers > 1
         return self.device == "cuda" or (self.device == "auto" and bool(implies_gpu))
 
-    def takes_gpu(self, is_one_there: bool) -> bool:
-        return self.needs_gpu or (is_one_there and self.device == "auto" and not self.need_for_cpu)
+    def takes_gpu(self, is_gpu_available: bool) -> bool:
+        """Returns whether a replica uses a GPU, because it needs one or because `device: auto` finds one."""
+        return self.needs_gpu or (is_gpu_available and self.device == "auto" and not self.need_for_cpu)
 
     @property
     def vllm_args(self) -> dict[str, Any]:
+        """The `engine_args` that were set, less those that only the native engine knows."""
         return self.engine_args.model_dump(
             exclude_unset=True, exclude={"fused", "prompt_lookup", "max_chunk_interval_s"}
         )
 
     @property
     def need_for_vllm(self) -> str | None:
-        """The first setting that the native engine cannot honour."""
+        """The first setting that the native engine cannot honour, or None."""
         if self.engine == "vllm":
             return "engine: vllm"
         if self.tensor_parallel_size > 1:
@@ -182,10 +196,12 @@ class ModelConfig(_Section):
 
     @property
     def need_for_cpu(self) -> str | None:
-        """A setting that only the fused CPU kernels honour."""
+        """The first setting that only the native engine's fused CPU kernels honour, or None."""
         if self.dtype == "int8":
             return "dtype: int8"
-        return "kv_dtype: float16" if self.kv_dtype == "float16" else None
+        if self.kv_dtype == "float16":
+            return "kv_dtype: float16"
+        return None
 
     @property
     def deployment_name(self) -> str:
@@ -194,9 +210,11 @@ class ModelConfig(_Section):
 
 
 class ImageConfig(_Section):
+    """The hosts that image URLs may name, and the limits on a request's images."""
+
     allowed_hosts: list[str] = []
-    max_count: Annotated[int, Field(ge=0)] = 16  # in a request, as are the pixels
-    max_pixels: Annotated[int, Field(ge=1, le=89_000_000)] = 52_000_000  # past the bound, Pillow objects
+    max_count: Annotated[int, Field(ge=0)] = 16  # this and max_pixels are totals for a request
+    max_pixels: Annotated[int, Field(ge=1, le=89_000_000)] = 52_000_000  # Pillow warns of a bomb past the bound
     max_download_bytes: Count = 20 << 20
     timeout_s: Annotated[float, Field(gt=0, le=3600)] = 10
 
@@ -210,7 +228,7 @@ class ImageConfig(_Section):
 
 
 class IngressConfig(_Section):
-    """The top-level keys that the routes need."""
+    """The top-level keys that the HTTP routes need."""
 
     max_body_bytes: Count = 8 << 20
     max_open_requests: Annotated[int, Field(ge=1, le=MAX_OPEN_REQUESTS)] = 2048
@@ -232,6 +250,8 @@ class IngressConfig(_Section):
 
 
 class ServerConfig(IngressConfig):
+    """The whole config."""
+
     version: Literal[1] = 1
     cache_dir: str = "~/.cache/endstop"
     compile_timeout_s: Annotated[float, Field(gt=0, le=3600)] = 10
@@ -245,8 +265,8 @@ class ServerConfig(IngressConfig):
     def _check_names(cls, models: list[ModelConfig]) -> list[ModelConfig]:
         name, count = Counter(model.deployment_name for model in models).most_common(1)[0]
         if count > 1:
-            rivals = " and ".join(repr(model.name) for model in models if model.deployment_name == name)
-            raise ValueError(f"{rivals} would share the deployment {name}; give each a name of its own")
+            clashing = " and ".join(repr(model.name) for model in models if model.deployment_name == name)
+            raise ValueError(f"{clashing} would share the deployment {name}; give each a name of its own")
         return models
 
     @property
@@ -255,6 +275,7 @@ class ServerConfig(IngressConfig):
 
 
 def parse_config(args: object) -> ServerConfig:
+    """Returns the validated config. Raises a `ConfigError` that lists every problem."""
     try:
         return ServerConfig.model_validate(args)
     except ValidationError as error:

@@ -1,4 +1,4 @@
-"""`endstop.LLM`: the server's stages in your own process."""
+"""`endstop.LLM`: offline inference, which runs the server's stages in the caller's process."""
 
 import asyncio
 import os
@@ -26,7 +26,7 @@ from endstop.stages.local import LocalGraph
 T = TypeVar("T")
 TextOrMessages = str | Sequence[Mapping[str, Any]]
 
-_BATCHES_IN_HAND = 2
+_BATCHES_IN_FLIGHT = 2  # the requests open at once, as a multiple of the engine's batch size
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,8 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Result(Generic[T]):
+    """One reply from `LLM.generate`."""
+
     text: str
     finish_reason: str
     closed_at: tuple[str, ...]  # JSON pointers of the values that were cut short or filled in to fit the budget
@@ -47,16 +49,17 @@ class Result(Generic[T]):
 
     @property
     def closed_early(self) -> bool:
+        """Whether any JSON value was cut short or filled in so that the reply would fit `max_tokens`."""
         return bool(self.closed_at)
 
     @cached_property
     def parsed(self) -> T:
-        """The text as an instance of the schema. A validator of your own can still refuse it, and raises here."""
+        """The text as an instance of the schema. If a validator of your own refuses it, this raises."""
         return self._adapter.validate_json(self.text)
 
 
 class _DeclaredFieldsOnly(GenerateJsonSchema):
-    """Pydantic drops the properties that a type does not declare, so no tokens are spent on them."""
+    """A JSON Schema generator that forbids undeclared properties. Pydantic would drop them, so they waste tokens."""
 
     def generate_inner(self, schema: Any) -> JsonSchemaValue:
         result = super().generate_inner(schema)
@@ -104,25 +107,27 @@ class LLM:
         if unused := next((name for name in ("logprobs", "stream") if fields.get(name) not in (None, False)), None):
             raise RequestError(f"{unused} is only for the HTTP API: a Result has no place for it.", unused)
         fields = {name: list(value) if isinstance(value, tuple) else value for name, value in fields.items()}
-        adapter: TypeAdapter[Any] = TypeAdapter(Any if schema is None or isinstance(schema, dict | str) else schema)
-        if schema is not None:
-            is_type = not isinstance(schema, dict | str)
-            fields["guided_json"] = adapter.json_schema(schema_generator=_DeclaredFieldsOnly) if is_type else schema
+        is_type = schema is not None and not isinstance(schema, dict | str)
+        adapter: TypeAdapter[Any] = TypeAdapter(schema if is_type else Any)
+        if is_type:
+            fields["guided_json"] = adapter.json_schema(schema_generator=_DeclaredFieldsOnly)
+        elif schema is not None:
+            fields["guided_json"] = schema
         listed: list[TextOrMessages] = [prompts] if isinstance(prompts, str) else list(prompts)
         if listed and all(isinstance(each, Mapping) for each in listed):  # one conversation
             listed = [cast(TextOrMessages, listed)]
         choices = self._run(self._prepare(listed, fields.pop("raw", not self._has_chat_template), fields))
         return [
             Result(
-                text=whole.text,
-                finish_reason=whole.finish_reason or "stop",
-                closed_at=tuple(dict.fromkeys(whole.closed_at)) if whole.finish_reason == "stop" else (),
-                token_ids=whole.token_ids,
-                reasoning=whole.reasoning,
-                tool_calls=tuple(ToolCall(call.name or "", call.arguments) for call in whole.calls),
+                text=reply.text,
+                finish_reason=reply.finish_reason or "stop",
+                closed_at=tuple(dict.fromkeys(reply.closed_at)) if reply.finish_reason == "stop" else (),
+                token_ids=reply.token_ids,
+                reasoning=reply.reasoning,
+                tool_calls=tuple(ToolCall(call.name or "", call.arguments) for call in reply.calls),
                 _adapter=adapter,
             )
-            for whole in self._run(self._complete(choices))
+            for reply in self._run(self._complete(choices))
         ]
 
     def embed(self, texts: str | Sequence[str], **fields: Any) -> list[list[float]]:
@@ -157,6 +162,7 @@ class LLM:
         return self._graphs[0]
 
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
+        """Runs a coroutine on this LLM's event loop, and blocks until it is done."""
         if not self._close.alive:
             work.close()
             raise RuntimeError("This LLM is closed.")
@@ -169,6 +175,7 @@ class LLM:
     async def _prepare(
         self, prompts: list[TextOrMessages], is_raw: bool, fields: dict[str, Any]
     ) -> list[ChoiceRequest]:
+        """Validates and tokenises every prompt, and returns a request for each choice."""
         choices = []
         for index, prompt in enumerate(prompts):
             body: ChatRequest | CompletionRequest
@@ -187,22 +194,23 @@ class LLM:
         return choices
 
     async def _complete(self, choices: list[ChoiceRequest]) -> list[TextChunk]:
-        wholes: dict[int, TextChunk] = {}
+        """Generates the choices, a bounded number at a time, and returns each one's whole reply in order."""
+        replies: dict[int, TextChunk] = {}
         pending = iter(enumerate(choices))
 
         async def work() -> None:
             for index, choice in pending:
                 async with aclosing(self._graph.stream(choice)) as chunks:
-                    wholes[index] = TextChunk.join([chunk async for chunk in chunks])
+                    replies[index] = TextChunk.join([chunk async for chunk in chunks])
 
         (model,) = self._graph.models.values()
-        workers = [asyncio.create_task(work()) for _ in range(_BATCHES_IN_HAND * model.engine.max_running)]
+        workers = [asyncio.create_task(work()) for _ in range(_BATCHES_IN_FLIGHT * model.engine.max_running)]
         try:
             await asyncio.gather(*workers)
         finally:
             for worker in workers:
                 worker.cancel()
-        return [wholes[index] for index in range(len(choices))]
+        return [replies[index] for index in range(len(choices))]
 
 
 def _shut_down(loop: asyncio.AbstractEventLoop, graphs: list[LocalGraph]) -> None:

@@ -1,4 +1,4 @@
-"""Log lines that name their request, and never quote it."""
+"""Logging that tags each line with its request's id, and never quotes a request's content."""
 
 import logging
 import re
@@ -10,10 +10,13 @@ current_request: ContextVar[str] = ContextVar("current_request", default="-")
 
 
 def safe_id(given: str) -> str:
+    """Returns a client's request id cut to 128 characters, with any that are unsafe in a log line replaced."""
     return re.sub(r"[^A-Za-z0-9._:-]", "_", given[:128])
 
 
 def log_to(stream: TextIO | None) -> None:
+    """Sends Endstop's log lines to `stream`, or to stderr if it is None, each with its request's id."""
+
     def name_request(record: logging.LogRecord) -> bool:
         record.request_id = getattr(record, "request_id", None) or current_request.get()
         return True
@@ -27,7 +30,7 @@ def log_to(stream: TextIO | None) -> None:
 
 
 def log_failure(logger: logging.Logger, error: BaseException, request_id: str | None = None) -> None:
-    """Says what was raised and where. The exception's message is left out, since it may quote a prompt."""
+    """Logs an exception's type and traceback, and its causes'. Messages are left out: they may quote a prompt."""
     lines = []
     cause: BaseException | None = error
     while cause:

@@ -1,4 +1,4 @@
-"""Every Prometheus metric. Each process counts for itself, and /metrics labels what each replica reports."""
+"""Every Prometheus metric. Each process keeps its own counts, and /metrics labels them by replica."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -35,6 +35,7 @@ FIRST_TOKEN_TIME = _histogram("time_to_first_token_seconds", "From a request's f
 TOKEN_TIME = _histogram("time_per_token_seconds", "A choice's mean, after its first token.", "model")
 STAGE_TIME = _histogram("stage_seconds", "What a request or a choice spent in one stage.", "stage")
 
+# The metrics that are read from a replica's /stats entry, as (field, type, metric name, help text).
 _FROM_REPORTS: list[tuple[str, type[GaugeMetricFamily | CounterMetricFamily], str, str]] = [
     ("uptime_s", GaugeMetricFamily, "replica_uptime_seconds", "Since the replica started."),
     ("running", GaugeMetricFamily, "running", "Sequences or inputs in the engine's batch."),
@@ -56,18 +57,20 @@ def exposition(replicas: Iterable[tuple[Report, list[Metric]]]) -> bytes:
     """Returns Prometheus's text format, given each replica's report and what it collected."""
     merged: dict[str, Metric] = {}
     for report, collected in replicas:
-        own = {name: report[name] for name in ("role", "replica", "model") if name in report}
-        for family in (*collected, *_reported(report)):
+        replica_labels = {name: report[name] for name in ("role", "replica", "model") if name in report}
+        for family in (*collected, *_metrics_from_report(report)):
             samples = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type)).samples
             samples += (
-                sample._replace(labels=own | sample.labels)
+                sample._replace(labels=replica_labels | sample.labels)
                 for sample in family.samples
                 if not sample.name.endswith("_created")
             )
-    return generate_latest(_Collected(merged.values()))
+    return generate_latest(_StaticCollector(merged.values()))
 
 
-class _Collected:
+class _StaticCollector:
+    """Wraps metrics that are already collected in the interface that `generate_latest` reads."""
+
     def __init__(self, families: Iterable[Metric]) -> None:
         self._families = families
 
@@ -75,7 +78,7 @@ class _Collected:
         return self._families
 
 
-def _reported(report: Report) -> Iterator[Metric]:
+def _metrics_from_report(report: Report) -> Iterator[Metric]:
     for field, kind, name, meaning in _FROM_REPORTS:
         if field in report:
             yield kind(f"endstop_{name}", meaning, report[field])
@@ -84,8 +87,9 @@ def _reported(report: Report) -> Iterator[Metric]:
         for state in ("free", "cached", "used"):
             pages.add_metric([state], report["kv"][state])
         yield pages
-    for outcome in ("builds", "hits", "disk_hits") if "counts" in report else ():
-        entries = CounterMetricFamily(f"endstop_registry_{outcome}", "Since the registry started.", labels=["kind"])
-        for entry_kind, counts in report["counts"].items():
-            entries.add_metric([entry_kind], counts[outcome])
-        yield entries
+    if "counts" in report:
+        for outcome in ("builds", "hits", "disk_hits"):
+            entries = CounterMetricFamily(f"endstop_registry_{outcome}", "Since the registry started.", labels=["kind"])
+            for entry_kind, counts in report["counts"].items():
+                entries.add_metric([entry_kind], counts[outcome])
+            yield entries

@@ -44,12 +44,12 @@ _HOUSEKEEPING = {
 
 
 def quiet_environment(home: Path) -> dict[str, str]:
-    """Variables to set before Ray is imported. `home` is an empty folder that outlives the cluster."""
+    """Returns the variables to set before Ray is imported. `home` is an empty folder that outlives the cluster."""
     # At each start Ray asks the cloud metadata addresses where it runs, usage stats or no, unless this file exists.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     user_cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
     defaults = {
-        # What was found through the real home must still be.
+        # HOME is replaced below, so these keep the caches and user packages of the real one within reach.
         "XDG_CACHE_HOME": user_cache,
         "PYTHONUSERBASE": site.getuserbase(),
         # HAProxy's ports and files are fixed by default, so a second server on the machine would take over the first's.
@@ -71,7 +71,7 @@ def quiet_environment(home: Path) -> dict[str, str]:
 
 
 def free_ports(count: int) -> list[int]:
-    """Ports that will most likely still be free when Ray gets to them, some seconds from now."""
+    """Returns `count` ports that will most likely still be free when Ray binds them, some seconds later."""
     candidates = random.SystemRandom().sample(_UNASSIGNED_PORTS, len(_UNASSIGNED_PORTS))
     ports = list(itertools.islice(filter(_is_free, candidates), count))
     if len(ports) < count:

@@ -1,4 +1,4 @@
-"""`serve run`, with what it lacks: checks before Ray starts, a quiet start, and a telling exit status."""
+"""`endstop serve` on Ray: Ray's `serve run`, with checks beforehand, no outside contact and a useful exit status."""
 
 import contextlib
 import os
@@ -23,11 +23,11 @@ from endstop_cli.remote import key_headers
 from endstop_cli.serve_config import ServeConfig
 
 _POLL_S = 0.25
-DRAIN_S = 20  # for open requests, after a signal
+DRAIN_S = 20  # how long open requests get to finish after a signal
 
 
 def launch(config: ServeConfig) -> None:
-    """Returns after SIGINT or SIGTERM. Raises `ConfigError` if the application cannot start."""
+    """Serves on a local Ray until SIGINT or SIGTERM. Raises `ConfigError` if the application cannot start."""
     server = config.localise()
     keys_from_environment(server.require_api_key)
     with quiet_home() as home:
@@ -46,7 +46,10 @@ def launch(config: ServeConfig) -> None:
 
 
 def _end_haproxy(home: Path) -> None:
-    """If Ray has died, its HAProxy would hold our port for ever. Ours is the one whose config is in our own folder."""
+    """Kills this server's HAProxy, which would hold the port for ever if Ray has died.
+
+    Ours is the one whose config file is under `home`.
+    """
     for process in psutil.process_iter(["name", "cmdline"]):
         if process.info["name"] == "haproxy" and f"{home}{os.sep}" in " ".join(process.info["cmdline"] or ()):
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -63,6 +66,7 @@ def _check_ray_keys(config: ServeConfig) -> None:
 
 
 def listen(host: str, port: int) -> socket.socket:
+    """Returns a listening socket. Raises `ConfigError` if the address is taken or invalid."""
     try:
         return socket.create_server((host, int(port)), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, OverflowError, TypeError, ValueError) as error:
@@ -92,7 +96,10 @@ def _run(path: Path, config: ServeConfig, server: ServerConfig) -> None:
 
 
 def _let_requests_finish(host: str, port: int) -> None:
-    """Ray Serve stops its proxy first, which cuts every connection. A second Ctrl-C does not wait."""
+    """Waits up to `DRAIN_S` for /metrics to show no open requests. A second Ctrl-C ends the wait.
+
+    Ray Serve's own shutdown stops its proxy first, which cuts every connection.
+    """
     address = httpx.URL(scheme="http", host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port=int(port))
     deadline = time.monotonic() + DRAIN_S
     with (

@@ -1,4 +1,4 @@
-"""A Ray of our own on this machine, which contacts nothing and ends with us."""
+"""Starts a private Ray cluster on this machine, which contacts no other host and ends with this process."""
 
 import contextlib
 import io
@@ -20,7 +20,7 @@ from endstop_cli.environment import quiet_environment
 
 @contextlib.contextmanager
 def quiet_home() -> Iterator[Path]:
-    """Enter it before Ray is imported."""
+    """Switches to a temporary home and working folder, with Ray's reporting off. Enter it before Ray is imported."""
     with tempfile.TemporaryDirectory(prefix="endstop-") as folder:
         os.environ.update(quiet_environment(Path(folder)))
         # Ray puts the working folder first on every import path, where a stray graphs.py would replace ours.
@@ -29,6 +29,7 @@ def quiet_home() -> Iterator[Path]:
 
 
 def fetch_models(server: ServerConfig) -> None:
+    """Downloads the weights of every model and draft model that is not on disk yet."""
     for model in server.models:
         for checkpoint in filter(None, (Checkpoint.of(model), Checkpoint.of_draft(model))):
             checkpoint.weights_folder()
@@ -36,11 +37,11 @@ def fetch_models(server: ServerConfig) -> None:
 
 @contextlib.contextmanager
 def local_ray(server: ServerConfig, shows_logs: bool = True) -> Iterator[Callable[[], bool]]:
-    """Gives a way to ask whether it is still alive."""
+    """Runs a local Ray cluster for the length of the block, and yields a function that says if it is still alive."""
     import ray
     from ray import serve
 
-    _wake_without_preempting()
+    _use_batch_scheduling()
     core: list[psutil.Process] = []
     try:
         # The dashboard would cost a gigabyte and a tenth of a core.
@@ -60,14 +61,16 @@ def local_ray(server: ServerConfig, shows_logs: bool = True) -> Iterator[Callabl
 
 
 def start_failure(report: str) -> ConfigError:
-    """From all that Ray Serve says of an application that failed."""
+    """Returns the error for a failed start: the `ConfigError` in Ray Serve's `report`, or else the whole report."""
     ours = re.search(r"^endstop\.protocol\.errors\.ConfigError: (.*)", report, re.MULTILINE)
     return ConfigError(ours[1] if ours else f"The application failed to start.\n{report.strip()}")
 
 
-def _wake_without_preempting() -> None:
-    """Ray's processes inherit this. Their timers fire over a thousand times a second, and each would otherwise take a
-    core from the middle of a model's step. Now they wait for the end of the step, or of the running thread's slice.
+def _use_batch_scheduling() -> None:
+    """Puts this process under Linux's SCHED_BATCH policy, which Ray's processes inherit.
+
+    Their timers fire over a thousand times a second, and each would otherwise take a core from the middle of a model's
+    step. Under this policy they wait for the end of the step, or of the running thread's time slice.
     """
     with contextlib.suppress(AttributeError, OSError):  # it is Linux's, and a sandbox may forbid it
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
@@ -82,7 +85,10 @@ def _are_alive(processes: list[psutil.Process]) -> bool:
 
 
 def _check_gpus(server: ServerConfig, resources: dict[str, float]) -> None:
-    """This cluster will never grow, so Ray would wait for a missing GPU for ever."""
+    """Raises `ConfigError` if this machine lacks the models' GPUs.
+
+    The cluster never grows, so Ray would wait for ever.
+    """
     from graphs.placement import ACCELERATOR_PREFIX, fit_together, place_models
 
     num_gpus = resources.get("GPU", 0)

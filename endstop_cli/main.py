@@ -16,6 +16,8 @@ from endstop_cli.top import top as show_top
 
 
 class _Commands(click.Group):
+    """A click group that shows a `ConfigError` as a plain message, with no traceback."""
+
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)

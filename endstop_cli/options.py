@@ -1,4 +1,4 @@
-"""The flags of every command that starts a graph."""
+"""The flags that `endstop serve` and `endstop batch` share."""
 
 from pathlib import Path
 from typing import Any
@@ -7,6 +7,7 @@ import click
 
 
 def graph_options(command: Any) -> Any:
+    """Adds --config, --cache-dir and --set to a click command."""
     options = [
         click.option("--config", "config_path", type=Path, help="A Ray Serve config file. Default: the built-in one."),
         click.option("--cache-dir", help="Where the registry keeps its entries.  [default: ~/.cache/endstop]"),

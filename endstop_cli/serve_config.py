@@ -17,7 +17,7 @@ _IMPORT_PATH = "graphs.server:build"
 
 
 class _StrictLoader(yaml.SafeLoader):
-    """PyYAML lets the second of two equal keys silently replace the first."""
+    """A YAML loader that refuses duplicate keys. PyYAML would let the second silently replace the first."""
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node, seen = super().compose_mapping_node(anchor), set()
@@ -29,6 +29,8 @@ class _StrictLoader(yaml.SafeLoader):
 
 
 class ServeConfig:
+    """A Ray Serve config with one Endstop application. Its methods edit `document` in place."""
+
     def __init__(self, document: Any, source: Path) -> None:
         try:
             (self._application,) = (app for app in document["applications"] if app["import_path"] == _IMPORT_PATH)
@@ -45,6 +47,7 @@ class ServeConfig:
 
     @classmethod
     def read(cls, path: Path | None) -> Self:
+        """Reads the file at `path`, or the built-in config if that is None."""
         path = path or _built_in()
         try:
             return cls(yaml.load(path.read_bytes(), _StrictLoader), path)
@@ -64,6 +67,7 @@ class ServeConfig:
     def override(
         self, models: Sequence[str], host: str | None, port: int | None, cache_dir: str | None, settings: Sequence[str]
     ) -> None:
+        """Applies the command line's flags. `models` replace the file's, and `settings` apply to every model."""
         self._http.update({key: value for key, value in (("host", host), ("port", port)) if value is not None})
         if cache_dir:
             self._args["cache_dir"] = cache_dir
@@ -74,6 +78,7 @@ class ServeConfig:
             self._args["models"] = [_merged(model, changes) for model in self.validated_models()]
 
     def check_overrides(self, server: ServerConfig) -> None:
+        """Raises `ConfigError` if the file's `deployments` section names a deployment that does not exist."""
         for deployment in self._application.get("deployments") or ():
             if deployment["name"] not in server.deployment_names:
                 raise ConfigError(
@@ -107,7 +112,7 @@ class ServeConfig:
 
 
 def _built_in() -> Path:
-    """A wheel carries the file inside this package; a checkout has it at its root."""
+    """Returns the default config's path: inside this package in a wheel, and at the root in a checkout."""
     packaged = Path(str(resources.files("endstop_cli") / "serve_config.yaml"))
     return packaged if packaged.exists() else packaged.parents[1] / "serve_config.yaml"
 
@@ -119,7 +124,7 @@ def _merged(base: Any, changes: Any) -> Any:
 
 
 def _parse_setting(setting: str) -> Any:
-    """`a.b=1` is `{"a": {"b": 1}}`."""
+    """Parses a --set argument into nested dicts: `a.b=1` becomes `{"a": {"b": 1}}`."""
     path, equals, value = setting.partition("=")
     try:
         if equals:

@@ -18,6 +18,7 @@ _BAR_CELLS = 10
 
 
 def top(url: str, interval_s: float, is_once: bool) -> None:
+    """Shows the server's stats until interrupted, or prints them once if `is_once` or the output is not a terminal."""
     console = Console()
     with httpx.Client(headers=key_headers(), timeout=10) as client:
         stats = _fetch(client, root_url(url))
@@ -34,7 +35,7 @@ def top(url: str, interval_s: float, is_once: bool) -> None:
 
 
 def render(stats: Stats, before: Stats | None) -> RenderableType:
-    """Rates are since `before`, or else since each replica started."""
+    """Returns the tables of models, stages and the registry. Rates are since `before`, or else each replica's start."""
     earlier = {each["replica"]: each for each in before["replicas"]} if before else {}
     models = _table("Model", "Replica", "Run", "Wait", "Load", "KV used, cached", "Hits", "Tok/s")
     others = _table("Stage", "Replica", "Node", "Up")
@@ -68,22 +69,25 @@ def _table(*headings: str) -> Table:
 
 
 def _model_cells(now: Stats, then: Stats) -> list[RenderableType]:
-    def gain(name: str) -> float:
+    def increase(name: str) -> float:
         return float(now[name] - then.get(name, 0))
 
+    has_kv_pool = now["kv"]["total"] > 0  # a pooling model has none, and its rate is of input tokens
+    hit_rate = f"{now['cached_tokens'] / now['prompt_tokens']:.0%}" if has_kv_pool and now["prompt_tokens"] else ""
+    num_tokens = increase("generated_tokens" if has_kv_pool else "prompt_tokens")
     return [
         Text(now["model"], overflow="fold"),
         now["replica"],
         str(now["running"]),
         str(now["waiting"]),
         Text(f"{now['load']:.0%}", "red" if now["load"] > 1 else ""),
-        _pool(now["kv"]),
-        f"{now['cached_tokens'] / now['prompt_tokens']:.0%}" if now["prompt_tokens"] and now["kv"]["total"] else "",
-        f"{gain('generated_tokens' if now['kv']['total'] else 'prompt_tokens') / max(0.1, gain('uptime_s')):.0f}",
+        _kv_bar(now["kv"]),
+        hit_rate,
+        f"{num_tokens / max(0.1, increase('uptime_s')):.0f}",
     ]
 
 
-def _pool(pages: dict[str, int]) -> Text:
+def _kv_bar(pages: dict[str, int]) -> Text:
     if not pages["total"]:
         return Text()
     used, held = (

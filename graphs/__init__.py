@@ -1,1 +1,1 @@
-"""Validated config in, bound Ray Serve deployments out."""
+"""Builds the Ray Serve application from a validated config, with its placement, routing and autoscaling."""

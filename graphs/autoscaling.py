@@ -1,4 +1,4 @@
-"""How many replicas a deployment should have."""
+"""Decides how many replicas a deployment should have."""
 
 from typing import Any
 
@@ -10,8 +10,11 @@ _SAMPLE_PERIOD_S = 1.0
 _LOOK_BACK_S = 5.0
 
 
-def scaling_options(scaling: Scaling, max_replicas: int, **measure: Any) -> dict[str, Any]:
-    """A deployment's options. `measure` is the part of Ray's autoscaling config that says what load is."""
+def scaling_options(scaling: Scaling, max_replicas: int, **load_options: Any) -> dict[str, Any]:
+    """Returns the deployment options for a fixed or an autoscaled number of replicas.
+
+    `load_options` is the part of Ray's autoscaling config that says how load is measured.
+    """
     if scaling.min_replicas == max_replicas:
         return {"num_replicas": max_replicas}
     return {
@@ -22,20 +25,21 @@ def scaling_options(scaling: Scaling, max_replicas: int, **measure: Any) -> dict
             "downscale_delay_s": scaling.downscale_delay_s,
             "metrics_interval_s": _SAMPLE_PERIOD_S,
             "look_back_period_s": _LOOK_BACK_S,
-            **measure,
+            **load_options,
         }
     }
 
 
 class LoadPolicy:
-    """Enough model replicas to bring each one's load to the target. Ray applies the bounds and the delays.
+    """An autoscaling policy that asks for enough model replicas to bring each one's load to the target.
 
-    Ray's own count of requests knows nothing of their size, and has every call for /stats or /metrics in it.
+    Ray applies the bounds and the delays. Ray's own measure, the count of requests, is not used: it ignores their size,
+    and includes every call for /stats or /metrics.
     """
 
     def __init__(self, target_load: float, max_num_seqs: int) -> None:
         self._target_load = target_load
-        self._least_load_each = 1 / max_num_seqs
+        self._min_load_per_request = 1 / max_num_seqs
 
     def __call__(self, context: AutoscalingContext) -> tuple[float, dict[str, Any]]:
         reports = context.aggregated_metrics or {}
@@ -43,5 +47,5 @@ class LoadPolicy:
         if not loads:  # the replicas have yet to start, or to report
             return context.target_num_replicas, {}
         load, num_requests = sum(loads.values()), sum(requests.values())
-        load_each = load / num_requests if load and num_requests else self._least_load_each
-        return (load + load_each * context.total_queued_requests) / self._target_load, {}
+        load_per_request = load / num_requests if load and num_requests else self._min_load_per_request
+        return (load + load_per_request * context.total_queued_requests) / self._target_load, {}

@@ -1,4 +1,4 @@
-"""How many replicas each model gets, and what each asks of Ray."""
+"""Decides how many replicas each model gets, and which GPU resources each asks of Ray."""
 
 import math
 from collections.abc import Iterable
@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from endstop.config import ModelConfig
 
 ACCELERATOR_PREFIX = "accelerator_type:"  # of the resource by which Ray marks a node's GPUs
-_MARKER_SHARE = 0.001
+_ACCELERATOR_AMOUNT = 0.001  # a token amount of that resource, which only selects the node
 
 
 @dataclass(frozen=True, slots=True)
 class Placement:
+    """One model's GPU needs and replica bounds."""
+
     gpus: float  # for each replica
     accelerator_type: str | None
     min_replicas: int
@@ -19,13 +21,19 @@ class Placement:
 
     @property
     def bundles(self) -> list[dict[str, float]]:
-        """A split model's placement group. Its workers are the replica's children, so one bundle has every GPU."""
-        marker = {ACCELERATOR_PREFIX + self.accelerator_type: _MARKER_SHARE} if self.accelerator_type else {}
+        """The placement group bundles of a model that is split over GPUs, or none for any other model.
+
+        Its workers are the replica's child processes, so one bundle has every GPU.
+        """
+        marker = {ACCELERATOR_PREFIX + self.accelerator_type: _ACCELERATOR_AMOUNT} if self.accelerator_type else {}
         return [{"GPU": self.gpus, **marker}] if self.gpus > 1 else []
 
 
 def place_models(models: list[ModelConfig], cluster_gpus: float) -> dict[str, Placement]:
-    """Models that state no need share the GPUs that the others leave, down to fractions of one if those are too few."""
+    """Returns each model's placement, by name.
+
+    Models with no stated need share the GPUs that the others leave, down to fractions of one if those are too few.
+    """
     on_gpu = [model for model in models if model.takes_gpu(cluster_gpus > 0)]
     stated = [_stated_gpus(model) for model in on_gpu for _ in range(_num_at_start(model))]
     share = _equal_share(_room_left(stated, cluster_gpus) or [], stated.count(0))
@@ -33,20 +41,22 @@ def place_models(models: list[ModelConfig], cluster_gpus: float) -> dict[str, Pl
     placements = {}
     for model in models:
         gpus = (_stated_gpus(model) or share) if model in on_gpu else 0.0
-        least, most = model.autoscaling.min_replicas, model.autoscaling.max_replicas
-        if most == "auto":
-            most = max(1, least, _num_that_fit(gpus, cluster_gpus) // len(on_gpu) if gpus else 1)
-        placements[model.name] = Placement(gpus, model.accelerator_type, least, most)
+        min_replicas, max_replicas = model.autoscaling.min_replicas, model.autoscaling.max_replicas
+        if max_replicas == "auto":
+            num_that_fit = _num_that_fit(gpus, cluster_gpus) // len(on_gpu) if gpus else 1
+            max_replicas = max(1, min_replicas, num_that_fit)
+        placements[model.name] = Placement(gpus, model.accelerator_type, min_replicas, max_replicas)
     return placements
 
 
 def fit_together(placements: Iterable[Placement], cluster_gpus: float) -> bool:
-    """Whether every model can have its first replicas at once."""
+    """Returns whether the cluster's GPUs can hold every model's first replicas at once."""
     demands = [each.gpus for each in placements for _ in range(max(1, each.min_replicas))]
     return _room_left(demands, cluster_gpus) is not None
 
 
 def _stated_gpus(model: ModelConfig) -> float:
+    """Returns the GPUs for each replica that the model's config asks for, or 0 if it does not say."""
     return model.num_workers if model.num_workers > 1 else model.gpus or 0
 
 
@@ -55,7 +65,10 @@ def _num_at_start(model: ModelConfig) -> int:
 
 
 def _room_left(demands: list[float], cluster_gpus: float) -> list[float] | None:
-    """On each GPU, with the largest demands packed first; None if they do not fit. A fraction lies on one GPU."""
+    """Returns the fraction of each GPU that the demands leave free, or None if they do not fit.
+
+    The largest are packed first, and a fractional demand must fit on one GPU.
+    """
     room = [1.0] * int(cluster_gpus)
     for piece in sorted((min(1.0, gpus) for gpus in demands for _ in range(math.ceil(gpus))), reverse=True):
         if (index := next((index for index, left in enumerate(room) if left >= piece), None)) is None:
@@ -65,7 +78,10 @@ def _room_left(demands: list[float], cluster_gpus: float) -> list[float] | None:
 
 
 def _equal_share(room: list[float], num_replicas: int) -> float:
-    """The largest that fits. If none does, each replica asks for a whole GPU, and waits for a new node."""
+    """Returns the largest fraction of a GPU, in hundredths, that `num_replicas` can each have in the room left.
+
+    If none fits it returns 1, so each replica asks for a whole GPU and waits for a new node.
+    """
     fitting = (size for size in range(100, 0, -1) if sum(round(100 * left, 2) // size for left in room) >= num_replicas)
     return next(fitting, 100) / 100
 

@@ -1,4 +1,4 @@
-"""Which replica gets a request. One of these runs in every caller of a deployment."""
+"""The Ray Serve request router, which picks the replica for each request. Every caller of a deployment runs one."""
 
 import asyncio
 import contextlib
@@ -14,17 +14,18 @@ from deployments.ray_internals import RouterBase, close_connection
 from endstop.protocol.messages import GenerationRequest
 from endstop.stages.prefix_keys import PREFIX_LENGTHS
 
-_NEWS_DELAY_S = 10  # by when a replica's own report has a prefix that was sent to it
+_REPORT_DELAY_S = 10  # a prefix that was sent to a replica shows up in that replica's own report within this time
 _MAX_REMEMBERED = 1 << 16
-_USUAL_BATCH = 64  # until a replica has reported its own
-_BATCHES_SENT = 2  # to one replica. The rest wait here, where a new replica can still get them.
-_LOAD_FACTOR, _LOAD_SLACK = 1.25, 8  # a replica is overloaded past that many times the least load, and so many more
-_WORTHWHILE_SHARE = 0.25  # of a prompt. A chat template's opening must not draw every request to one replica.
+_DEFAULT_BATCH_SIZE = 64  # until a replica has reported its own
+_BATCHES_IN_FLIGHT = 2  # for each replica. Further requests wait here, where a new replica can still get them.
+_LOAD_FACTOR, _LOAD_SLACK = 1.25, 8  # a replica is overloaded from FACTOR * the least load + SLACK on
+# A match on less of the prompt is ignored, or a chat template's opening would draw every request to one replica.
+_MIN_MATCH_SHARE = 0.25
 _WATCH_PERIOD_S = 1.0
 
 
 class Router(RouterBase):
-    """Sends a generation to the replica with its longest prefix unless that is overloaded, and the rest by load.
+    """Routes a generation to the replica with its longest cached prefix unless that is overloaded, and others by load.
 
     Replicas report their prefixes through `record_routing_stats`, so all callers agree without knowing of each other.
     """
@@ -33,18 +34,21 @@ class Router(RouterBase):
         super().__init__(*args, **kwargs)
         self._num_sent: Counter[ReplicaID] = Counter()  # by this caller, and not yet finished
         self._reported: dict[ReplicaID, frozenset[int]] = {}
-        self._just_sent: TTLCache[tuple[ReplicaID, int], None] = TTLCache(_MAX_REMEMBERED, _NEWS_DELAY_S)
-        self._last_turn: dict[ReplicaID, int] = {}  # at taking a new prefix
+        self._just_sent: TTLCache[tuple[ReplicaID, int], None] = TTLCache(_MAX_REMEMBERED, _REPORT_DELAY_S)
+        self._last_turn: dict[ReplicaID, int] = {}  # when each replica was last given a new prefix
         self._turns = itertools.count(1)
         self._watches: set[asyncio.Task[None]] = set()
 
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
     ) -> list[list[RunningReplica]]:
-        """Ray takes the shortest queue of the first rank that answers. With no ranks, it asks again shortly."""
-        await asyncio.sleep(0)  # so that the request chosen for just before this one is counted
+        """Returns the candidate replicas in ranks, best first.
+
+        Ray takes the shortest queue of the first rank that answers. With no candidates, it asks again shortly.
+        """
+        await asyncio.sleep(0)  # lets the request that was routed just before this one be counted as sent
         replicas = list(self.curr_replicas.values())
-        # A model's replica that could not load reports nothing. It is asked only if there is no other, for the cause.
+        # A replica whose model failed to load reports nothing. It is used only as a last resort, to report the cause.
         replicas = [each for each in replicas if each.routing_stats] or replicas
         if pending_request is None:
             return [replicas]
@@ -52,10 +56,12 @@ class Router(RouterBase):
         request = next(iter(pending_request.args), None)
         if not isinstance(request, GenerationRequest):
             return [replicas]
-        replicas = [each for each in replicas if self._num_sent[each.replica_id] < _BATCHES_SENT * _batch(each)]
+        replicas = [
+            each for each in replicas if self._num_sent[each.replica_id] < _BATCHES_IN_FLIGHT * _batch_size(each)
+        ]
         if len(replicas) < 2:
             return [replicas]
-        best = self._best(replicas, request)
+        best = self._choose_replica(replicas, request)
         self._just_sent.update({(best.replica_id, key): None for key in request.prefix_keys})
         return [[best], [each for each in replicas if each is not best]]
 
@@ -78,16 +84,16 @@ class Router(RouterBase):
             self._forget(replica)
         super().on_replica_actor_died(replica_id)
 
-    def _best(self, replicas: list[RunningReplica], request: GenerationRequest) -> RunningReplica:
+    def _choose_replica(self, replicas: list[RunningReplica], request: GenerationRequest) -> RunningReplica:
         loads = {each: self._load(each.replica_id) for each in replicas}
         least = min(loads.values())
         matches = {
-            each: self._match(each.replica_id, request.prefix_keys)
+            each: self._match_length(each.replica_id, request.prefix_keys)
             for each, load in loads.items()
-            if load < _LOAD_FACTOR * least + _LOAD_SLACK and not least < _batch(each) <= load
+            if load < _LOAD_FACTOR * least + _LOAD_SLACK and not least < _batch_size(each) <= load
         }
         best = max(matches, key=lambda each: (matches[each], -loads[each]))
-        if matches[best] >= _WORTHWHILE_SHARE * len(request.prompt_ids):
+        if matches[best] >= _MIN_MATCH_SHARE * len(request.prompt_ids):
             return best
         # Replicas that are about as busy take new prefixes in turn, which fills their pools evenly.
         idlest = (each for each in matches if loads[each] <= least + 1)
@@ -96,11 +102,11 @@ class Router(RouterBase):
         return best
 
     def _load(self, replica_id: ReplicaID) -> int:
-        """The replica's own count has every caller's requests, but lags in a burst."""
+        """Returns a replica's open requests. Its own count has every caller's, but lags behind ours in a burst."""
         return max(self._num_sent[replica_id], self.replica_queue_len_cache.get(replica_id) or 0)
 
-    def _match(self, replica_id: ReplicaID, keys: tuple[int, ...]) -> int:
-        """How many of the prompt's tokens the replica has."""
+    def _match_length(self, replica_id: ReplicaID, keys: tuple[int, ...]) -> int:
+        """Returns how many of the prompt's tokens the replica probably has cached."""
         reported = self._reported.get(replica_id, frozenset())
         for length, key in reversed(list(zip(PREFIX_LENGTHS, keys, strict=False))):
             if key in reported or (replica_id, key) in self._just_sent:
@@ -109,14 +115,15 @@ class Router(RouterBase):
 
     def _forget(self, replica: RunningReplica) -> None:
         self._last_turn.pop(replica.replica_id, None)
-        watch = asyncio.ensure_future(self._hang_up_when_dead(replica), loop=self.event_loop)
+        watch = asyncio.ensure_future(self._disconnect_when_dead(replica), loop=self.event_loop)
         self._watches.add(watch)
         watch.add_done_callback(self._watches.discard)
 
-    async def _hang_up_when_dead(self, replica: RunningReplica) -> None:
-        """A node that loses power resets no connection, and the calls to it would wait in silence.
+    async def _disconnect_when_dead(self, replica: RunningReplica) -> None:
+        """Watches a removed replica while it has calls of ours, and closes the connection if it is dead.
 
-        A replica that is only draining keeps its calls until they end.
+        A node that loses power resets no connection, and the calls to it would wait in silence. A replica that is only
+        draining keeps its calls until they end.
         """
         while self._num_sent[replica.replica_id]:
             with contextlib.suppress(RayError):
@@ -128,5 +135,5 @@ class Router(RouterBase):
             await asyncio.sleep(_WATCH_PERIOD_S)
 
 
-def _batch(replica: RunningReplica) -> int:
-    return int(replica.routing_stats.get("max_running", _USUAL_BATCH))
+def _batch_size(replica: RunningReplica) -> int:
+    return int(replica.routing_stats.get("max_running", _DEFAULT_BATCH_SIZE))

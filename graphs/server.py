@@ -1,4 +1,4 @@
-"""The application: `import_path: graphs.server:build`."""
+"""Builds the Ray Serve application. A Serve config names it as `import_path: graphs.server:build`."""
 
 from typing import Any
 
@@ -25,6 +25,7 @@ _MESSAGE_BYTES_PER_BODY_BYTE = 4
 
 
 def build(args: dict[str, Any]) -> Application:
+    """Validates `args`, and returns the application: ingress, preprocess, postprocess, registry and the models."""
     config = parse_config(args)
     cluster_gpus = ray.cluster_resources().get("GPU", 0) if ray.is_initialized() else 0
     placements = place_models(config.models, cluster_gpus)
@@ -50,16 +51,19 @@ def build(args: dict[str, Any]) -> Application:
 
 
 def _stage(cls: Any, scaling: StageAutoscaling, config: ServerConfig, actor: dict[str, Any] | None = None) -> Any:
-    most = scaling.min_replicas if scaling.max_replicas == "auto" else scaling.max_replicas
+    max_replicas = scaling.min_replicas if scaling.max_replicas == "auto" else scaling.max_replicas
     target = scaling.target_requests or _TARGET_REQUESTS[cls.role]
-    return _deployment(cls, cls.role, config, actor, **scaling_options(scaling, most, target_ongoing_requests=target))
+    return _deployment(
+        cls, cls.role, config, actor, **scaling_options(scaling, max_replicas, target_ongoing_requests=target)
+    )
 
 
 def _model_deployment(model: ModelConfig, config: ServerConfig, placement: Placement) -> Any:
     targets = {"target_load": model.autoscaling.target_load, "max_num_seqs": model.engine_args.max_num_seqs}
     policy = {"policy_function": LoadPolicy, "policy_kwargs": targets}
     scaling = scaling_options(model.autoscaling, placement.max_replicas, policy=policy)
-    if placement.min_replicas == 0:  # its first start is not the deployment's, and Ray would give up on it for good
+    if placement.min_replicas == 0:
+        # Its first replica starts after the deployment is up, and one failure would make Ray give up on it for good.
         scaling["max_constructor_retry_count"] = 20
     actor: dict[str, Any] = {"num_gpus": placement.gpus}
     if placement.accelerator_type:
@@ -82,7 +86,7 @@ def _deployment(cls: Any, name: str, config: ServerConfig, actor: dict[str, Any]
         ),
     }
     options.setdefault("max_constructor_retry_count", 1)
-    if cls is not Ingress:  # HAProxy or Ray's proxy chooses among those
+    if cls is not Ingress:  # HAProxy or Ray's proxy chooses among the ingress replicas
         options["request_router_config"] = {
             "request_router_class": Router,
             "request_routing_stats_period_s": 2 if cls is Model else 3600,

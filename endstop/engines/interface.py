@@ -9,7 +9,10 @@ from endstop.protocol.messages import GenerationRequest, PoolingRequest, TokenCh
 
 @dataclass(frozen=True, slots=True)
 class KVStats:
-    """Counts of pages. `cached` ones hold a prefix that no running request uses. The last three sum to `total`."""
+    """The KV pool's page counts. `free`, `cached` and `used` sum to `total`.
+
+    `cached` pages hold a prefix that no running request uses.
+    """
 
     total: int
     free: int
@@ -19,6 +22,8 @@ class KVStats:
 
 @dataclass(frozen=True, slots=True)
 class EngineStats:
+    """A snapshot of an engine's queues and counters, for /stats and /metrics."""
+
     engine: str
     device: str
     path: str
@@ -43,7 +48,7 @@ class EngineBase(Protocol):
         """The most requests that it works on at once."""
 
     def stats(self) -> EngineStats:
-        """Answers at once, however busy the engine is."""
+        """Returns the latest stats at once, however busy the engine is."""
 
     def check_health(self) -> None:
         """Raises if the engine can no longer serve."""
@@ -52,10 +57,14 @@ class EngineBase(Protocol):
 
 
 class Engine(EngineBase, Protocol):
+    """An engine that generates tokens."""
+
     def generate(self, request: GenerationRequest) -> AsyncGenerator[TokenChunk, None]:
         """Yields chunks up to one with a finish reason. Closing the generator aborts the request."""
 
 
 class Pooler(EngineBase, Protocol):
+    """An engine that gives one vector for each input: an embedding, or a classifier's logits."""
+
     async def pool(self, request: PoolingRequest) -> Vectors:
-        """Cancelling this drops the inputs that have not begun."""
+        """Returns a vector for each of the request's inputs. Cancelling the call drops those that have not begun."""

@@ -1,4 +1,7 @@
-"""What no engine can take. Preprocess checks these first; an engine checks again, since replicas may differ."""
+"""Checks that a request fits a model's context and vocabulary.
+
+The preprocess stage runs these checks first. An engine runs them again, since replicas' limits may differ.
+"""
 
 from collections.abc import Collection
 
@@ -7,7 +10,10 @@ from endstop.protocol.messages import GenerationRequest, PoolingRequest
 
 
 def check_request(request: GenerationRequest, max_length: int, vocabulary_size: int, min_room: int = 0) -> None:
-    """`min_room` is the room that the engine needs after the prompt even if `max_tokens` is less."""
+    """Raises `RequestError` if the prompt is empty, leaves no room for the reply, or has an unknown token id.
+
+    `min_room` is the number of tokens that the engine needs after the prompt even if `max_tokens` is less.
+    """
     param, budget_param = (request.field_names.get(name, name) for name in ("prompt", "max_tokens"))
     max_tokens = max(request.sampling.max_tokens, min_room)
     check_length(len(request.prompt_ids), max_tokens, max_length, param, budget_param)
@@ -17,6 +23,7 @@ def check_request(request: GenerationRequest, max_length: int, vocabulary_size: 
 
 
 def check_inputs(request: PoolingRequest, max_length: int, vocabulary_size: int) -> None:
+    """Raises `RequestError` if a pooling input is empty, is too long, or has an unknown token id."""
     for each in request.inputs:
         if not 0 < len(each.token_ids) <= max_length:
             message = f"An input has {len(each.token_ids)} tokens, but this model takes from 1 to {max_length}."
@@ -27,7 +34,10 @@ def check_inputs(request: PoolingRequest, max_length: int, vocabulary_size: int)
 def check_length(
     num_prompt_tokens: int, max_tokens: int | None, max_length: int, param: str, budget_param: str
 ) -> None:
-    """Refuses a prompt that leaves no room for `max_tokens`, or for one token if that is None."""
+    """Raises `RequestError` if the prompt leaves no room for `max_tokens`, or for one token if that is None.
+
+    `param` and `budget_param` are the names that the client's API has for the prompt and for `max_tokens`.
+    """
     room = max_length - num_prompt_tokens
     limit = f"The longest request that this model takes is {max_length} tokens"
     if room < (0 if max_tokens == 0 else 1):

@@ -1,4 +1,4 @@
-"""What a checkpoint is, as plain data."""
+"""Reads a checkpoint's config to find its task, its transformers class and its context length."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -13,6 +13,7 @@ from endstop.protocol.errors import ConfigError
 _LLAMA_FAMILY = {"llama", "mistral", "qwen2", "qwen3"}
 _CLASSIFIER = "ForSequenceClassification"
 _AUTO_CLASSES = {"": "AutoModel", "FOR_CAUSAL_LM_": "AutoModelForCausalLM"}
+# The defaults that generation_config.json may set, each with its range check and that range in words.
 SAMPLING_FIELDS: dict[str, tuple[Callable[[float], bool], str]] = {
     "temperature": (lambda value: value >= 0, "a number from 0 up"),
     "top_p": (lambda value: 0 <= value <= 1, "a number from 0 to 1"),
@@ -26,20 +27,22 @@ _DEFAULT_CONTEXT_LENGTH = 2048
 
 @dataclass(frozen=True, slots=True)
 class Architecture:
+    """What a checkpoint is and how to run it, as plain data that can be sent between processes."""
+
     class_name: str  # in transformers; an Auto class, if the checkpoint's own code is trusted and has the real one
     context_length: int
-    is_llama_family: bool  # and with nothing that the fused kernels lack
+    is_llama_family: bool  # Llama, Mistral or Qwen 2 or 3, with no feature that the fused CPU kernels lack
     sampling_defaults: dict[str, Any]
     takes_images: bool = False
     task: str = "generate"
     embedder: Embedder | None = None
     classifier: Classifier | None = None
-    commit: str | None = None  # on the hub
-    draft_commit: str | None = None
+    commit: str | None = None  # the checkpoint's commit on the hub; None for a local folder
+    draft_commit: str | None = None  # the same for the speculative draft model
 
     @classmethod
     def load(cls, fields: dict[str, Any]) -> Self:
-        """From `asdict`, with tuples for its lists."""
+        """Rebuilds an `Architecture` from the output of `asdict`, in which every sequence must be a tuple."""
         embedder, classifier = fields["embedder"], fields["classifier"]
         return replace(
             cls(**fields),
@@ -48,6 +51,7 @@ class Architecture:
         )
 
     def limit_context(self, max_model_len: int | None) -> int:
+        """Returns `max_model_len`, or the model's context if it is None. Raises `ConfigError` if it is too long."""
         if max_model_len is not None and max_model_len > self.context_length:
             raise ConfigError(f"max_model_len is {max_model_len}, but the model's context is {self.context_length}.")
         return max_model_len or self.context_length
@@ -60,12 +64,15 @@ def resolve_architecture(
     overrides: dict[str, Any] | None = None,
     trusts_code: bool = False,
 ) -> Architecture:
-    """Converting a generative checkpoint to `embed` is choosing its class without the head, and a way to pool."""
+    """Returns the `Architecture` of the checkpoint in `folder`. Raises `ConfigError` if it cannot do the task.
+
+    A generative checkpoint can serve `embed`: it gets its class without the LM head, and a pooling mode.
+    """
     config = load_config(folder, trusts_code)
     _override(config, overrides or {})
     text_config = config.get_text_config()
     generator = _generator_class(config)
-    task = _natural_task(folder, config, generator) if task == "auto" else task
+    task = _infer_task(folder, config, generator) if task == "auto" else task
     if pooling and task != "embed":
         raise ConfigError(f"pooling is {pooling}, but that is for embeddings, and the model's task is {task}.")
     takes_images = hasattr(config, "vision_config") and task in ("generate", "embed") and _has_processor(folder)
@@ -91,7 +98,7 @@ def resolve_architecture(
 
 
 def _override(config: Any, changes: dict[str, Any]) -> None:
-    """As vLLM's `hf_overrides` does, which is how a context is extended."""
+    """Applies `changes` to the config in place, as vLLM's `hf_overrides` does. That is how a context is extended."""
     for name, value in changes.items():
         if name in config.sub_configs and isinstance(value, dict):
             _override(getattr(config, name), value)
@@ -104,6 +111,10 @@ def _saved_class(config: Any) -> str:
 
 
 def _auto_class(kind: str, config: Any) -> str | None:
+    """Returns the name of the class that transformers' `MODEL_{kind}MAPPING_NAMES` has for the config, or None.
+
+    If the checkpoint brings trusted code for that kind, it returns the Auto class that loads the code.
+    """
     if _AUTO_CLASSES.get(kind) in config.auto_map:
         return _AUTO_CLASSES[kind]
     modeling_auto = import_module("transformers.models.auto.modeling_auto")  # its package would ask for torch
@@ -112,6 +123,7 @@ def _auto_class(kind: str, config: Any) -> str | None:
 
 
 def _generator_class(config: Any) -> str | None:
+    """Returns the name of the class that generates text, or None if the checkpoint was not saved as a decoder."""
     name = _auto_class("FOR_IMAGE_TEXT_TO_TEXT_", config) if hasattr(config, "vision_config") else None
     name = _auto_class("FOR_CAUSAL_LM_", config) or name
     saved_as = config.architectures or [name]
@@ -122,7 +134,7 @@ def _generator_class(config: Any) -> str | None:
     return name if is_generative and not config.is_encoder_decoder else None
 
 
-def _natural_task(folder: Path, config: Any, generator: str | None) -> str:
+def _infer_task(folder: Path, config: Any, generator: str | None) -> str:
     saved_as = _saved_class(config)
     if saved_as.endswith(_CLASSIFIER):
         return "rerank" if config.num_labels == 1 else "classify"
@@ -157,14 +169,20 @@ def _is_llama_family(config: Any) -> bool:
 
 
 def _encoder_length(folder: Path, config: Any) -> int:
-    """RoBERTa and its kin number their positions from the padding id, and so have fewer than they state."""
+    """Returns the most tokens that an encoder takes.
+
+    RoBERTa and its kin number their positions from the padding id, and so have fewer than they state.
+    """
     is_offset = "roberta" in config.model_type or config.model_type in ("camembert", "mpnet", "longformer")
     length = _context_length(config) - (config.pad_token_id + 1 if is_offset else 0)
     return int(min(length, read_json(folder / "tokenizer_config.json", {}).get("model_max_length") or length))
 
 
 def load_config(folder: Path, trusts_code: bool = False) -> Any:
-    """Its `auto_map` has the classes that the checkpoint brings, if they may be used."""
+    """Returns the transformers config.
+
+    Its `auto_map`, of the checkpoint's own classes, is empty unless `trusts_code`.
+    """
     from transformers import AutoConfig
 
     try:
@@ -176,13 +194,17 @@ def load_config(folder: Path, trusts_code: bool = False) -> Any:
 
 
 def loading_fault(error: Exception) -> str:
+    """Returns a transformers loading error as one line, for the end of a `ConfigError`."""
     if "trust_remote_code=True" in str(error):
         return "it needs code that comes with the model. If you trust that code, set the model's trust_remote_code."
     return " ".join(str(error).split())
 
 
 def generation_settings(folder: Path) -> dict[str, Any]:
-    """The file's own values. `GenerationConfig` would add defaults, such as a top_k of 50, that nobody chose."""
+    """Returns the values in generation_config.json, if there is one.
+
+    `GenerationConfig` is not used, since it would add defaults that nobody chose, such as a top_k of 50.
+    """
     return dict(read_json(folder / "generation_config.json", {}))
 
 
@@ -192,7 +214,9 @@ def _sampling_defaults(settings: dict[str, Any]) -> dict[str, Any]:
         is_in_range, rule = SAMPLING_FIELDS[name]
         if not (isinstance(value, int | float) and is_in_range(value)):
             raise ConfigError(f"The model's generation_config.json has a {name} of {value!r}, but it must be {rule}.")
-    return defaults | {"temperature": 0.0} if settings.get("do_sample") is False else defaults
+    if settings.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    return defaults
 
 
 def _context_length(config: Any) -> int:

@@ -1,12 +1,13 @@
-"""What a transformers attention layer lets a token see."""
+"""Reads a transformers attention layer's sliding window."""
 
 from typing import Any
 
 
 def sliding_window(layer: Any) -> int | None:
-    """How many positions the layer sees, or None for all.
+    """Returns how many positions a token sees in this layer, or None if it sees all.
 
-    Some architectures apply their window only through a mask, which a packed batch does not have.
+    The window is read from the config, since some architectures apply it only through a mask, which a packed batch does
+    not have.
     """
     config = getattr(layer, "config", None)
     layer_types = getattr(config, "layer_types", None)

@@ -44,7 +44,7 @@ class Checkpoint:
         return self.id.startswith(("/", ".", "~")) or Path(self.id).is_dir()
 
     def metadata_folder(self) -> Path:
-        """Holds at least the configs and the tokenizer."""
+        """Returns a folder with at least the configs and the tokenizer, and downloads those if need be."""
         folder = self._fetch(self._metadata, lambda found: self._has_metadata(found) and self._has_code(found))
         if not self._has_metadata(folder):
             missing = "tokenizer" if (folder / "config.json").exists() else "config.json"
@@ -54,6 +54,7 @@ class Checkpoint:
         return folder
 
     def weights_folder(self) -> Path:
+        """Returns a folder that has the weights too, and downloads them if need be."""
         folder = self.metadata_folder()
         for pattern in _WEIGHTS.values():
             if not _has_weights(folder):
@@ -68,9 +69,11 @@ class Checkpoint:
         return folder
 
     def commit(self) -> str | None:
+        """Returns the hub commit that the revision resolves to, or None for a local folder."""
         return None if self.is_local else self.metadata_folder().name
 
     def metadata_digests(self) -> dict[str, str]:
+        """Returns the SHA-256 of each config, tokenizer and trusted code file, by its path in the checkpoint."""
         folder = self.metadata_folder()
         paths = {path for pattern in self._metadata for path in folder.glob(pattern)}
         paths |= {path for module in _modules(folder) for path in (folder / module["path"]).glob("config.json")}
@@ -81,7 +84,7 @@ class Checkpoint:
         return [*_METADATA, "*.py"] if self.trusts_code else _METADATA
 
     def _has_code(self, folder: Path) -> bool:
-        """An earlier download, made without trust, left it out."""
+        """Returns False if the checkpoint's trusted Python files are missing, as after a download without trust."""
         is_wanted = self.trusts_code and any(b'"auto_map"' in path.read_bytes() for path in folder.glob("*config.json"))
         return not is_wanted or any(folder.glob("*.py"))
 
@@ -90,6 +93,7 @@ class Checkpoint:
         return (folder / "config.json").exists() and (has_tokenizer or not self.needs_tokenizer)
 
     def _fetch(self, patterns: list[str], is_enough: Callable[[Path], bool]) -> Path:
+        """Returns the checkpoint's folder. It downloads `patterns` unless the cached snapshot passes `is_enough`."""
         if self.is_local:
             folder = local_path(self.id)
             if not folder.is_dir():
@@ -120,6 +124,7 @@ class Checkpoint:
 
 
 def local_path(setting: str) -> Path:
+    """Returns a path from the config as an absolute one, with `~` expanded."""
     try:
         return Path(setting).expanduser().absolute()
     except RuntimeError:
@@ -127,7 +132,10 @@ def local_path(setting: str) -> Path:
 
 
 def read_json(path: Path, default: Any) -> Any:
-    """`default` is for a missing file, and unless it is None, also says what type the file must hold."""
+    """Returns a JSON file's content, or `default` if there is no such file.
+
+    Raises `ConfigError` if the file cannot be read or, unless `default` is None, holds another type than `default`'s.
+    """
     try:
         data = json.loads(path.read_bytes()) if path.exists() else default
     except (OSError, ValueError) as error:
@@ -138,7 +146,10 @@ def read_json(path: Path, default: Any) -> Any:
 
 
 def _modules(folder: Path) -> list[dict[str, str]]:
-    """Those of sentence-transformers that have a folder of their own. Whoever reads them reports the malformed."""
+    """Returns the sentence-transformers modules that have a folder of their own.
+
+    Malformed entries are skipped here, and `read_embedder` reports them.
+    """
     modules = (each for each in read_json(folder / "modules.json", []) if isinstance(each, dict))
     return [each for each in modules if isinstance(path := each.get("path"), str) and Path(path).name == path != ""]
 

@@ -4,8 +4,8 @@ import sys
 
 
 def forgo_torch() -> None:
-    """From now on `import torch` fails, and transformers loads three times as fast.
+    """Makes `import torch` fail in this process, unless it is loaded already, so transformers loads 3 times as fast.
 
-    Not for a process that will run an image processor, or code that comes with a model: either may need torch.
+    Do not call it in a process that will run an image processor or a model's own code: either may need torch.
     """
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]

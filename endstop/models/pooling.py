@@ -1,4 +1,4 @@
-"""How a model's hidden states become one vector for each input, as its checkpoint says."""
+"""Reads from a checkpoint how its hidden states become one vector for each input."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,6 +22,8 @@ _FLAGS = {
 
 @dataclass(frozen=True, slots=True)
 class Dense:
+    """A sentence-transformers Dense module: a linear layer and an activation, applied after pooling."""
+
     folder: str  # of its weights, within the checkpoint's
     activation: str  # a class in torch.nn
     has_residual: bool
@@ -29,10 +31,12 @@ class Dense:
 
 @dataclass(frozen=True, slots=True)
 class Embedder:
-    modes: tuple[str, ...]  # their vectors are joined
+    """How an embedding model turns hidden states into a vector: its pooling modes, and the layers after them."""
+
+    modes: tuple[str, ...]  # pooling modes, whose vectors are concatenated
     layers: tuple[Dense | None, ...]  # applied in turn; None scales to length 1
     dimensions: int
-    prefix: str = ""  # for every text
+    prefix: str = ""  # the checkpoint's default prompt, which is put before every text
     lowers_case: bool = False
 
     @property
@@ -41,11 +45,14 @@ class Embedder:
 
     @classmethod
     def load(cls, fields: dict[str, Any]) -> Self:
+        """Rebuilds an `Embedder` from the output of `asdict`."""
         return replace(cls(**fields), layers=tuple(layer and Dense(**layer) for layer in fields["layers"]))
 
 
 @dataclass(frozen=True, slots=True)
 class Classifier:
+    """The labels of a classifier or a reranker, and how its logits become scores."""
+
     labels: tuple[str, ...]
     activation: Activation  # from logits to scores
 
@@ -65,7 +72,11 @@ def read_classifier(folder: Path, config: Any) -> Classifier:
 
 
 def read_embedder(folder: Path, hidden_size: int, mode: str | None, default_mode: str) -> Embedder:
-    """`mode` overrules the checkpoint's. With no sentence-transformers modules, the vector is pooled and normalised."""
+    """Returns the `Embedder` that the checkpoint's modules.json describes.
+
+    `mode` overrules the checkpoint's pooling mode, and `default_mode` applies if neither gives one. With no
+    sentence-transformers modules, the vector is pooled and normalised.
+    """
     modules = read_json(folder / "modules.json", [])
     if not modules:
         return Embedder((mode or default_mode,), (None,), hidden_size)
@@ -101,6 +112,7 @@ def read_embedder(folder: Path, hidden_size: int, mode: str | None, default_mode
 
 
 def _is_inside(path: str) -> bool:
+    """Returns whether `path` is the checkpoint's folder or a direct child of it."""
     return path == Path(path).name != ".."
 
 

@@ -1,4 +1,7 @@
-"""The registry's entries about a model: its architecture and its vocabulary."""
+"""Loads a model's architecture and vocabulary through the registry, the cluster's shared cache.
+
+Each `Recipe` says what one kind of entry depends on, how to build it, and how to load it from bytes.
+"""
 
 import asyncio
 import json
@@ -23,7 +26,10 @@ from endstop.registry.workers import LimitError, WorkerDiedError, WorkerPool
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """What every stage knows of a model. Its checkpoints are pinned to one commit, so all nodes load the same."""
+    """A model's checkpoints, architecture and vocabulary, which every stage needs.
+
+    The checkpoints are pinned to one commit, so that all nodes load the same files.
+    """
 
     checkpoint: Checkpoint
     draft: Checkpoint | None
@@ -32,6 +38,7 @@ class ModelInfo:
 
 
 async def load_model_info(registry: RegistryClient, config: ModelConfig) -> ModelInfo:
+    """Returns the model's `ModelInfo`. The registry builds any part of it that is not cached."""
     checkpoint, draft = Checkpoint.of(config), Checkpoint.of_draft(config)
     overrides = json.dumps(config.engine_args.hf_overrides, sort_keys=True)
     architecture = await registry.get(ArchitectureRecipe(checkpoint, draft, config.task, config.pooling, overrides))
@@ -45,12 +52,14 @@ async def load_model_info(registry: RegistryClient, config: ModelConfig) -> Mode
 
 @dataclass(frozen=True)
 class ArchitectureRecipe(Recipe[Architecture]):
+    """The registry entry for a checkpoint's `Architecture`, under a model's task, pooling and overrides."""
+
     kind = "architecture"
     checkpoint: Checkpoint
     draft: Checkpoint | None = None
     task: str = "auto"
     pooling: str | None = None
-    overrides: str = "{}"  # of the checkpoint's config, as JSON
+    overrides: str = "{}"  # `hf_overrides`, as JSON
 
     def inputs(self) -> object:
         sources = [[_sources(each), each.commit()] for each in (self.checkpoint, self.draft) if each]
@@ -69,6 +78,8 @@ class ArchitectureRecipe(Recipe[Architecture]):
 
 @dataclass(frozen=True)
 class VocabularyRecipe(Recipe[Vocabulary]):
+    """The registry entry for a checkpoint's `Vocabulary`."""
+
     kind = "vocabulary"
     checkpoint: Checkpoint
 
@@ -84,7 +95,10 @@ class VocabularyRecipe(Recipe[Vocabulary]):
 
 
 def _sources(checkpoint: Checkpoint) -> object:
-    """The files give every value that a config sets. The libraries' versions, in every key, fix the defaults."""
+    """Returns the part of a cache key that stands for a checkpoint.
+
+    The files' digests cover every value that a config sets. The libraries' versions, in every key, cover the defaults.
+    """
     return [checkpoint.metadata_digests(), checkpoint.trusts_code]
 
 

@@ -1,4 +1,4 @@
-"""The command: its flags, its choice of server, and its progress."""
+"""The `endstop batch` command: its flags, its choice of server, and its progress bar."""
 
 import asyncio
 import contextlib
@@ -20,8 +20,8 @@ from endstop_cli.batch.servers import at_url, deployed
 from endstop_cli.options import graph_options
 from endstop_cli.serve_config import ServeConfig
 
-_MAX_MODELS = 4  # that are started because the input names them
-_INTERRUPTED = 130
+_MAX_MODELS = 4  # the most models that are started only because the input names them
+_INTERRUPTED = 130  # the shell's exit status for SIGINT
 
 
 @click.command()
@@ -47,7 +47,7 @@ def batch(
     settings: tuple[str, ...],
     concurrency: int | None,
 ) -> None:
-    """HttpResponse a file of requests in OpenAI's batch format. Run it again to go on after an interruption."""
+    """Answer a file of requests in OpenAI's batch format. Run it again to go on after an interruption."""
     if url and (address or models or config_path or cache_dir or settings):
         raise click.UsageError("--url uses a server as it is, so the flags for starting one do not go with it.")
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -58,9 +58,9 @@ def batch(
                 asyncio.run(_run_at(url, journal, concurrency))
             elif journal.num_done < journal.total:
                 config = ServeConfig.read(config_path)
-                config.override(
-                    models or (() if config_path else _named_models(journal)), None, None, cache_dir, settings
-                )
+                if not models and not config_path:
+                    models = tuple(_named_models(journal))
+                config.override(models, None, None, cache_dir, settings)
                 _run_on(config.localise(), address, output_path, journal, concurrency)
     except KeyboardInterrupt:
         click.echo("Interrupted. Run the same command to go on.", err=True)
@@ -71,7 +71,10 @@ def batch(
 
 
 def _named_models(journal: BatchJournal) -> list[str]:
-    """One that cannot be found spoils only its own lines, unless there is no other."""
+    """Returns the models that the input names most often, less any that cannot be found.
+
+    A missing model fails only its own lines. If none is found, this raises the first one's `ConfigError`.
+    """
     found, faults = [], []
     for model in journal.models(_MAX_MODELS):
         try:
@@ -92,7 +95,7 @@ async def _run_at(url: str, journal: BatchJournal, concurrency: int | None) -> N
 def _run_on(
     config: ServerConfig, address: str | None, output_path: Path, journal: BatchJournal, concurrency: int | None
 ) -> None:
-    # A run that was killed leaves its application on the cluster. By this name, the next takes it over.
+    # A run that was killed leaves its application on the cluster. The next run has the same name, and takes it over.
     name = "endstop-batch-" + hashlib.sha256(bytes(output_path.resolve())).hexdigest()[:12]
     click.echo(f"Starting {', '.join(model.name for model in config.models)}.", err=True)
     with deployed(config.model_copy(update={"require_api_key": False}), address, name) as send:

@@ -1,7 +1,8 @@
-"""Which of a batch's lines have their row. The output file is the only record, so a kill can lose nothing else.
+"""Tracks which of a batch's input lines have a row in the output, so that an interrupted run can go on.
 
-A row's id is `batch_req_v1_`, a digest of its line, and which of the equal lines it is. So a later run knows each row
-for its own, however the input was re-encoded, reordered or added to.
+The output file is the only record, so there is no other state for a kill to lose. A row's id is `batch_req_v1_`, a
+digest of its line, and a number that tells identical lines apart. So a later run matches each row to its line, however
+the input was re-encoded, reordered or added to.
 """
 
 import codecs
@@ -24,19 +25,24 @@ from endstop_cli.batch.lines import BadLineError, parse_line, read_lines
 
 _ID_PREFIX = "batch_req_v1_"
 _ROW_START = b'{"id":"' + _ID_PREFIX.encode()
-_PEEK_BYTES = 64  # of a line, before the rest is read: an unrelated file may have no line ends
+_PEEK_BYTES = 64  # this much of an output line is checked before the rest is read: another file may have no line ends
 _SYNC_PERIOD_S = 1.0
 
 
 class Line(NamedTuple):
+    """One line of the input, with the id that its row will have."""
+
     id: str
     number: int
     text: bytes
-    first_number: int  # of the line that has the right to its custom_id
+    first_number: int  # the line that owns this custom_id; if it is another line, this one is a duplicate
 
 
 class BatchJournal:
-    """Keeps the input in a temporary database on disk, so memory does not grow with the file."""
+    """Yields a batch's unanswered lines, and appends their rows to the output.
+
+    It keeps the input in a temporary database on disk, so memory does not grow with the file.
+    """
 
     def __init__(self, database: sqlite3.Connection, output: BinaryIO) -> None:
         self._database, self._output = database, output
@@ -44,7 +50,10 @@ class BatchJournal:
         self.total = self.num_done = self.num_failed = 0
 
     def pending(self) -> Iterator[Line]:
-        """Of lines with one custom_id, the first has it, unless another's row has taken it already."""
+        """Yields the lines that have no row yet, in order.
+
+        A custom_id belongs to the first line that has it, unless another line's row has taken it already.
+        """
         query = """
             SELECT id, number, text, coalesce((
                 SELECT number FROM lines WHERE custom_id = line.custom_id ORDER BY has_claim DESC, number LIMIT 1
@@ -55,15 +64,18 @@ class BatchJournal:
             number = line.number
 
     def models(self, limit: int) -> list[str]:
-        """Those that the lines ask for most."""
+        """Returns up to `limit` of the models that the lines ask for, the most frequent first."""
         query = "SELECT model FROM lines WHERE model NOT NULL GROUP BY model ORDER BY count(*) DESC LIMIT ?"
         return [model for (model,) in self._database.execute(query, (limit,))]
 
     def record(self, line: Line, custom_id: Any, response: Any, error: Any) -> None:
+        """Appends a line's row to the output, and syncs the file at most once a second."""
         row = {"id": line.id, "custom_id": custom_id, "response": response, "error": error}
         self._output.write(to_json(row) + b"\n")
         self._output.flush()
-        self.num_done, self.num_failed = self.num_done + 1, self.num_failed + (error is not None)
+        self.num_done += 1
+        if error is not None:
+            self.num_failed += 1
         if time.monotonic() - self._last_sync > _SYNC_PERIOD_S:
             os.fsync(self._output.fileno())
             self._last_sync = time.monotonic()
@@ -76,14 +88,19 @@ class BatchJournal:
             CREATE INDEX by_digest ON lines (digest, copy);
             CREATE INDEX by_custom_id ON lines (custom_id, has_claim DESC, number);""")
         for number, text in read_lines(file):
-            digest, (custom_id, model) = hashlib.sha256(text).hexdigest()[:32], _names(text)
+            digest, (custom_id, model) = hashlib.sha256(text).hexdigest()[:32], _custom_id_and_model(text)
             (last,) = self._database.execute("SELECT max(copy) FROM lines WHERE digest = ?", (digest,)).fetchone()
-            values = number, f"{_ID_PREFIX}{digest}_{(last or 0) + 1}", digest, (last or 0) + 1, custom_id, model, text
+            copy = (last or 0) + 1
+            values = number, f"{_ID_PREFIX}{digest}_{copy}", digest, copy, custom_id, model, text
             self._database.execute("INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?, 0, 0, ?)", values)
             self.total += 1
 
     def read_output(self, path: Path) -> None:
-        """Changes the file only to drop a torn last row, and only once all the others are known to be ours."""
+        """Marks the lines that an earlier run answered. Raises `ConfigError` if a row answers none of the input's.
+
+        It changes the file only to drop or end a half-written last row, and only once all the others are known to be
+        ours.
+        """
         self._output.seek(0)
         end = 0
         for number, start in enumerate(iter(lambda: self._output.readline(_PEEK_BYTES), b""), 1):
@@ -101,18 +118,25 @@ class BatchJournal:
             self._output.write(b"\n")
 
     def _is_torn(self, text: bytes) -> bool:
-        """Whether it is the beginning of a row for a line that has none. After a power cut, that may be only zeros."""
+        """Returns whether `text` is the start of a row for an unanswered line.
+
+        After a power cut that may be only zeros, which the caller strips, so empty text counts.
+        """
         if not (named := re.match(re.escape(_ROW_START) + rb"([0-9a-f_]+)", text)):
             return _ROW_START.startswith(text)
         query = "SELECT 1 FROM lines WHERE id GLOB ? AND NOT is_done"
         return bool(self._database.execute(query, (f"{_ID_PREFIX}{named[1].decode()}*",)).fetchone())
 
     def _mark_done(self, text: bytes) -> bool:
+        """Marks the line that an output row answers as done. Returns False if it answers no pending line."""
         try:
             row = from_json(text)
             query = "UPDATE lines SET is_done = 1, has_claim = ? WHERE id = ? AND NOT is_done"
             is_ours = bool(self._database.execute(query, (row["custom_id"] is not None, str(row["id"]))).rowcount)
-            self.num_done, self.num_failed = self.num_done + is_ours, self.num_failed + (row["error"] is not None)
+            if row["error"] is not None:
+                self.num_failed += 1
+            if is_ours:
+                self.num_done += 1
         except (KeyError, TypeError, ValueError):
             return False
         return is_ours
@@ -120,6 +144,7 @@ class BatchJournal:
 
 @contextlib.contextmanager
 def open_journal(input_path: Path, output_path: Path) -> Iterator[BatchJournal]:
+    """Locks the output, reads the input and any earlier rows, and yields the journal."""
     with contextlib.ExitStack() as stack:
         try:
             file = stack.enter_context(input_path.open("rb", buffering=0))
@@ -140,8 +165,8 @@ def open_journal(input_path: Path, output_path: Path) -> Iterator[BatchJournal]:
         os.fsync(output.fileno())
 
 
-def _names(text: bytes) -> tuple[bytes | None, str | None]:
-    """A line's custom_id and its model."""
+def _custom_id_and_model(text: bytes) -> tuple[bytes | None, str | None]:
+    """Returns a line's custom_id, as JSON, and its model. Either is None if it cannot be read."""
     try:
         fields = parse_line(text)
     except BadLineError:

@@ -16,6 +16,8 @@ _PATH = re.compile(r"/[!-~]*")
 
 
 class BadLineError(Exception):
+    """An error that fails one line of the batch, and goes in that line's output row."""
+
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)
         self.code = code
@@ -28,7 +30,7 @@ class HttpRequest(NamedTuple):
 
 
 def read_lines(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
-    """Each line that is not blank, as UTF-8, with its number. Undecodable bytes spoil only their own line."""
+    """Yields the number and the UTF-8 text of each line that is not blank. Undecodable bytes fail only their line."""
     buffered = io.BufferedReader(file)  # type: ignore[type-var]
     encoding = json.detect_encoding(buffered.peek(4)[:4])
     errors = "surrogateescape" if encoding.startswith("utf-8") else "endstop-mark"
@@ -42,6 +44,7 @@ def read_lines(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
 
 
 def parse_line(line: bytes) -> dict[str, Any]:
+    """Returns a line's fields. Raises `BadLineError` unless it is a JSON object with a custom_id."""
     try:
         fields = from_json(line, allow_inf_nan=False)
     except ValueError as error:
@@ -58,6 +61,7 @@ def parse_line(line: bytes) -> dict[str, Any]:
 
 
 def as_request(fields: dict[str, Any]) -> HttpRequest:
+    """Returns the HTTP request that a line's fields describe, without streaming. Raises `BadLineError` if invalid."""
     method, path, body = fields.get("method") or "POST", fields.get("url"), fields.get("body")
     if not isinstance(method, str) or method.upper() not in ("GET", "POST"):
         raise BadLineError("invalid_method", f'method is {quote(method)}, but must be "POST" or "GET"')
@@ -67,8 +71,9 @@ def as_request(fields: dict[str, Any]) -> HttpRequest:
         return HttpRequest("GET", path, b"")
     if not isinstance(body, dict):
         raise BadLineError("invalid_request", f"body is {quote(body)}, but must be an object")
-    whole = {name: value for name, value in body.items() if name not in ("stream", "stream_options")}
-    return HttpRequest("POST", path, to_json(whole))
+    unstreamed = {name: value for name, value in body.items() if name not in ("stream", "stream_options")}
+    return HttpRequest("POST", path, to_json(unstreamed))
 
 
+# In UTF-16 and UTF-32, this replaces what cannot be decoded with a surrogate that makes its line invalid UTF-8.
 codecs.register_error("endstop-mark", lambda error: ("\udcff", error.end))

@@ -1,4 +1,4 @@
-"""Where a batch's requests go: to a URL, or to a graph that is deployed for the purpose."""
+"""The two ways to send a batch's requests: to a server's URL, or to an application deployed for the purpose."""
 
 import contextlib
 import logging
@@ -21,6 +21,8 @@ _CONNECT_TIMEOUT_S = 30
 
 @contextlib.asynccontextmanager
 async def at_url(url: str) -> AsyncIterator[Send]:
+    """Yields a function that sends requests to a running server. Raises `ConfigError` if there is none at `url`."""
+
     async def send(call: HttpRequest) -> HttpResponse:
         try:
             address = root_url(url) + call.path
@@ -36,9 +38,8 @@ async def at_url(url: str) -> AsyncIterator[Send]:
         headers=key_headers() | {"Content-Type": "application/json"},
     ) as session:
         try:
-            if (
-                await send(HttpRequest("GET", "/v1/models", b""))
-            ).status == 404:  # or every line would be spent on a 404
+            probe = await send(HttpRequest("GET", "/v1/models", b""))
+            if probe.status == 404:  # without this check, every line would be recorded as a 404
                 raise ConfigError(f"{url} has no /v1/models. Check --url.")
         except ConnectionError as error:
             raise ConfigError(f"Cannot reach {url}: {error}") from None
@@ -47,7 +48,11 @@ async def at_url(url: str) -> AsyncIterator[Send]:
 
 @contextlib.contextmanager
 def deployed(config: ServerConfig, address: str | None, name: str) -> Iterator[Send]:
-    """An application of that name with no route, beside any others. It is reached by handle, not over HTTP."""
+    """Deploys the config as the Serve application `name`, and yields a function that sends requests to it.
+
+    It runs on the cluster at `address`, beside any other applications, or else on a local Ray. It has no route, and is
+    reached by handle, not over HTTP.
+    """
     with contextlib.ExitStack() as stack:
         if address is None:
             fetch_models(config)
@@ -64,8 +69,10 @@ def deployed(config: ServerConfig, address: str | None, name: str) -> Iterator[S
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
         if not is_serve_running():
             serve.start(proxy_location="Disabled")
-            stack.callback(lambda: address and not serve.status().applications and serve.shutdown())
-        stack.callback(lambda: address and serve.delete(name))
+            if address:
+                stack.callback(_shut_down_serve_if_unused)
+        if address:  # a local Ray ends with everything on it
+            stack.callback(serve.delete, name)
         try:
             handle: Any = serve.run(build(config.model_dump(exclude_unset=True)), name=name, route_prefix=None)
         except RuntimeError as error:
@@ -80,12 +87,19 @@ def deployed(config: ServerConfig, address: str | None, name: str) -> Iterator[S
         yield send
 
 
+def _shut_down_serve_if_unused() -> None:
+    from ray import serve
+
+    if not serve.status().applications:
+        serve.shutdown()
+
+
 @contextlib.contextmanager
 def _connected(address: str) -> Iterator[None]:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     import ray
 
-    if address == "local":  # Ray would start a new one, and not quietly
+    if address == "local":  # Ray would start a new cluster, without the settings that keep it from contacting others
         raise ConfigError("--address is for a cluster that is running. Leave it out to start one.")
     try:
         ray.init(address=address, namespace="serve", logging_level=logging.WARNING, log_to_driver=False)

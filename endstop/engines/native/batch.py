@@ -1,4 +1,4 @@
-"""One step's work, as the scheduler states it and as the runners read it."""
+"""One step's work: the spans that the scheduler picks, and the packed arrays that the runners read."""
 
 from dataclasses import dataclass
 from itertools import takewhile
@@ -12,14 +12,19 @@ from endstop.engines.native.sequence import Sequence
 Indices = NDArray[np.int64]
 Floats = NDArray[np.float32]
 
-SHORT_SPAN = 16  # tokens. Up to so many, the kernels round each just as they would alone, so a draft stays within it.
+# In a span of up to this many tokens, the fused kernels round each token just as they would if it came alone.
+# A span with a draft is kept within it, so that speculation does not change the output.
+SHORT_SPAN = 16
 
 _NO_ROWS = np.zeros((0, 0), np.float32)
 
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """The positions from `start` up to `end` of one sequence. The last few may hold a draft of its next tokens."""
+    """The positions of one sequence that a step computes, from `start` up to `end`.
+
+    The last few may hold a draft: speculative tokens that are not yet in the sequence.
+    """
 
     sequence: Sequence
     start: int
@@ -28,12 +33,12 @@ class Span:
 
     @property
     def logit_positions(self) -> range:
-        """The positions whose logits are needed. Read it before the sequence takes in the step's results."""
+        """The positions whose logits are needed. Read it before the step's tokens are appended to the sequence."""
         return range(max(self.start, self.sequence.num_skippable_tokens), self.end)
 
     @property
     def valid_end(self) -> int:
-        """`end`, less the part of the draft that the sequence did not choose. Read it after the step's results."""
+        """`end`, less the draft tokens that were rejected. Read it after the step's tokens are appended."""
         first = self.end - len(self.draft)
         # The newest token stays pending even if it was drafted, since its logits have not been used.
         pairs = zip(self.draft, self.sequence.token_ids[first:-1], strict=False)
@@ -41,15 +46,15 @@ class Span:
 
 
 class Batch(NamedTuple):
-    """Spans packed end to end, with a row for each token."""
+    """A step's spans, packed end to end into arrays with a row for each token."""
 
     token_ids: Indices  # [rows]; negative where the row is part of an image
     positions: Indices  # [rows]
     span_of_row: Indices  # [rows]
     span_starts: Indices  # [spans + 1]: each span's first row, and then the number of rows
-    slots: Indices  # [spans, positions]: where in the pool each position is; meaningless past the span's end
-    logit_rows: Indices
-    image_rows: Floats  # [negative ids, hidden]: their embeddings
+    slots: Indices  # [spans, positions]: each position's slot in the KV pool; meaningless past the span's end
+    logit_rows: Indices  # the rows whose logits are needed
+    image_rows: Floats  # [image tokens, hidden]: the embedding of each row that has a negative id
 
     @classmethod
     def pack(cls, spans: list[Span], page_size: int) -> Self:

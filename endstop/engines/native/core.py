@@ -1,4 +1,4 @@
-"""The engine's step, with no threads and no event loop."""
+"""The engine's synchronous core, with no threads and no event loop."""
 
 import logging
 from typing import cast
@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 
 class EngineCore:
+    """Holds the scheduler, the KV cache and the runner. Each `step` schedules a batch, runs it and samples."""
+
     def __init__(
         self,
         runner: Runner,
@@ -43,7 +45,10 @@ class EngineCore:
         self._scheduler.remove(generation)
 
     def step(self) -> list[tuple[Generation, TokenChunk | RequestError]]:
-        """Runs the model once. A generation whose result is an error or has a finish reason has left the engine."""
+        """Runs the model once, and returns each generation's new chunk or error.
+
+        A generation whose result is an error or has a finish reason has been removed from the engine.
+        """
         spans = self._scheduler.schedule()
         logits = self._runner.run(Batch.pack(spans, self._pool.page_size), self._pool)
         self._num_steps += 1
@@ -88,4 +93,5 @@ class EngineCore:
 
 
 def is_last(result: TokenChunk | Exception) -> bool:
+    """Returns whether this result ends its request."""
     return isinstance(result, Exception) or result.finish_reason is not None

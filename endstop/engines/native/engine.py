@@ -18,11 +18,14 @@ from endstop.protocol.messages import GenerationRequest, PlacedImage, TokenChunk
 
 logger = logging.getLogger(__name__)
 
-NewPolicy = Callable[[GenerationRequest], Awaitable[TokenPolicy]]  # with none, an engine serves unguided requests
+# Builds the `TokenPolicy` that says which tokens a request may sample. An engine without one serves unguided requests.
+NewPolicy = Callable[[GenerationRequest], Awaitable[TokenPolicy]]
 
-_CHUNKS_PER_S = 64  # over all streams. Passing so many on takes the graph some 6% of a core, which the model may need.
+# The target rate over all streams. Relaying this many chunks costs the server some 6% of a core, which the model may
+# need, so with many streams each one's chunks come less often.
+_CHUNKS_PER_S = 64
 
-# A generation with a collector is an arrival, one without is an abort, and None stops the thread.
+# (generation, collector) adds a request, (generation, None) aborts it, and None stops the engine's thread.
 _Command = tuple[Generation, OutputCollector | None] | None
 
 
@@ -82,6 +85,7 @@ class NativeEngine:
             self._vision.close()
 
     async def _embed(self, generation: Generation, placed: PlacedImage) -> None:
+        """Encodes one of the prompt's images, and puts its embeddings in the generation."""
         if self._vision is None:
             raise no_images(generation.request.field_names.get("prompt", "prompt"))
         try:
@@ -96,7 +100,7 @@ class NativeEngine:
         except Exception as error:
             logger.exception("The engine has failed.")
             self._fail(f"The engine has failed: {error!r}")
-            while command := self._commands.get():  # those that were sent before the failure showed
+            while command := self._commands.get():  # fail the requests that were queued before the failure showed
                 if command[1] and self._failure:
                     command[1].put(self._failure)
         else:

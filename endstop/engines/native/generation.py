@@ -14,9 +14,10 @@ from endstop.protocol.messages import GenerationRequest, TokenChunk
 
 
 class Generation(Sequence):
-    """A sequence that extends itself, by sampling under its request's `TokenPolicy`.
+    """A sequence that samples its own next tokens, among those that its request's `TokenPolicy` allows.
 
-    Tokens that a guide forces are appended with no step of their own, and the scheduler catches up with them.
+    Tokens that guided decoding forces are appended with no step of their own (jump-forward decoding), and the scheduler
+    computes their keys and values in the next step.
     """
 
     def __init__(self, request: GenerationRequest, vocabulary_size: int, policy: TokenPolicy) -> None:
@@ -29,16 +30,17 @@ class Generation(Sequence):
         self._may_jump = request.sampling.logprobs is None and request.sampling.prompt_logprobs is None
         for token_id in request.output_ids:
             self._sampler.record(token_id)
-        self._jump_forward()  # a document's opening is computed along with the prompt
+        self._jump_forward()  # tokens forced at the start of the reply are prefilled along with the prompt
 
-    def draft(self, limit: int, least_chance: float) -> tuple[int, ...]:
+    def draft(self, limit: int, min_probability: float) -> tuple[int, ...]:
+        """Returns speculative tokens: the text that the guide forces, or else a match from prompt lookup."""
         if self._policy.finish_reason:
             return ()
         limit = min(limit, self.request.sampling.max_tokens - self.num_output_tokens - 1)
-        return tuple(self._policy.likely_tokens()[:limit] or self._lookup.draft(self.token_ids, limit, least_chance))
+        return tuple(self._policy.likely_tokens()[:limit] or self._lookup.draft(self.token_ids, limit, min_probability))
 
     def advance(self, span: Span, logits: Floats) -> TokenChunk | None:
-        """Takes in the logits of the span's `logit_positions`. Returns a chunk, unless the prompt has further to go.
+        """Samples from the logits of the span's `logit_positions`, and returns the new chunk, or None in mid-prefill.
 
         A draft never affects a choice. It only supplies the next logits early, for as long as the choices match it.
         """
@@ -50,15 +52,17 @@ class Generation(Sequence):
         if span.end < length:
             return None
         chunks = [self._extend(logits[length - 1 - positions.start])]
-        while not chunks[-1].finish_reason and self._has_followed(span.draft, length):
+        while not chunks[-1].finish_reason and self._matches_draft(span.draft, length):
             chunks.append(self._extend(logits[len(self.token_ids) - 1 - positions.start]))
         return TokenChunk.join(chunks) if len(chunks) > 1 else chunks[0]
 
-    def _has_followed(self, draft: tuple[int, ...], start: int) -> bool:
+    def _matches_draft(self, draft: tuple[int, ...], start: int) -> bool:
+        """Returns whether the tokens from `start` on are a prefix of the draft."""
         chosen = tuple(self.token_ids[start:])
         return chosen == draft[: len(chosen)]
 
     def _extend(self, logits: Floats) -> TokenChunk:
+        """Appends one sampled token and any forced ones after it, and returns them as a chunk."""
         num_top, is_first = self.request.sampling.logprobs, self.num_output_tokens == 0
         if not self._policy.finish_reason:
             self._append([self._sample(logits)])
@@ -77,7 +81,7 @@ class Generation(Sequence):
         if not self._may_jump:
             policy.force_next()
         scores = sampler.adjust(logits)
-        # A greedy favourite that the policy allows would also win under the mask, which then need not be made.
+        # If the policy allows the greedy choice, that would also win under the mask, so the mask need not be built.
         if sampler.is_greedy or not policy.is_restricted:
             token_id = sampler.choose(scores)
             if policy.allows(token_id) and policy.accept(token_id):

@@ -1,4 +1,4 @@
-"""Builds a native engine or pooler from a checkpoint: picks the device, the path and the size of the pool."""
+"""Builds a native engine or pooler from a checkpoint: picks the device, the runner and the size of the KV pool."""
 
 import logging
 import os
@@ -24,13 +24,15 @@ from endstop.protocol.messages import EncodedInput
 
 logger = logging.getLogger(__name__)
 
-_CUDA_POOL_SHARE = 0.8  # of what the weights leave; the rest is for activations
+_CUDA_POOL_SHARE = 0.8  # of the GPU memory that the weights leave; the rest is for activations
 _STEP_TOKENS = 256
 _POOLING_STEP_TOKENS = {"cpu": 2048, "cuda": 16384}  # on a CPU, larger activations fall out of the caches
 
 
 @dataclass(frozen=True, slots=True)
 class NativeOptions:
+    """The native engine's settings. Most are a model's config keys of the same names."""
+
     device: str = "auto"
     dtype: str = "auto"
     kv_dtype: str = "auto"
@@ -56,6 +58,10 @@ def load_engine(
     new_policy: NewPolicy | None = None,
     process_images: ProcessImages | None = None,
 ) -> NativeEngine:
+    """Loads a generative model, allocates its KV pool, and returns a running engine.
+
+    Raises `ConfigError` if the model cannot be served or the pool does not fit.
+    """
     torch.set_num_threads(options.threads)
     device = choose_device(options.device)
     runner, vision = load_runner(folder, architecture, device, options)
@@ -67,7 +73,7 @@ def load_engine(
     try:
         if num_pages < 1:
             raise MemoryError("the weights leave no room for it")
-        # The host lends memory as it is first used, so an impossible pool would fail only under load.
+        # The OS backs memory only when it is first used, so a pool that is too large would fail only under load.
         num_bytes, host_bytes = num_tokens * runner.kv_layout.bytes_per_token, _host_bytes()
         if device.type == "cpu" and num_bytes > host_bytes:
             raise MemoryError(f"it needs {num_bytes / 2**30:.1f} GiB, and the machine has {host_bytes / 2**30:.1f}")
@@ -86,7 +92,8 @@ def load_engine(
         ),
     )
     max_step_tokens = options.max_num_batched_tokens or _STEP_TOKENS
-    # Off the fused path, a row's rounding depends on the rows beside it, and in 16 bits that changes greedy output.
+    # "auto" speculates only on the fused path. Elsewhere a row's rounding depends on the rows beside it, and in 16 bits
+    # that changes greedy output.
     drafts = runner.path == "fused" if options.prompt_lookup == "auto" else bool(options.prompt_lookup)
     core = EngineCore(runner, pool, options.prefix_cache, max_step_tokens, options.max_num_seqs, drafts)
     encoder = ImageEncoder(vision, process_images) if vision and process_images else None
@@ -101,6 +108,7 @@ def load_pooler(
     options: NativeOptions,
     process_images: ProcessImages | None = None,
 ) -> NativePooler:
+    """Loads an embedding or classification model, tries it on one input, and returns a running pooler."""
     torch.set_num_threads(options.threads)
     device = choose_device(options.device)
     _refuse_fused_options(options, architecture, device)
@@ -161,6 +169,7 @@ def _host_bytes() -> int:
 
 
 def _pool_bytes(device: torch.device, options: NativeOptions) -> int:
+    """Returns how much memory the KV pool may take on the device."""
     if device.type == "cpu":
         return options.host_pool_bytes
     free, total = torch.cuda.mem_get_info(device)

@@ -6,11 +6,12 @@ from endstop.engines.native.batch import Floats
 from endstop.protocol.messages import SamplingParams, TokenLogprob
 
 _BLOCK = 256
-_LEAST_TEMPERATURE = 1e-5  # below it, dividing would overflow, and the choice is greedy in effect
-_LARGEST = np.finfo(np.float32).max / 4
+_MIN_TEMPERATURE = 1e-5  # below it, dividing would overflow, and the choice is greedy in effect
+_MAX_SCORE = np.finfo(np.float32).max / 4
 
 
 def token_logprob(logits: Floats, token_id: int, num_top: int) -> TokenLogprob:
+    """Returns the token's logprob, with those of the `num_top` likeliest tokens."""
     shifted = logits - logits.max()
     logprobs = shifted - np.log(np.exp(shifted).sum())
     num_top = min(num_top, len(logits))
@@ -31,7 +32,7 @@ class Sampler:
         self._counts: dict[int, int] | None = {} if params.presence_penalty or params.frequency_penalty else None
 
     def record(self, token_id: int) -> None:
-        """Learns of an output token, whoever chose it."""
+        """Counts an output token, sampled or forced, for the penalties and for the next draw's seed."""
         self._num_output_tokens += 1
         if self._seen is not None:
             self._seen.add(token_id)
@@ -39,7 +40,7 @@ class Sampler:
             self._counts[token_id] = self._counts.get(token_id, 0) + 1
 
     def adjust(self, logits: Floats) -> Floats:
-        """The logits with biases and penalties applied. Those given are left as they are."""
+        """Returns the logits with biases and penalties applied. The argument is not modified."""
         params = self._params
         if not (len(self._biased_ids) or self._seen or self._counts):
             return logits
@@ -51,7 +52,7 @@ class Sampler:
             values = scores[seen].astype(np.float64)
             with np.errstate(over="ignore"):
                 values = np.where(values > 0, values / params.repetition_penalty, values * params.repetition_penalty)
-            scores[seen] = values.clip(-_LARGEST, _LARGEST)
+            scores[seen] = values.clip(-_MAX_SCORE, _MAX_SCORE)
         if self._counts:
             counts = np.fromiter(self._counts.values(), np.float32, len(self._counts))
             scores[list(self._counts)] -= params.presence_penalty + params.frequency_penalty * counts
@@ -59,10 +60,10 @@ class Sampler:
 
     @property
     def is_greedy(self) -> bool:
-        return self._params.temperature < _LEAST_TEMPERATURE or self._params.top_k == 1
+        return self._params.temperature < _MIN_TEMPERATURE or self._params.top_k == 1
 
     def choose(self, scores: Floats, attempt: int = 0) -> int:
-        """Each attempt at a position draws afresh."""
+        """Returns a token drawn from `scores`. Each `attempt` at the same position is an independent draw."""
         params, best = self._params, int(scores.argmax())
         if not np.isfinite(scores[best]):
             raise FloatingPointError(f"no token can be chosen: the best score is {scores[best]}")
@@ -77,10 +78,10 @@ class Sampler:
         if 0 < params.top_k < len(scores):
             weights *= weights >= np.partition(weights, -params.top_k)[-params.top_k]
         if params.top_p < 1:
-            weights *= weights >= _nucleus_floor(weights, params.top_p)
+            weights *= weights >= _top_p_threshold(weights, params.top_p)
 
-        # A race among blocks and then within the winner takes a few hundred random numbers and not one a token.
-        # Unlike a search of the cumulative sum, a race almost never turns on the rounding of the logits.
+        # Drawing a block and then a token within it takes a few hundred random numbers, and not one for each token.
+        # Unlike a search of the cumulative sum, an exponential race almost never depends on how the logits rounded.
         random = np.random.default_rng((params.seed % 2**64, self._num_output_tokens, attempt))
         blocks = weights.reshape(-1, _BLOCK)
         block = _race(blocks.sum(axis=1), random)
@@ -88,12 +89,12 @@ class Sampler:
 
 
 def _race(weights: Floats, random: np.random.Generator) -> int:
-    """An index drawn in proportion to its weight."""
+    """Returns an index drawn in proportion to its weight, by an exponential race (the Gumbel-max trick)."""
     return int((weights / (random.standard_exponential(len(weights)) + 1e-30)).argmax())
 
 
-def _nucleus_floor(weights: Floats, top_p: float) -> float:
-    """The least weight among the likeliest tokens that together hold `top_p` of the total."""
+def _top_p_threshold(weights: Floats, top_p: float) -> float:
+    """Returns the smallest weight among the likeliest tokens that together hold `top_p` of the total."""
     total = float(weights.sum())
     # Tokens under this bar hold less than 1 - top_p between them, so they need no sorting.
     candidates = np.sort(weights[weights >= min(1.0, total * (1 - top_p) / len(weights))])[::-1]

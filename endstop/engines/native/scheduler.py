@@ -6,7 +6,7 @@ from endstop.engines.native.batch import SHORT_SPAN, Span
 from endstop.engines.native.kv.cache import KVCache
 from endstop.engines.native.sequence import Sequence
 
-_FIXED_COST_ROWS = 8  # reading the weights costs a step about as much as computing so many rows
+_FIXED_COST_ROWS = 8  # reading the weights costs a step about as much as computing this many rows
 
 
 class Scheduler:
@@ -33,7 +33,7 @@ class Scheduler:
         self._cache.release(sequence)
 
     def schedule(self) -> list[Span]:
-        """The next step's work, with pages in place for all of it."""
+        """Returns the next step's spans, with KV pages allocated for all of them."""
         spans: list[Span] = []
         budget = self._max_step_tokens
         while budget and (len(spans) < len(self.running) or self._admit_next()):
@@ -48,21 +48,22 @@ class Scheduler:
         return self._with_drafts(spans, budget) if self._drafts else spans
 
     def complete(self, span: Span) -> None:
+        """Records a span as computed, and frees the pages of any draft tokens that were rejected."""
         span.sequence.num_computed_tokens = span.valid_end
         self._cache.commit(span.sequence)
         if span.draft:
             self._cache.shrink(span.sequence, span.sequence.num_computed_tokens)
 
     def _with_drafts(self, spans: list[Span], budget: int) -> list[Span]:
-        """Drafts get only the rows and the pages that are left over, and only where they are likely to pay.
+        """Adds drafts to the spans where they are likely to pay, using only the rows and pages that are left over.
 
         A drafted token costs one row, and if it is right it saves a row's share of a whole step.
         """
         num_rows = self._max_step_tokens - budget
-        least_chance = num_rows / (num_rows + _FIXED_COST_ROWS)
+        min_probability = num_rows / (num_rows + _FIXED_COST_ROWS)
         for index, span in enumerate(spans):
             limit = min(budget, SHORT_SPAN - (span.end - span.start))
-            draft = span.sequence.draft(limit, least_chance) if limit > 0 else ()
+            draft = span.sequence.draft(limit, min_probability) if limit > 0 else ()
             if draft and self._cache.grow(span.sequence, span.end + len(draft)):
                 spans[index] = Span(span.sequence, span.start, span.end + len(draft), draft)
                 budget -= len(draft)

@@ -14,11 +14,15 @@ logger = logging.getLogger(__name__)
 
 
 def compute_dtype(setting: str, device: torch.device) -> str:
-    """Most CPUs would emulate 16-bit arithmetic, several times slower."""
+    """Returns the dtype to load in.
+
+    On a CPU "auto" is float32: most emulate 16-bit arithmetic, several times slower.
+    """
     return "float32" if setting == "auto" and device.type == "cpu" else setting
 
 
 def load_model(folder: Path, architecture: Architecture, dtype: str) -> Any:
+    """Returns the transformers model in eval mode. Raises `ConfigError` if it cannot be loaded or lacks weights."""
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()  # it would list the head that an embedding model leaves unloaded
     try:

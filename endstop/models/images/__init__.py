@@ -1,1 +1,1 @@
-"""From an `image_url` part to pixels, and to their place in a prompt."""
+"""Fetches and decodes a request's images, and places their tokens in its prompt."""

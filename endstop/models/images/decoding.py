@@ -17,7 +17,7 @@ from endstop.protocol.errors import RequestError
 from endstop.protocol.messages import Image
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # of Pillow's others, some run outside programs
-_TURNS = {  # by EXIF orientation
+_TRANSPOSES = {  # by EXIF orientation
     2: Transpose.FLIP_LEFT_RIGHT,
     3: Transpose.ROTATE_180,
     4: Transpose.FLIP_TOP_BOTTOM,
@@ -30,18 +30,24 @@ _MAX_DECODING = 4  # requests at once; each may hold several copies of its pixel
 
 
 class ImageReader:
+    """Fetches and decodes a request's images, within the config's limits."""
+
     def __init__(self, config: ImageConfig) -> None:
         self._config = config
         self._source = ImageSource(config)
-        self._turns = asyncio.Semaphore(_MAX_DECODING)
+        self._decode_slots = asyncio.Semaphore(_MAX_DECODING)
 
     async def read(self, urls: Mapping[str, str], num_copies: int = 1) -> list[Image]:
-        """`urls` are by the field that holds each. The limit on pixels counts every copy that will be sent on."""
+        """Returns the decoded images in order. `urls` maps the name of each request field to the URL in it.
+
+        Each image counts `num_copies` times against the pixel limit, once for every copy that will be sent to an
+        engine.
+        """
         if len(urls) > (limit := self._config.max_count):
             message = f"The request has {len(urls)} images, but the limit is {limit}."
             raise RequestError(message, list(urls)[limit], "too_many_images")
         files = await asyncio.gather(*(self._fetch(param, url) for param, url in urls.items()))
-        async with self._turns:
+        async with self._decode_slots:
             return await asyncio.to_thread(self._decode_all, dict(zip(urls, files, strict=True)), num_copies)
 
     async def _fetch(self, param: str, url: str) -> bytes:
@@ -66,6 +72,7 @@ class ImageReader:
 
 @contextmanager
 def _blamed_on(param: str) -> Iterator[None]:
+    """Turns an `ImageError` into a `RequestError` that names the field `param`."""
     try:
         yield
     except ImageError as error:
@@ -73,7 +80,7 @@ def _blamed_on(param: str) -> Iterator[None]:
 
 
 def _open(data: bytes) -> PIL.Image.Image:
-    """Reads only the header."""
+    """Opens an image file. Only its header is read, so its size can be checked before it is decoded."""
     try:
         return PIL.Image.open(io.BytesIO(data), formats=_FORMATS)
     except PIL.Image.DecompressionBombError:
@@ -95,12 +102,15 @@ def _decode(picture: PIL.Image.Image) -> Image:
 
 
 def _upright(picture: PIL.Image.Image) -> PIL.Image.Image:
-    """Pillow's `exif_transpose` also rewrites the other tags, and fails on those that cameras and editors damage."""
+    """Returns the picture as its EXIF orientation says to show it.
+
+    Pillow's `exif_transpose` also rewrites the other tags, and fails on those that cameras and editors damage.
+    """
     try:
-        turn = _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+        transpose = _TRANSPOSES.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:
         return picture
-    return picture if turn is None else picture.transpose(turn)
+    return picture if transpose is None else picture.transpose(transpose)
 
 
 def _as_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
@@ -109,6 +119,6 @@ def _as_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
     if picture.mode.startswith("I;16"):  # grey, which Pillow would clip and not scale
         return PIL.Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8)).convert("RGB")
     if picture.has_transparency_data:
-        page = PIL.Image.new("RGBA", picture.size, "white")
-        return PIL.Image.alpha_composite(page, picture.convert("RGBA")).convert("RGB")
+        background = PIL.Image.new("RGBA", picture.size, "white")
+        return PIL.Image.alpha_composite(background, picture.convert("RGBA")).convert("RGB")
     return picture.convert("RGB")

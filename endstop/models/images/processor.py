@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 
 class Processor:
+    """A wrapper of transformers' `AutoProcessor` that applies a model's `processor_args` to every call."""
+
     def __init__(self, folder: Path, settings: Mapping[str, Any], trusts_code: bool = False) -> None:
         from transformers import AutoProcessor
 
@@ -38,11 +40,11 @@ class Processor:
         self.chat_template: str | None = processor.chat_template
 
     def token_ids(self, picture: PIL.Image.Image) -> tuple[int, ...]:
-        """What its placeholder becomes."""
+        """Returns the tokens that the picture's placeholder expands to."""
         return tuple(self._process([picture])["input_ids"][0].tolist())
 
     def tensors(self, images: Sequence[Image]) -> dict[str, Any]:
-        """The model's arguments for the images of one prompt."""
+        """Returns the model's keyword arguments, such as `pixel_values`, for the images of one prompt."""
         arguments = self._process([as_picture(image) for image in images])
         return {name: tensor for name, tensor in arguments.items() if name.startswith(("pixel_", "image_"))}
 
@@ -52,7 +54,7 @@ class Processor:
             images=[pictures],
             add_special_tokens=False,
             return_tensors="pt",
-            **copy.deepcopy(self._settings),  # some processors write into theirs
+            **copy.deepcopy(self._settings),  # some processors modify their arguments
         )
 
 
@@ -65,6 +67,7 @@ _processors: dict[tuple[Path, str, bool], Processor] = {}
 
 
 def shared_processor(folder: Path, settings: Mapping[str, Any], trusts_code: bool = False) -> Processor:
+    """Returns this process's one `Processor` for these arguments, and builds it on first use."""
     key = folder, json.dumps(settings, sort_keys=True), trusts_code
     with _lock:
         if key not in _processors:
@@ -73,7 +76,11 @@ def shared_processor(folder: Path, settings: Mapping[str, Any], trusts_code: boo
 
 
 def find_processor(config: ModelConfig, model_info: ModelInfo) -> Processor | None:
-    """A model whose processor lacks a library (often torchvision) still serves text, unless it has settings for one."""
+    """Returns the model's image processor, or None if the model takes no images.
+
+    If the processor cannot be loaded (often for lack of torchvision), this warns and returns None, so the model still
+    serves text. With `processor_args` set, either case raises `ConfigError`.
+    """
     if not model_info.architecture.takes_images:
         if config.processor_args:
             raise ConfigError(f"{config.name} has processor_args, but it is not a model that takes images.")

@@ -17,10 +17,12 @@ _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
 class ImageError(Exception):
-    """Says what is wrong with one image. The caller knows which."""
+    """An error in one image. The caller adds which image it is."""
 
 
 class ImageSource:
+    """Reads `data:` URLs, and downloads http(s) URLs from the allowed hosts. Each redirect is checked too."""
+
     def __init__(self, config: ImageConfig) -> None:
         self._config = config
 
@@ -42,7 +44,7 @@ class ImageSource:
     async def _download(self, url: httpx.URL) -> bytes:
         for num_redirects in range(_MAX_REDIRECTS + 1):
             self._check(url, "It redirects to" if num_redirects else "It is")
-            # Not the client's own request, which would carry cookies from one caller's fetch to another's.
+            # A request that the client built would carry cookies from one caller's fetch to another's.
             request = httpx.Request("GET", url, headers={"User-Agent": "endstop", "Accept-Encoding": "identity"})
             response = await self._client.send(request, stream=True)
             try:
@@ -73,14 +75,14 @@ class ImageSource:
 
 
 def _names(url: httpx.URL) -> Sequence[str]:
-    """The entries that would allow it: its host, alone or with its port."""
+    """Returns the `allowed_hosts` entries that would allow the URL: its host, alone or with its port."""
     host = url.raw_host.decode().lower()
     host = f"[{host}]" if ":" in host else host
     return host, f"{host}:{url.port or _DEFAULT_PORTS[url.scheme]}"
 
 
 def _read_data_url(url: str) -> bytes:
-    """The media type is not read: clients often get it wrong, and the bytes say what they are."""
+    """Returns a `data:` URL's bytes. Its media type is ignored: clients often get it wrong, and the bytes tell."""
     header, comma, payload = url.partition(",")
     if not comma:
         raise ImageError("A data: URL must have the form data:image/png;base64,DATA.")

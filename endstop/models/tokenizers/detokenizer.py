@@ -1,4 +1,4 @@
-"""Token ids to text, at a constant cost for each token."""
+"""Turns token ids into text, at a constant cost for each token."""
 
 import codecs
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from endstop.guidance.vocabulary import Vocabulary
 
 
 class Detokenizer:
-    """Holds back the bytes of a character until the token that completes it."""
+    """An incremental detokenizer, which holds back the bytes of a character until the token that completes it."""
 
     def __init__(self, vocabulary: Vocabulary, skip_special_tokens: bool, starts_text: bool) -> None:
         self._token_bytes = vocabulary.token_bytes
@@ -24,7 +24,7 @@ class Detokenizer:
         return self._utf8.decode(data)
 
     def flush(self) -> str:
-        """U+FFFD if the tokens ended inside a character."""
+        """Returns the text that was held back: U+FFFD if the tokens ended inside a character, and otherwise none."""
         return self._utf8.decode(b"", final=True)
 
 

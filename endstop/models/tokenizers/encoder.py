@@ -1,4 +1,4 @@
-"""Text and conversations to token ids."""
+"""Turns text and conversations into token ids."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -10,10 +10,12 @@ from endstop.protocol.errors import ConfigError, RequestError
 
 
 class PromptEncoder:
+    """Renders a model's chat template, and tokenises prompts."""
+
     def __init__(
         self, folder: Path, chat_template: str | None = None, processor_template: Any = None, trusts_code: bool = False
     ) -> None:
-        """`chat_template` is the config's. A processor's comes next, and the tokenizer's last."""
+        """Uses the config's `chat_template` if there is one, or else the processor's, or else the tokenizer's."""
         self._tokenizer = tokenizer = load_tokenizer(folder, trusts_code)
         self._bos_id = tokenizer.bos_token_id
         self._adds_bos = tokenizer.encode("")[:1] == [self._bos_id]
@@ -24,7 +26,8 @@ class PromptEncoder:
         self._template: str | None = tokenizer.get_chat_template() if tokenizer.chat_template else None
         # Some checkpoints have a second template for tools.
         self.source: str = tokenizer.get_chat_template(tools=[{}]) if self._template else ""
-        # These would steer the renderer and not the template. One of them would replace the template.
+        # A request's template variables may not have these names. They are arguments of `apply_chat_template` itself,
+        # and one of them would replace the template.
         self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages", "conversations"}
         self._reserved -= {"documents"}
 
@@ -57,13 +60,15 @@ class PromptEncoder:
             messages = [
                 message | {"role": "system"} if message["role"] == "developer" else message for message in messages
             ]
-        is_second = tools is not None and self.source != self._template
+        uses_tool_template = tools is not None and self.source != self._template
+        if not uses_tool_template:
+            tools = tools or None
         try:
             return str(
                 self._tokenizer.apply_chat_template(
                     messages,
-                    tools=tools if is_second else tools or None,
-                    chat_template=self.source if is_second else self._template,
+                    tools=tools,
+                    chat_template=self.source if uses_tool_template else self._template,
                     tokenize=False,
                     add_generation_prompt=add_generation_prompt,
                     continue_final_message=continue_final_message,
@@ -76,7 +81,7 @@ class PromptEncoder:
 
 
 def _checked_template(setting: str) -> str:
-    """`setting` is Jinja source, or the path of a file of it."""
+    """Returns a chat template's source, checked to compile. `setting` is Jinja source, or the path of a file of it."""
     from transformers.utils.chat_template_utils import render_jinja_template
 
     try:

@@ -28,5 +28,5 @@ def read_vocabulary(folder: Path, trusts_code: bool = False) -> Vocabulary:
 
 
 def load_tokenizer_info(vocabulary: Vocabulary, folder: Path, trusts_code: bool) -> TokenizerInfo:
-    """Joins the vocabulary that the registry holds to a tokenizer of this process's own."""
+    """Returns a `TokenizerInfo` that pairs the registry's vocabulary with a tokenizer loaded in this process."""
     return TokenizerInfo(vocabulary, load_tokenizer(folder, trusts_code).backend_tokenizer)

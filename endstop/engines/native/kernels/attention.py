@@ -21,7 +21,7 @@ _PREFETCH_POSITIONS = 8
 
 
 class AttentionPlan(NamedTuple):
-    """What every layer's attention needs in one step."""
+    """The query tiles and the scratch memory that every layer's attention uses in one step."""
 
     tile_starts: Indices  # [tiles + 1], in queries of one kv head. No tile crosses from one span to the next.
     scores: Floats  # [threads, TALL_ROWS, positions]: scratch
@@ -29,6 +29,7 @@ class AttentionPlan(NamedTuple):
 
 
 def plan_attention(batch: Batch, heads: Heads, threads: int, wide: WideScratch) -> AttentionPlan:
+    """Cuts the batch's queries into tiles: `WIDTH` to a tile in a long span, and `TALL_ROWS` in a short one."""
     starts: list[int] = []
     for start, end in pairwise(batch.span_starts.tolist()):
         tile_size = WIDTH if end - start > SHORT_SPAN else TALL_ROWS
@@ -42,7 +43,7 @@ def plan_attention(batch: Batch, heads: Heads, threads: int, wide: WideScratch) 
 
 @kernel
 def _softmax(scores: Floats, start: int, end: int, length: int, scale: float) -> None:
-    """Turns scores[start:end] into weights, and the rest of scores[:length] into zeros."""
+    """Replaces scores[start:end] with their scaled softmax, and the rest of scores[:length] with zeros."""
     for index in range(start):
         scores[index] = -np.inf
     for index in range(end, -(-length // WIDTH) * WIDTH):
@@ -62,6 +63,10 @@ def _softmax(scores: Floats, start: int, end: int, length: int, scale: float) ->
 
 @kernel
 def _attend_narrow(zeros: Tile, scores: Floats, task: QueryTile, heads: Heads, batch: Batch, out: Floats) -> None:
+    """Computes attention for a few queries, as in decoding, with a vector's lanes along the head dimension.
+
+    `zeros` is an empty tile with at least as many rows as there are queries.
+    """
     queries, first, end, keys, values, window, out_column = task
     dim, stride = keys.shape[1], scores.shape[1]
     earliest = max(0, batch.positions[first // heads.group] + 1 - window)
@@ -101,7 +106,10 @@ def attend(
     plan: AttentionPlan,
     out: Floats,
 ) -> None:
-    """Fills `out`, [rows, query heads * dim]. A token sees the last `window` positions, its own among them."""
+    """Computes one layer's attention into `out`, which is [rows, query heads * dim].
+
+    A token sees the last `window` positions, its own among them.
+    """
     num_tiles = len(plan.tile_starts) - 1
     scores = plan.scores[thread.rank]
     for task in parallel_for(thread, heads.num_kv_heads * num_tiles):

@@ -1,4 +1,4 @@
-"""Attention's inputs: projected heads, rotated by their positions and laid out as `attention` reads them."""
+"""Prepares attention's inputs: applies the rotary embedding (RoPE), and writes keys and values to the KV pool."""
 
 from typing import NamedTuple
 
@@ -11,6 +11,8 @@ from endstop.engines.native.kernels.thread_pool import ThreadContext, parallel_f
 
 
 class Heads(NamedTuple):
+    """The shape and the constants of a model's attention heads."""
+
     num_kv_heads: int
     group: int  # query heads for each kv head
     size: int  # before padding
@@ -19,7 +21,7 @@ class Heads(NamedTuple):
 
 
 class QueryTile(NamedTuple):
-    """The queries from `first` up to `end` of those that read one kv head."""
+    """One attention task: the queries from `first` up to `end`, and the kv head that they all read."""
 
     queries: Floats
     first: int
@@ -27,10 +29,12 @@ class QueryTile(NamedTuple):
     keys: Stored
     values: Stored
     window: int
-    out_column: int
+    out_column: int  # where this kv head's query heads start in a row of the output
 
 
 class Rotation(NamedTuple):
+    """The rotary embedding's cosines and sines for each row of a batch."""
+
     cos: Floats  # [rows, size / 2]
     sin: Floats
 
@@ -42,6 +46,7 @@ def rotation_at(positions: Indices, frequencies: Floats, amplitude: float) -> Ro
 
 @kernel
 def _rotate(head: Floats, norm: Floats, heads: Heads, cos: Floats, sin: Floats) -> None:
+    """Applies the head's RMS norm, if the model has one, and then the rotary embedding, in place."""
     if len(norm):
         normalise_row(head, norm, heads.size, heads.norm_epsilon, head)
     second_half = head[len(cos) :]
@@ -62,7 +67,9 @@ def rotate_and_store(
     queries: Floats,
     kv: Stored,
 ) -> None:
-    """Splits rows of projected, padded heads (queries, keys, values) into `queries` and the layer's pool `kv`.
+    """Rotates the queries and keys in `qkv`, and copies its heads to `queries` and to the layer's KV pool `kv`.
+
+    A row of `qkv` is one token's padded heads: the queries, then the keys, then the values.
 
     `head_norms` is the query and the key norm's weights, [2, dim], or [2, 0] for a model that has none.
     """

@@ -18,6 +18,7 @@ from endstop.engines.native.kernels.thread_pool import ThreadContext, parallel_f
 _BLOCK_ROWS = 12 * TALL_ROWS  # the rows of input that stay in cache while the panels go by
 _PREFETCH_AHEAD = 128 * WIDTH
 _LARGEST_INT8 = 127
+# Numba has no 16-bit floats, so integer types of the same size hold their bits.
 _STORAGE: dict[torch.dtype, Any] = {
     torch.float32: np.float32,
     torch.float16: np.int16,
@@ -27,7 +28,7 @@ _STORAGE: dict[torch.dtype, Any] = {
 
 
 class Projection(NamedTuple):
-    """One linear layer of each of a model's layers."""
+    """The packed weights of one linear layer, such as the MLP's down projection, stacked over a model's layers."""
 
     weight: Stored  # [layers, panels, in, WIDTH]
     scale: Floats  # [layers, out]; ones unless the weight is int8
@@ -35,7 +36,10 @@ class Projection(NamedTuple):
 
 
 def pack(weight: torch.Tensor, bias: torch.Tensor, quantise: bool) -> Projection:
-    """As a projection of one layer. In int8, each output feature's largest weight becomes 127 or -127."""
+    """Returns a linear layer in the packed layout, as a `Projection` with one layer.
+
+    With `quantise` the weight becomes int8, scaled so that each output feature's largest weight is 127 or -127.
+    """
     num_out, num_in = weight.shape
     scale = torch.ones(num_out)
     if quantise:
@@ -45,7 +49,7 @@ def pack(weight: torch.Tensor, bias: torch.Tensor, quantise: bool) -> Projection
         weight = weight.float()
     spare_out = padded(num_out) - num_out
     panels = pad(weight, (0, padded(num_in) - num_in, 0, spare_out)).view(-1, WIDTH, padded(num_in)).transpose(1, 2)
-    if weight.dtype == torch.bfloat16:
+    if weight.dtype == torch.bfloat16:  # `simd.load` expects its lanes interleaved
         panels = panels.unflatten(2, (2, WIDTH // 2)).transpose(2, 3)
     out = simd.aligned_zeros((1, len(panels), padded(num_in), WIDTH), _STORAGE[weight.dtype])
     torch.from_numpy(out).view(weight.dtype).view(panels.shape).copy_(panels)
@@ -53,7 +57,7 @@ def pack(weight: torch.Tensor, bias: torch.Tensor, quantise: bool) -> Projection
 
 
 def unpack_rows(projection: Projection, rows: Indices) -> Floats:
-    """Rows of the weight that was packed. Tied embeddings are looked up in the output head this way."""
+    """Returns rows of the original weight in float32. Embeddings, tied or not, are looked up this way."""
     packed, (panels, lanes) = projection.weight[0], np.divmod(rows, WIDTH)
     if packed.dtype == np.uint16:
         upper, lanes = np.divmod(lanes, WIDTH // 2)
@@ -66,14 +70,23 @@ def unpack_rows(projection: Projection, rows: Indices) -> Floats:
 
 @kernel
 def _tile_product(
-    sums: Tile, x: Floats, row: int, end: int, by: Projection, layer: int, panel: int, y: Floats, accumulate: bool
+    sums: Tile,
+    x: Floats,
+    row: int,
+    end: int,
+    projection: Projection,
+    layer: int,
+    panel: int,
+    y: Floats,
+    accumulate: bool,
 ) -> None:
-    weight, depth, column = by.weight[layer], by.weight.shape[2], panel * WIDTH
+    """Computes one panel of output features for one tile of rows, from `row` on. `sums` starts as zeros."""
+    weight, depth, column = projection.weight[layer], projection.weight.shape[2], panel * WIDTH
     for k in range(depth):
         offset = (panel * depth + k) * WIDTH
         simd.prefetch(weight, offset + _PREFETCH_AHEAD)
         sums = simd.add_scaled(sums, x, row * depth + k, depth, simd.load(weight, offset))
-    scale, bias = simd.load(by.scale[layer], column), simd.load(by.bias[layer], column)
+    scale, bias = simd.load(projection.scale[layer], column), simd.load(projection.bias[layer], column)
     for index in range(min(len(sums), end - row)):
         offset = (row + index) * y.shape[1] + column
         result = sums[index] * scale + bias
@@ -82,18 +95,18 @@ def _tile_product(
 
 @kernel
 def linear(
-    thread: ThreadContext, x: Floats, num_rows: int, by: Projection, layer: int, y: Floats, accumulate: bool
+    thread: ThreadContext, x: Floats, num_rows: int, projection: Projection, layer: int, y: Floats, accumulate: bool
 ) -> None:
-    """y = x @ weight.T + bias over the first `num_rows`, added to y if `accumulate`.
+    """Computes y = x @ weight.T + bias for the first `num_rows`, or adds that to y if `accumulate`.
 
     Whole tiles are read, so x needs `TALL_ROWS` rows to spare. A row's result does not depend on the rows beside it.
     """
-    num_panels = by.weight.shape[1]
+    num_panels = projection.weight.shape[1]
     for task in parallel_for(thread, -(-num_rows // _BLOCK_ROWS) * num_panels):
         block, panel = divmod(task, num_panels)
         end = min(num_rows, (block + 1) * _BLOCK_ROWS)
         for row in range(block * _BLOCK_ROWS, end, TALL_ROWS):
             if end - row > SHORT_ROWS:
-                _tile_product(simd.tall_tile(), x, row, end, by, layer, panel, y, accumulate)
+                _tile_product(simd.tall_tile(), x, row, end, projection, layer, panel, y, accumulate)
             else:
-                _tile_product(simd.short_tile(), x, row, end, by, layer, panel, y, accumulate)
+                _tile_product(simd.short_tile(), x, row, end, projection, layer, panel, y, accumulate)

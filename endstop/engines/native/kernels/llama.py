@@ -1,4 +1,4 @@
-"""A whole Llama-family forward pass as one call, which holds no interpreter lock."""
+"""A whole Llama-family forward pass as one compiled call, which releases the GIL."""
 
 import hashlib
 from pathlib import Path
@@ -15,15 +15,18 @@ from endstop.engines.native.kernels.rowwise import rms_norm, swiglu
 from endstop.engines.native.kernels.simd import Stored, kernel
 from endstop.engines.native.kernels.thread_pool import ThreadContext
 
+# A phase is one `parallel_for`, and each kernel that `_forward` calls has one. These counts size the pool's counters.
 PHASES_PER_LAYER = 9
 PHASES_AFTER_LAYERS = 2
 
 
 class LlamaWeights(NamedTuple):
+    """A model's constants and packed weights. Per-layer weights are stacked along the first axis."""
+
     hidden_size: int
     epsilon: float
     heads: Heads
-    windows: Indices  # [layers]
+    windows: Indices  # [layers]: each one's sliding window, which is huge where it has none
     attention_norm: Floats  # [layers, hidden]
     qkv: Projection
     head_norms: Floats  # [layers, 2, dim or 0]
@@ -32,11 +35,11 @@ class LlamaWeights(NamedTuple):
     gate_up: Projection
     down: Projection
     final_norm: Floats
-    head: Projection  # of one layer
+    head: Projection  # the LM head, as a stack of one layer
 
 
 class Activations(NamedTuple):
-    """Working memory, with a row for each token and a tile's worth to spare."""
+    """The forward pass's working memory, with a row for each token and a tile's worth to spare."""
 
     rows: Indices  # 0, 1, 2, ...
     residual: Floats  # holds the embeddings when the step starts
@@ -78,7 +81,8 @@ def _forward(
 
 
 def _entry_point(sources_digest: str) -> Any:
-    # Numba's disk cache watches this file alone, but it also keys on what a function closes over.
+    # Numba's disk cache notices edits to this file alone, but it also keys on what a function closes over. So `forward`
+    # closes over a digest of every kernel's source, and an edit to any of them recompiles it.
     @numba.njit(nogil=True, cache=True, no_cfunc_wrapper=True)
     def forward(
         counters: Indices,
@@ -91,7 +95,7 @@ def _entry_point(sources_digest: str) -> Any:
         x: Activations,
         logits: Floats,
     ) -> int:
-        """One thread's part in a step. `kv` is the pool as [layers, 2, kv heads, slots, dim]."""
+        """Runs one thread's part of a step. `kv` is the KV pool as [layers, 2, kv heads, slots, dim]."""
         _forward(ThreadContext(counters, rank), model, kv, batch, rotation, plan, x, logits)
         return len(sources_digest)
 

@@ -17,7 +17,7 @@ def copy_row(x: Stored, y: Stored) -> None:
 
 @kernel
 def normalise_row(x: Floats, weight: Floats, size: int, epsilon: float, y: Floats) -> None:
-    """RMS norm of one row, of which `size` elements are real. y may be x."""
+    """Writes the RMS norm of the row x to y, which may be x. Elements past `size` are padding."""
     squares = simd.splat(0.0)
     for column in range(0, len(weight), WIDTH):
         values = simd.load(x, column)
@@ -31,14 +31,14 @@ def normalise_row(x: Floats, weight: Floats, size: int, epsilon: float, y: Float
 def rms_norm(
     thread: ThreadContext, x: Floats, rows: Indices, weight: Floats, size: int, epsilon: float, y: Floats
 ) -> None:
-    """y[i] = norm(x[rows[i]])."""
+    """Sets y[i] to the RMS norm of x[rows[i]]."""
     for task in parallel_for(thread, len(rows)):
         normalise_row(x[rows[task]], weight, size, epsilon, y[task])
 
 
 @kernel
 def swiglu(thread: ThreadContext, gate_up: Floats, num_rows: int, y: Floats) -> None:
-    """y = silu(gate) * up, where a row of `gate_up` is the two side by side."""
+    """Computes y = silu(gate) * up, where a row of `gate_up` is the two side by side."""
     width = y.shape[1]
     for row in parallel_for(thread, num_rows):
         for column in range(0, width, WIDTH):

@@ -50,20 +50,26 @@ register_model(_VectorType)(lambda manager, numba_type: models.PrimitiveModel(ma
 
 
 def padded(size: int) -> int:
+    """Returns `size` rounded up to a multiple of `WIDTH`."""
     return -(-size // WIDTH) * WIDTH
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: Any = np.float32) -> Stored:
-    """Starts on a cache line, so that no vector straddles two. Numpy, unlike torch, asks for huge pages."""
+    """Returns an array of zeros that starts on a cache line, so that no vector straddles two.
+
+    Numpy allocates it because numpy, unlike torch, asks for huge pages.
+    """
     raw = np.zeros(math.prod(shape) * np.dtype(dtype).itemsize + 64, np.uint8)
     return np.ndarray(shape, dtype, raw, -raw.ctypes.data % 64)
 
 
 def element_address(context: Any, builder: Any, array_type: Any, array: Any, offset: Any) -> Any:
+    """Emits the address of the element at a flat `offset` in an array."""
     return builder.gep(context.make_array(array_type)(context, builder, array).data, [offset])
 
 
 def call_llvm(builder: Any, name: str, result: Any, *args: Any, **options: Any) -> Any:
+    """Emits a call to the LLVM intrinsic `name`, whose return type is `result`."""
     signature = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args, **options)
 
@@ -96,15 +102,16 @@ def _clamp(builder: Any, lanes: Any, floor: float, ceiling: float) -> Any:
 
 @intrinsic
 def splat(typing: Any, scalar: Any) -> Any:
-    """A vector with `scalar` in every lane."""
+    """Returns a vector with `scalar` in every lane."""
     return _VECTOR(types.float32), lambda context, builder, signature, args: _splat(builder, args[0])
 
 
 @intrinsic
 def load(typing: Any, array: Any, offset: Any) -> Any:
-    """`WIDTH` elements as float32. Numba has no 16-bit floats, so int16 stands for float16 and uint16 for bfloat16.
+    """Returns `WIDTH` elements of the array as a float32 vector.
 
-    bfloat16 lanes are stored interleaved (0, WIDTH/2, 1, WIDTH/2 + 1, ...): one shift and one mask then widen them.
+    Numba has no 16-bit floats, so int16 stands for float16 and uint16 for bfloat16. bfloat16 lanes are stored
+    interleaved (0, WIDTH/2, 1, WIDTH/2 + 1, ...): one shift and one mask then widen them.
     """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -125,7 +132,7 @@ def load(typing: Any, array: Any, offset: Any) -> Any:
 
 @intrinsic
 def store(typing: Any, array: Any, offset: Any, vector: Any) -> Any:
-    """Into float32, or into float16, where what is too large becomes the largest."""
+    """Writes a vector to a float32 array, or to a float16 one (held as int16), clamped to float16's range."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         address, lanes = element_address(context, builder, array, args[0], args[1]), args[2]
@@ -150,6 +157,8 @@ def prefetch(typing: Any, array: Any, offset: Any) -> Any:
 
 
 def _lanewise(emit: Callable[[Any, Any, Any], Any]) -> Any:
+    """Returns an intrinsic that applies a binary operation to two vectors, lane by lane."""
+
     @intrinsic
     def apply(typing: Any, left: Any, right: Any) -> Any:
         return _VECTOR(_VECTOR, _VECTOR), lambda context, builder, signature, args: emit(builder, *args)
@@ -170,6 +179,8 @@ _define_operator(operator.truediv, ir.IRBuilder.fdiv)
 
 
 def _reduction(emit: Callable[[Any, Any, Any], Any]) -> Any:
+    """Returns an intrinsic that folds a vector's lanes into one scalar with a binary operation."""
+
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         (lanes,) = args
         while (half := lanes.type.count // 2) > 0:
@@ -186,7 +197,10 @@ max_lanes = _reduction(_larger)
 
 @intrinsic
 def exp(typing: Any, vector: Any) -> Any:
-    """e to the power of each lane, to float32's precision. Below -60 it gives 0, which keeps denormals out of sums."""
+    """Returns e to the power of each lane, to float32's precision.
+
+    Below -60 it gives 0, which keeps denormals out of sums.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         floor = -60.0
@@ -231,8 +245,8 @@ def _tile_update(read_row: Callable[[Any, Any], Any]) -> Any:
     return update
 
 
-# Both take (tile, array, offset, stride, vector), and give the tile with `vector` times something added to each row r:
-# the one element at `offset + r * stride`, or the whole vector that starts there.
+# Both take (tile, array, offset, stride, vector), and return the tile with `vector * x` added to each row r.
+# In `add_scaled`, x is the one element at `offset + r * stride`. In `add_products`, it is the vector that starts there.
 add_scaled = _tile_update(lambda builder, address: _splat(builder, builder.load(address)))
 add_products = _tile_update(lambda builder, address: _read(builder, address, _FLOATS))
 

@@ -1,6 +1,6 @@
-"""Attention for a prompt: `WIDTH` queries at once, one in each lane, so that no sum ever crosses lanes.
+"""Attention for prefill, which takes `WIDTH` queries at once, one in each lane, so that no sum ever crosses lanes.
 
-Keys and values go by in blocks. The softmax is kept up to date as they do, so the scratch stays in the first cache.
+Keys and values are read in blocks, with an online softmax as in FlashAttention, so the scratch stays in the L1 cache.
 """
 
 from typing import NamedTuple
@@ -14,11 +14,11 @@ from endstop.engines.native.kernels.rowwise import copy_row
 from endstop.engines.native.kernels.simd import TALL_ROWS, WIDTH, Stored, Vector, aligned_zeros, kernel
 
 _BLOCK = 4 * TALL_ROWS
-_HIDDEN = 1e30  # taken off a score for each position by which its key is out of sight
+_MASK_PENALTY = 1e30  # taken off a score for each position by which its key lies outside the query's window
 
 
 class WideScratch(NamedTuple):
-    """Each has a part for each thread."""
+    """The working memory of `attend_wide`. Each array has a leading axis of threads, before the shape given here."""
 
     positions: Floats  # [WIDTH]
     queries: Floats  # [dim, WIDTH]
@@ -34,6 +34,7 @@ def wide_scratch(num_threads: int, dim: int) -> WideScratch:
 
 @kernel
 def _gather(pool: Stored, slots: Indices, start: int, count: int, block: Floats) -> None:
+    """Copies the keys or values of `count` positions from the pool to `block`, and prefetches the next block's."""
     for index in range(count):
         upcoming = slots[min(start + index + _BLOCK, len(slots) - 1)]
         for column in range(0, pool.shape[1], WIDTH):
@@ -54,6 +55,7 @@ def _score(keys: Floats, count: int, queries: Floats, scores: Floats) -> None:
 
 @kernel
 def _add_values(values: Floats, count: int, weights: Floats, decay: Vector, sums: Floats) -> None:
+    """Scales the running `sums` by `decay`, and adds a block's weighted values to them."""
     dim = values.shape[1]
     for column in range(0, dim, TALL_ROWS):
         tile = simd.tall_tile()
@@ -65,10 +67,13 @@ def _add_values(values: Floats, count: int, weights: Floats, decay: Vector, sums
 
 
 @kernel
-def _sweep(
+def _attend_blocks(
     scratch: WideScratch, rank: int, keys: Stored, values: Stored, slots: Indices, start: int, window: int
 ) -> None:
-    """Turns the scratch's scaled `queries` and their `positions` into its `sums`, over the slots from `start` on."""
+    """Computes attention over the positions from `start` on, a block at a time.
+
+    It reads the scratch's scaled `queries` and their `positions`, and leaves the result in the scratch's `sums`.
+    """
     queries, block, scores, sums = scratch.queries[rank], scratch.block[rank], scratch.scores[rank], scratch.sums[rank]
     latest = simd.load(scratch.positions[rank], 0)
     earliest, zero = latest - simd.splat(window - 1), simd.splat(0.0)
@@ -84,7 +89,7 @@ def _sweep(
         for row in range(count):
             position = simd.splat(first + row)
             distance = simd.maximum(simd.maximum(position - latest, earliest - position), zero)
-            score = simd.load(scores, row * WIDTH) - distance * simd.splat(_HIDDEN)
+            score = simd.load(scores, row * WIDTH) - distance * simd.splat(_MASK_PENALTY)
             simd.store(scores, row * WIDTH, score)
             peak = simd.maximum(peak, score)
         decay = simd.exp(old_peak - peak)
@@ -102,6 +107,7 @@ def _sweep(
 
 @kernel
 def attend_wide(scratch: WideScratch, rank: int, task: QueryTile, heads: Heads, batch: Batch, out: Floats) -> None:
+    """Computes attention for one tile of up to `WIDTH` queries, into their rows of `out`."""
     queries, first, end, keys, values, window, out_column = task
     dim, lanes, sums = keys.shape[1], scratch.queries[rank], scratch.sums[rank]
     for lane in range(WIDTH):
@@ -110,7 +116,9 @@ def attend_wide(scratch: WideScratch, rank: int, task: QueryTile, heads: Heads, 
         for column in range(dim):
             lanes[column, lane] = queries[query, column] * np.float32(heads.scale)
     slots = batch.slots[batch.span_of_row[first // heads.group]][: batch.positions[(end - 1) // heads.group] + 1]
-    _sweep(scratch, rank, keys, values, slots, max(0, batch.positions[first // heads.group] + 1 - window), window)
+    _attend_blocks(
+        scratch, rank, keys, values, slots, max(0, batch.positions[first // heads.group] + 1 - window), window
+    )
     for query in range(first, end):
         row, head = divmod(query, heads.group)
         target = out[row][out_column + head * dim :]

@@ -1,4 +1,4 @@
-"""The owner of the KV pool."""
+"""The KV pool's layout, and the allocator of its pages. A page is what vLLM calls a block."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ class LayerShape:
 
 @dataclass(frozen=True, slots=True)
 class KVLayout:
-    """What a model stores for each token."""
+    """The shapes and the dtype of the keys and values that a model stores for each token."""
 
     layers: tuple[LayerShape, ...]
     dtype: torch.dtype

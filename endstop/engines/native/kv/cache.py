@@ -32,7 +32,7 @@ class KVCache(ABC):
         return KVStats(total=total, free=free, cached=cached, used=total - free - cached)
 
     def num_missing_pages(self, sequence: Sequence, num_tokens: int) -> int:
-        """How many more pages the sequence needs in order to hold `num_tokens` in all."""
+        """Returns how many more pages the sequence needs in order to hold `num_tokens` in all."""
         return max(0, -(-num_tokens // self.page_size) - len(sequence.pages))
 
     def grow(self, sequence: Sequence, num_tokens: int) -> bool:
@@ -45,7 +45,7 @@ class KVCache(ABC):
         return True
 
     def shrink(self, sequence: Sequence, num_tokens: int) -> None:
-        """Takes back the pages past `num_tokens`, which is no fewer than are computed."""
+        """Takes back the sequence's pages past `num_tokens`, which must be at least its `num_computed_tokens`."""
         num_kept = -(-num_tokens // self.page_size)
         self._allocator.free(reversed(sequence.pages[num_kept:]))
         del sequence.pages[num_kept:]
@@ -60,19 +60,19 @@ class KVCache(ABC):
     @property
     @abstractmethod
     def num_cached_pages(self) -> int:
-        """Pages that no sequence holds, kept in case their tokens come again."""
+        """The number of pages that no sequence holds, but that are kept in case their tokens come again."""
 
     @abstractmethod
     def attach(self, sequence: Sequence) -> None:
-        """Starts a sequence that has no pages from its longest known prefix."""
+        """Gives a sequence that has no pages those of its longest cached prefix, whose tokens count as computed."""
 
     @abstractmethod
     def commit(self, sequence: Sequence) -> None:
-        """Learns that more of the sequence's tokens are computed."""
+        """Records that more of the sequence's tokens are computed, so that its full pages can be shared."""
 
     @abstractmethod
     def will_provide(self, leader: Sequence, follower: Sequence) -> bool:
-        """Whether `leader` has yet to compute the very page that `follower` would compute next, and will share it."""
+        """Returns whether `leader` is going to compute and share the very page that `follower` needs next."""
 
     @abstractmethod
     def _unshare(self, sequence: Sequence) -> int:

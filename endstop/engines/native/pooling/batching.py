@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-_FREE_PADDING = 48  # tokens: a step of their own would cost the others about as much
+# A batch may have this many tokens of padding, which cost about as much as another step, plus this share of its size.
+_FREE_PADDING = 48
 _PADDING_SHARE = 0.04
 
 
 def choose_batch(lengths: Sequence[int], max_tokens: int) -> list[int]:
-    """The indices of the first input, which has waited longest, and of those nearest to it in length.
+    """Returns the indices of the next batch: the first input, which has waited longest, and those nearest in length.
 
     The batch is padded to its longest, and stays within `max_tokens` unless the first input alone is longer.
     """

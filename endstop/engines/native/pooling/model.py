@@ -18,10 +18,15 @@ from endstop.protocol.messages import EncodedInput, Vectors
 
 
 def pool(mode: str, states: Tensor, is_real: Tensor) -> Tensor:
-    """[batch, positions, hidden] to [batch, hidden]. The padding is on the right."""
+    """Pools hidden states from [batch, positions, hidden] to [batch, hidden].
+
+    `is_real` is False at the padding, which is on the right.
+    """
     lengths = is_real.sum(1)
-    if mode in ("cls", "last"):
-        return states[:, 0] if mode == "cls" else states[torch.arange(len(states), device=states.device), lengths - 1]
+    if mode == "cls":
+        return states[:, 0]
+    if mode == "last":
+        return states[torch.arange(len(states), device=states.device), lengths - 1]
     if mode == "max":
         return states.masked_fill(~is_real[..., None], -torch.inf).amax(1)
     weights = (is_real.cumsum(1) * is_real if mode == "weightedmean" else is_real).float()
@@ -30,7 +35,10 @@ def pool(mode: str, states: Tensor, is_real: Tensor) -> Tensor:
 
 
 class PoolingModel:
-    """With no embedder, the model has a classification head, and the vectors are its logits."""
+    """A transformers model that gives one vector for each input.
+
+    With an `embedder` the vectors are embeddings. Without one, they are the logits of the model's classification head.
+    """
 
     def __init__(self, model: Any, folder: Path, embedder: Embedder | None, process: ProcessImages | None) -> None:
         self.device: torch.device = model.device
@@ -49,12 +57,15 @@ class PoolingModel:
 
     @torch.inference_mode()
     def run(self, inputs: Sequence[EncodedInput]) -> Vectors:
-        """An input with images must come alone."""
+        """Returns a vector for each input. An input with images must be the only one in its batch."""
         rows = [each.token_ids for each in inputs]
         width = max(map(len, rows))
         lengths = torch.tensor([len(row) for row in rows], device=self.device)
         is_real = torch.arange(width, device=self.device) < lengths[:, None]
-        arguments = {"input_ids": self._padded(rows, width, self._padding(rows)), "attention_mask": is_real.long()}
+        arguments = {
+            "input_ids": self._padded(rows, width, self._choose_pad_id(rows)),
+            "attention_mask": is_real.long(),
+        }
         if any(each.type_ids for each in inputs):
             arguments["token_type_ids"] = self._padded([each.type_ids for each in inputs], width, 0)
         if inputs[0].images and self._process:
@@ -69,7 +80,7 @@ class PoolingModel:
             vectors = layer(vectors)
         return np.asarray(vectors.cpu())
 
-    def _padding(self, rows: list[tuple[int, ...]]) -> int:
+    def _choose_pad_id(self, rows: list[tuple[int, ...]]) -> int:
         if self._pad_id is not None and 0 <= self._pad_id < self._config.vocab_size:
             return self._pad_id
         # A decoder's classifier reads the last token that is not padding, so choose an id with which no input ends.
@@ -84,6 +95,7 @@ class PoolingModel:
 
 
 def _load_dense(checkpoint: Path, dense: Dense, device: torch.device) -> Callable[[Tensor], Tensor]:
+    """Loads a sentence-transformers Dense module, and returns a function that applies it."""
     folder = checkpoint / dense.folder
     try:
         safe = folder / "model.safetensors"

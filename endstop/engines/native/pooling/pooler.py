@@ -21,11 +21,13 @@ from endstop.protocol.messages import EncodedInput, PoolingRequest, Vectors
 
 logger = logging.getLogger(__name__)
 
-_WINDOW = 2048  # of the oldest inputs, among which a batch is chosen
+_WINDOW = 2048  # a batch is chosen among this many of the oldest waiting inputs
 
 
 @dataclass(eq=False)
 class _Job:
+    """One request: the vectors that it has so far, by input index, and the future that its caller awaits."""
+
     request_id: str
     size: int
     rows: dict[int, Vectors] = field(default_factory=dict)
@@ -40,13 +42,18 @@ class _Job:
 
 
 class _Item(NamedTuple):
+    """One input of a request. Inputs are queued and batched one by one."""
+
     job: _Job
     row: int
     input: EncodedInput
 
 
 class NativePooler:
-    """Runs whatever is waiting, from any request, and never waits for more: a lone request starts at once."""
+    """An engine for embedding and classification models, which batches the waiting inputs of all requests.
+
+    It never waits for a batch to fill, so a lone request starts at once.
+    """
 
     def __init__(
         self, model: PoolingModel, vocabulary_size: int, max_length: int, max_step_tokens: int, max_running: int = 64
@@ -105,6 +112,7 @@ class NativePooler:
             self._run(batch)
 
     def _next_batch(self) -> list[_Item]:
+        """Waits for inputs, and takes a batch of them from the queue. Returns an empty one once closed."""
         with self._changed:
             self._num_running = 0
             while not self._is_closed:
@@ -113,12 +121,15 @@ class NativePooler:
                     self._changed.wait()
                     continue
                 head = self._waiting[0]
-                texts = [head] if head.input.images else [it for it in self._waiting[:_WINDOW] if not it.input.images]
-                indices = choose_batch([len(item.input.token_ids) for item in texts], self._max_step_tokens)
-                taken = {id(texts[index]) for index in indices}
+                if head.input.images:  # an input with images runs alone
+                    candidates = [head]
+                else:
+                    candidates = [item for item in self._waiting[:_WINDOW] if not item.input.images]
+                indices = choose_batch([len(item.input.token_ids) for item in candidates], self._max_step_tokens)
+                taken = {id(candidates[index]) for index in indices}
                 self._waiting = [item for item in self._waiting if id(item) not in taken]
                 self._num_running = len(indices)
-                return [texts[index] for index in indices]
+                return [candidates[index] for index in indices]
         return []
 
     def _run(self, batch: list[_Item]) -> None:
@@ -129,7 +140,7 @@ class NativePooler:
                 log_failure(logger, error, batch[0].job.request_id)
                 batch[0].job.finish(RequestError(f"The model failed on input {batch[0].row}: {error}", status=500))
                 return
-            for item in batch:  # so that only the request at fault fails
+            for item in batch:  # retry each alone, so that only the request at fault fails
                 self._run([item])
             return
         self._num_steps += 1

@@ -1,7 +1,7 @@
-"""Proves at load that a model gives the same logits over the pool as it does by itself.
+"""Checks at load that a model gives the same logits over the paged KV pool as it does in plain transformers.
 
-An architecture that mixes tokens outside attention (convolutions, recurrences) or takes positions from a mask runs on
-a packed batch without complaint, and is wrong.
+An architecture that mixes tokens outside attention (convolutions, recurrences) or takes positions from a mask runs on a
+packed batch without complaint, and is wrong.
 """
 
 from typing import Any
@@ -25,6 +25,7 @@ _KNOWN_LAYER_TYPES = {"full_attention", "sliding_attention"}
 
 
 def checked_general_runner(model: Any) -> GeneralRunner:
+    """Returns a `GeneralRunner` for the model. Raises `ConfigError` unless its logits match transformers' own."""
     refusal = f"The native engine cannot serve {type(model).__name__}"
     config = model.config.get_text_config()
     # A short probe cannot tell, say, chunked attention from full attention.
@@ -51,7 +52,7 @@ def checked_general_runner(model: Any) -> GeneralRunner:
 
 
 def paged_logits(runner: Runner, prompts: list[list[int]], device: torch.device) -> Floats:
-    """[2, positions, vocabulary], computed in uneven chunks over interleaved pages."""
+    """Returns two 12-token prompts' logits, [2, positions, vocabulary], run in uneven chunks over interleaved pages."""
     pool = PageAllocator(runner.kv_layout, 2 * _LENGTH // _PAGE_SIZE, _PAGE_SIZE, device)
     pages = pool.allocate(pool.num_pages)
     sampling = SamplingParams(max_tokens=1, prompt_logprobs=0)  # asks for the logits of every position

@@ -19,7 +19,10 @@ from endstop.protocol.errors import ConfigError
 
 
 class FusedRunner:
-    """Copies what it needs from the model, which the caller may then drop."""
+    """A runner that does the whole forward pass in numba kernels.
+
+    It copies the weights that it needs from the transformers model, which the caller may then drop.
+    """
 
     path = "fused"
 
@@ -51,7 +54,8 @@ class FusedRunner:
         if len(batch.image_rows):
             self._activations.residual[np.flatnonzero(batch.token_ids < 0), : weights.hidden_size] = batch.image_rows
         kv = pool.storage.numpy().reshape(len(weights.windows), 2, *pool.keys[0].shape)
-        kv = kv.view(np.int16) if kv.dtype == np.float16 else kv
+        if kv.dtype == np.float16:
+            kv = kv.view(np.int16)  # numba has no float16
         rotation = rotation_at(batch.positions, self._frequencies, self._amplitude)
         plan = plan_attention(batch, weights.heads, self._threads.num_threads, self._scratch)
         logits = np.empty((len(batch.logit_rows), padded(self._num_logits)), np.float32)

@@ -10,7 +10,10 @@ from endstop.engines.native.runners.paged_attention import IMPLEMENTATION, Paged
 
 
 class GeneralRunner:
-    """Takes the model over: from here on its attention reads and writes the pool."""
+    """A runner that calls a transformers model's own forward pass.
+
+    It changes the model in place, so that its attention reads and writes the KV pool.
+    """
 
     path = "general"
 

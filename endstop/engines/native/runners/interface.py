@@ -7,10 +7,12 @@ from endstop.engines.native.kv.allocator import KVLayout, PageAllocator
 
 
 class Runner(Protocol):
-    path: str
+    """Runs a model's forward pass over a packed batch."""
+
+    path: str  # "general" or "fused", for logs and stats
     kv_layout: KVLayout
 
     def run(self, batch: Batch, pool: PageAllocator) -> Floats:
-        """Writes the batch's keys and values to the pool, and gives logits as [logit rows, vocabulary]."""
+        """Writes the batch's keys and values to the KV pool, and returns logits as [logit rows, vocabulary]."""
 
     def close(self) -> None: ...

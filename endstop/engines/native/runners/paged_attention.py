@@ -17,7 +17,7 @@ IMPLEMENTATION = "endstop_pool"
 
 @dataclass(frozen=True, slots=True)
 class _Group:
-    """Spans with equally many tokens, which attend in one call."""
+    """A group of spans with equally many tokens, whose attention is computed in one call."""
 
     rows: Tensor  # [spans, tokens]
     slots: Tensor  # [spans, positions]
@@ -25,7 +25,7 @@ class _Group:
 
 
 class PagedAttention:
-    """One step's attention. The model's layers call it in turn, and each call has its own layer of the pool."""
+    """Computes one step's attention. The model's layers call it in order, and each call uses the pool's next layer."""
 
     def __init__(self, batch: Batch, pool: PageAllocator) -> None:
         self._layers = zip(pool.keys, pool.values, strict=True)
@@ -33,7 +33,10 @@ class PagedAttention:
         self._groups = [_group(batch, spans, pool.device) for spans in _similar_spans(batch)]
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, window: int | None, **options: Any) -> Tensor:
-        """[heads, rows, dim] in, [rows, heads, dim] out."""
+        """Stores a layer's new keys and values, and returns its attention.
+
+        The inputs are [heads, rows, dim], and the result is [rows, heads, dim].
+        """
         keys, values = next(self._layers)
         keys.index_copy_(1, self._new_slots, key.to(keys.dtype))
         values.index_copy_(1, self._new_slots, value.to(values.dtype))
@@ -78,7 +81,7 @@ def _group(batch: Batch, spans: Indices, device: torch.device) -> _Group:
 
 
 def _gather(source: Tensor, indices: Tensor) -> Tensor:
-    """[heads, n, dim] by [spans, count] gives [spans, heads, count, dim]."""
+    """Selects from [heads, n, dim] by indices [spans, count], and returns [spans, heads, count, dim]."""
     return torch.unflatten(source.index_select(1, indices.flatten()), 1, indices.shape).transpose(0, 1)
 
 
