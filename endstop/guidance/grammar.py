@@ -70,7 +70,9 @@ class _Parser:
         """Rolls the matcher back and forward to the end of `text`. Returns False if the grammar rejects the text."""
         shared = min(len(text), len(self._text))
         if text[:shared] != self._text[:shared]:
-            start = max(0, shared - _MAX_ENDING_BYTES - 1024)  # texts differ only near their ends
+            start = max(0, shared - _MAX_ENDING_BYTES - 1024)  # one reply's texts differ only near their ends
+            if text[:start] != self._text[:start]:  # but forks of a guide may have parted long ago
+                start = 0
             shared = start + len(os.path.commonprefix([text[start:], self._text[start:]]))
         if shared < len(self._text):
             self.matcher.rollback(len(self._text) - shared)

@@ -88,3 +88,12 @@ def test_a_budget_that_holds_no_sentence_ends_unfinished_but_within_the_grammar(
 def test_a_bad_grammar_is_refused(source, cause, tiny_info):
     with pytest.raises(RequestError, match=cause):
         compile_constraint(tiny_info, grammar=source)
+
+
+def test_forks_that_parted_long_ago_each_keep_their_own_text(tiny_info):
+    start = compile_constraint(tiny_info, grammar='start: "a" /x+/ "1" | "b" /x+/ "2"').guide(max_tokens=7000)
+    first, second = start.fork(), start.fork()
+    a, b, x, one, two = (tiny_info.content.index(text) for text in (b"a", b"b", b"x", b"1", b"2"))
+    first.replay([a, *[x] * 6000])
+    second.replay([b, *[x] * 6000])
+    assert [guide.fork().accept(end) for guide in (first, second) for end in (one, two)] == [True, False, False, True]
