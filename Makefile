@@ -2,6 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 VLLM_VENV ?= $(VENV)-vllm
 CONFIG ?= serve_config.yaml
+# Test processes. One more than there are cores on a small machine, since the tests of Ray often wait.
+WORKERS ?= 3
+
+# Else torch's threads would spin while they wait for one that has no core, and each process would compile its imports.
+FOR_TESTS = env -u PYTHONDONTWRITEBYTECODE OMP_WAIT_POLICY=PASSIVE
 
 .PHONY: install serve test test-vllm lint
 
@@ -17,16 +22,16 @@ serve: install
 	$(VENV)/bin/endstop serve --config $(CONFIG)
 
 test: install
-	$(VENV)/bin/pytest -m 'not vllm' $(ARGS)
+	$(FOR_TESTS) $(VENV)/bin/pytest -m 'not vllm' --numprocesses $(WORKERS) $(ARGS)
 
 $(VLLM_VENV)/.installed: $(VENV)/.installed tests/vllm_on_cpu/install.py
 	$(PYTHON) -m venv $(VLLM_VENV)
 	$(VLLM_VENV)/bin/python tests/vllm_on_cpu/install.py $(VENV)/bin/python
 	touch $@
 
-# The tests on real vLLM, on the CPU. vLLM starts many processes, and each would be slow to compile its imports afresh.
+# The tests on real vLLM, on the CPU.
 test-vllm: $(VLLM_VENV)/.installed
-	env -u PYTHONDONTWRITEBYTECODE $(VLLM_VENV)/bin/python -m pytest -m vllm $(ARGS)
+	$(FOR_TESTS) $(VLLM_VENV)/bin/python -m pytest -m vllm $(ARGS)
 
 lint: install
 	$(VENV)/bin/ruff check .

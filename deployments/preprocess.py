@@ -6,7 +6,7 @@ from deployments.calls import Handle, answer, call
 from deployments.registry import connect
 from deployments.replica import Replica
 from endstop.config import ServerConfig
-from endstop.models.light_imports import forgo_torch
+from endstop.models.light_imports import block_torch_import
 from endstop.models.recipes import load_model_info
 from endstop.stages.preprocess import Preprocessor
 
@@ -19,7 +19,7 @@ class Preprocess(Replica):
         client = connect(registry)
         infos = [await load_model_info(client, model) for model in config.models]
         if not any(each.architecture.takes_images or each.checkpoint.trusts_code for each in infos):
-            forgo_torch()
+            block_torch_import()
         self._stage = await Preprocessor.load(config, client, lambda name: call(models[name].max_length))
 
     async def run(self, method_name: str, *args: Any) -> Any:

@@ -153,12 +153,12 @@ class ModelConfig(_Section):
 
     @model_validator(mode="after")
     def _check_engine(self) -> Self:
-        if (need := self.need_for_cpu) and self.needs_gpu:
+        if (need := self.cpu_only_setting) and self.needs_gpu:
             raise ValueError(
                 f"{need} is for the native engine on a CPU. For vLLM, set engine_args.quantization or kv_cache_dtype"
             )
         is_native = self.engine == "native" or (self.engine == "auto" and not self.takes_gpu(True))
-        if is_native and (need := self.need_for_vllm):
+        if is_native and (need := self.vllm_only_setting):
             raise ValueError(f"the native engine does not know {need}. Check its spelling, or set engine to vllm")
         return self
 
@@ -175,7 +175,7 @@ class ModelConfig(_Section):
 
     def takes_gpu(self, is_gpu_available: bool) -> bool:
         """Returns whether a replica uses a GPU, because it needs one or because `device: auto` finds one."""
-        return self.needs_gpu or (is_gpu_available and self.device == "auto" and not self.need_for_cpu)
+        return self.needs_gpu or (is_gpu_available and self.device == "auto" and not self.cpu_only_setting)
 
     @property
     def vllm_args(self) -> dict[str, Any]:
@@ -185,7 +185,7 @@ class ModelConfig(_Section):
         )
 
     @property
-    def need_for_vllm(self) -> str | None:
+    def vllm_only_setting(self) -> str | None:
         """The first setting that the native engine cannot honour, or None."""
         if self.engine == "vllm":
             return "engine: vllm"
@@ -195,7 +195,7 @@ class ModelConfig(_Section):
         return next((f"engine_args.{key}" for key in foreign), None)
 
     @property
-    def need_for_cpu(self) -> str | None:
+    def cpu_only_setting(self) -> str | None:
         """The first setting that only the native engine's fused CPU kernels honour, or None."""
         if self.dtype == "int8":
             return "dtype: int8"

@@ -57,6 +57,8 @@ def quiet_environment(home: Path) -> dict[str, str]:
         **{name: str(home / file) for name, file in _HAPROXY_FILES.items()},
         # Ray would keep ingress up for 30 s after Ctrl-C, for the sake of a load balancer that is not there.
         "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
+        # With the default of 5 s, tried three times, a busy machine fails to start.
+        "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "20",
         **_HOUSEKEEPING,
     }
     return {name: os.environ.get(name, value) for name, value in defaults.items()} | {

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import signal
 import socket
@@ -14,9 +15,9 @@ from endstop.api.access import keys_from_environment
 from endstop.api.app import create_app
 from endstop.config import ServerConfig
 from endstop.logs import log_to
+from endstop.models.checkpoint import fetch_models
 from endstop.stages.local import LocalGraph
 from endstop_cli.launch import DRAIN_S, announce, listen
-from endstop_cli.local_ray import fetch_models
 from endstop_cli.serve_config import ServeConfig
 
 _WATCH_PERIOD_S = 1.0
@@ -29,6 +30,11 @@ class _HttpServer(uvicorn.Server):
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, self.handle_exit)
         yield
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        click.echo("Shutting down.")
+        logging.getLogger("uvicorn.error").disabled = True  # it would print a traceback for each stream that it cuts
+        await super().shutdown(sockets)
 
 
 def serve_in_process(config: ServeConfig) -> None:
@@ -49,7 +55,7 @@ async def _serve(config: ServeConfig, server: ServerConfig, keys: list[str]) -> 
     with contextlib.closing(await LocalGraph.start(server)) as graph, listen(*config.address) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
         app = create_app(graph, server, keys)
-        http = _HttpServer(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=DRAIN_S))
+        http = _HttpServer(uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=DRAIN_S))
         serving = asyncio.create_task(http.serve([listener]))
         announce(config, server)
         while not serving.done() and not graph.failures():
@@ -60,4 +66,3 @@ async def _serve(config: ServeConfig, server: ServerConfig, keys: list[str]) -> 
             causes = " ".join(f"{name}: {cause}" for name, cause in failures.items())
             raise click.ClickException(f"The server has stopped. {causes}")
         serving.result()
-        click.echo("Shutting down.")

@@ -16,9 +16,10 @@ from pydantic import ValidationError
 
 from endstop.api.access import keys_from_environment
 from endstop.config import ServerConfig
+from endstop.models.checkpoint import fetch_models
 from endstop.protocol.errors import ConfigError
 from endstop.protocol.validation import describe
-from endstop_cli.local_ray import fetch_models, local_ray, quiet_home, start_failure
+from endstop_cli.local_ray import local_ray, quiet_home, start_failure
 from endstop_cli.remote import key_headers
 from endstop_cli.serve_config import ServeConfig
 

@@ -13,7 +13,6 @@ from pathlib import Path
 import psutil
 
 from endstop.config import ServerConfig
-from endstop.models.checkpoint import Checkpoint
 from endstop.protocol.errors import ConfigError
 from endstop_cli.environment import quiet_environment
 
@@ -26,13 +25,6 @@ def quiet_home() -> Iterator[Path]:
         # Ray puts the working folder first on every import path, where a stray graphs.py would replace ours.
         with contextlib.chdir(folder):
             yield Path(folder)
-
-
-def fetch_models(server: ServerConfig) -> None:
-    """Downloads the weights of every model and draft model that is not on disk yet."""
-    for model in server.models:
-        for checkpoint in filter(None, (Checkpoint.of(model), Checkpoint.of_draft(model))):
-            checkpoint.weights_folder()
 
 
 @contextlib.contextmanager

@@ -1,3 +1,4 @@
+import gc
 import os
 from importlib.util import find_spec
 
@@ -15,6 +16,27 @@ from tests.tiny import save_checkpoint, tiny_model
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()
+gc.set_threshold(50_000)  # at the default of 700, it would search all that torch imported again and again
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  # at its default of 15, other tests would starve the replicas
+# vLLM's own default, which spares each engine that a test starts from importing vLLM again. In a replica it spawns.
+os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+
+# Workers take whole groups in this order, so the longest must come first or one worker would end long after the rest.
+_LONGEST_GROUPS = ["tests/cluster", "tests/cli/test_launch.py", "tests/deployments", "tests/end_to_end"]
+
+
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
+def pytest_collection_modifyitems(config, items):
+    """Keeps the tests that share a server or an engine on one worker: a package's tests, or else a file's."""
+
+    def group(item):
+        path = item.path.relative_to(config.rootpath)
+        is_package = len(path.parts) > 2 and item.path.with_name("__init__.py").exists()
+        return (path.parent if is_package else path).as_posix()
+
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group(item)))
+    items.sort(key=lambda item: [*_LONGEST_GROUPS, group(item)].index(group(item)))
 
 
 def pytest_runtest_setup(item):

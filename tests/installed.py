@@ -28,16 +28,17 @@ def install(source, folder):
     # The link to the checkout is a .pth file among the borrowed packages, which this does not follow.
     packages = next(home.glob("lib/*/site-packages"))
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    subprocess.run([home / "bin/python", *pip[1:], "install", "--ignore-installed", *offline, target], check=True)
+    fresh = ["--ignore-installed", "--no-compile", *offline]
+    subprocess.run([home / "bin/python", *pip[1:], "install", *fresh, target], check=True)
     shutil.rmtree(checkout)
     where = subprocess.check_output([home / "bin/python", "-c", "import graphs; print(graphs.__file__)"], cwd=folder)
     assert where.decode().startswith(str(home))
 
-    # It shares the kernels that have been compiled so far. Numba knows them by their source file's time.
-    shutil.copystat(ROOT / _KERNELS / "llama.py", packages / _KERNELS / "llama.py")
-    (packages / _KERNELS / "__pycache__").mkdir(exist_ok=True)
-    for compiled in (ROOT / _KERNELS).glob("__pycache__/*.nb[ci]"):
-        shutil.copy(compiled, packages / _KERNELS / "__pycache__")
+    # It shares the checkout's compiled kernels. Numba knows them by their source file's time.
+    for source_file in (ROOT / _KERNELS).glob("*.py"):
+        shutil.copystat(source_file, packages / _KERNELS / source_file.name)
+    (ROOT / _KERNELS / "__pycache__").mkdir(exist_ok=True)
+    (packages / _KERNELS / "__pycache__").symlink_to(ROOT / _KERNELS / "__pycache__")
     for stray in ("graphs.py", "deployments.py"):  # in the folder that it is run from
         (folder / stray).write_text("raise SystemExit('not ours')")
     return home / "bin/endstop"

@@ -17,7 +17,7 @@ def keys_from_environment(is_required: bool = False) -> list[str]:
     if not keys and setting is not None:  # most often a secret that was not filled in
         raise ConfigError(f"{KEY_VARIABLE} is set, but empty. Give it a key, or unset it to serve without one.")
     if not keys and is_required:
-        raise ConfigError(f"require_api_key is true, but {KEY_VARIABLE} is not set where Ray's head node runs.")
+        raise ConfigError(f"require_api_key is true, but {KEY_VARIABLE} is not set. On a cluster, set it on the head.")
     return keys
 
 

@@ -13,6 +13,7 @@ from endstop.api.chat.request import ChatRequest
 from endstop.api.completions.reply import CompletionReply, CompletionWriter
 from endstop.api.completions.request import CompletionRequest
 from endstop.api.errors import error_response
+from endstop.api.generation import GenerationFields
 from endstop.api.handler import RequestHandler
 from endstop.api.middleware import RequestMiddleware
 from endstop.api.openapi import documented, new_app
@@ -21,7 +22,6 @@ from endstop.api.pooling.requests import ClassifyRequest, EmbeddingRequest, Pool
 from endstop.api.responses.items import needs_state
 from endstop.api.responses.reply import ResponsesReply, ResponsesWriter
 from endstop.api.responses.request import ResponsesRequest
-from endstop.api.sampling import GenerationFields
 from endstop.api.service_routes import add_service_routes
 from endstop.api.writer import ReplyWriter
 from endstop.config import IngressConfig

@@ -13,10 +13,10 @@ from starlette.responses import Response
 
 from endstop import metrics
 from endstop.api.bodies import parse_body, read_body
+from endstop.api.generation import GenerationFields
 from endstop.api.limiter import Limiter, Permit
 from endstop.api.middleware import RequestContext
 from endstop.api.pooling.requests import PoolingFields
-from endstop.api.sampling import GenerationFields
 from endstop.api.transport import EventStream, json_response
 from endstop.api.writer import ReplyWriter
 from endstop.config import IngressConfig

@@ -9,13 +9,15 @@ from endstop.protocol.errors import RequestError
 from endstop.protocol.messages import GenerationRequest, PoolingRequest
 
 
-def check_request(request: GenerationRequest, max_length: int, vocabulary_size: int, min_room: int = 0) -> None:
+def check_request(
+    request: GenerationRequest, max_length: int, vocabulary_size: int, min_output_tokens: int = 0
+) -> None:
     """Raises `RequestError` if the prompt is empty, leaves no room for the reply, or has an unknown token id.
 
-    `min_room` is the number of tokens that the engine needs after the prompt even if `max_tokens` is less.
+    `min_output_tokens` is the number of tokens that the engine needs after the prompt even if `max_tokens` is less.
     """
     param, budget_param = (request.field_names.get(name, name) for name in ("prompt", "max_tokens"))
-    max_tokens = max(request.sampling.max_tokens, min_room)
+    max_tokens = max(request.sampling.max_tokens, min_output_tokens)
     check_length(len(request.prompt_ids), max_tokens, max_length, param, budget_param)
     check_token_ids(request.prompt_ids + request.output_ids, vocabulary_size, param)
     if not request.prompt_ids:

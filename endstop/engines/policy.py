@@ -57,7 +57,7 @@ class TokenPolicy:
     @property
     def is_restricted(self) -> bool:
         """Whether the mask may lack any token of the vocabulary."""
-        return self.is_guided or self.num_tokens < self._min_tokens
+        return self.is_guided or self._holds_off_end
 
     def mask(self) -> "Mask":
         """Returns the tokens worth sampling next. Do not change it."""
@@ -66,7 +66,7 @@ class TokenPolicy:
             mask[self._forced_id] = True
             return mask
         mask = self._guide.mask() if self._guide and self.is_guided else np.ones(self._vocab_size, np.bool_)
-        if self.num_tokens >= self._min_tokens:
+        if not self._holds_off_end:
             return mask
         going_on = mask.copy()
         going_on[self._stop_ids] = False
@@ -139,15 +139,19 @@ class TokenPolicy:
             return token_id == self._forced_id
         if token_id >= self._vocab_size:  # a model's output layer is often wider than its vocabulary
             return False
+        if self._is_early_stop(token_id) and not self.mask()[token_id]:
+            return False
         if self._guide and self.is_guided:
             return self._guide.accept(token_id)
-        if self._is_early_stop(token_id):
-            return False
         self._observe(token_id)
         return True
 
+    @property
+    def _holds_off_end(self) -> bool:
+        return self.num_tokens < self._min_tokens and (self._guide is None or self._guide.may_be_prolonged)
+
     def _is_early_stop(self, token_id: int) -> bool:
-        return self.num_tokens < self._min_tokens and token_id in self._sampling.stop_token_ids
+        return self._holds_off_end and token_id in self._sampling.stop_token_ids
 
     def _observe(self, token_id: int) -> None:
         """Shows a token of an unguided reply to the guide that tells its thinking from its content."""

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from endstop.formats import tool_prompts
-from endstop.formats.descriptions import CALL_FORMATS, detect_call_format, detect_thinking_tags
+from endstop.formats.model_formats import CALL_FORMATS, detect_call_format, detect_thinking_tags
 from endstop.models.tokenizers.encoder import PromptEncoder
 from endstop.protocol.constraints import ReplyFormat, ThinkingTags, ToolCalling
 from endstop.protocol.errors import ConfigError

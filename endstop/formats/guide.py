@@ -3,7 +3,7 @@
 from typing import Self
 
 from endstop.formats.phase_graph import PhaseGraph
-from endstop.formats.phases import Document, FreeText, TokenEffects
+from endstop.formats.phases import BetweenCalls, Document, FreeText, TokenEffects
 from endstop.guidance.guide import Guide, Mask
 from endstop.guidance.tokenizer_info import TokenizerInfo
 from endstop.protocol.messages import Segment
@@ -29,6 +29,10 @@ class ReplyGuide(Guide):
     @property
     def is_finished(self) -> bool:
         return self._has_ended or self._phase.is_final or (self._num_left == 0 and self._phase.is_whole)
+
+    @property
+    def may_be_prolonged(self) -> bool:
+        return not isinstance(self._phase, BetweenCalls)
 
     @property
     def fallback(self) -> str | None:

@@ -112,7 +112,14 @@ def compile_constraint(
     if json_style not in get_args(JsonStyle):
         raise bad_constraint(f"json_style is {quote(json_style)}, but must be one of {quote(get_args(JsonStyle))}.")
     ((name, kind, value),) = given
-    constraint = Constraint.of(kind, _checked_argument(name, value), json_style, name)
+    if not isinstance(info, TokenizerInfo):
+        raise TypeError(f"info is a {type(info).__name__}, but must be a TokenizerInfo. Use its from_pretrained.")
+    value = _checked_argument(name, value)
+    try:
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+    except (TypeError, ValueError) as error:
+        raise bad_constraint(f"{name} cannot be written as JSON in UTF-8: {error}.") from None
+    constraint = Constraint.of(kind, value, json_style, name)
     compiled = CompiledConstraint(constraint, run_compiler(constraint, info.content), info)
     compiled.warm_up()
     return compiled

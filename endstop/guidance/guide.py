@@ -50,6 +50,11 @@ class Guide(ABC):
         return self._has_ended or (self.is_complete and (self._num_left == 0 or self._is_final))
 
     @property
+    def may_be_prolonged(self) -> bool:
+        """Whether the end token may be held off here, as for `min_tokens`, without making the model invent a call."""
+        return True
+
+    @property
     def closed_at(self) -> list[str]:
         """The JSON pointers of the values that the guide has cut short or filled in. "" is the whole reply."""
         return list(self._closed_at)

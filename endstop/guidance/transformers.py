@@ -19,6 +19,8 @@ _TRIES_PER_CANDIDATE = 4
 class GuidedLogitsProcessor(LogitsProcessor):  # type: ignore[misc]
     """Makes every sequence a valid document within `max_new_tokens`, which must be what `generate` is given too.
 
+    Make one for each `generate`: a used one cannot tell a prompt that continues its last reply from that reply.
+
     A guide may refuse a token of its mask, but `generate` cannot sample twice. So this tries the likeliest tokens
     beforehand, and leaves only the first `top_k` that pass. The default is transformers' own default for sampling.
     """

@@ -188,12 +188,12 @@ def load_config(folder: Path, trusts_code: bool = False) -> Any:
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trusts_code)
     except Exception as error:
-        raise ConfigError(f"Cannot read {folder / 'config.json'}: {loading_fault(error)}") from error
+        raise ConfigError(f"Cannot read {folder / 'config.json'}: {describe_load_error(error)}") from error
     config.auto_map = (trusts_code and getattr(config, "auto_map", None)) or {}
     return config
 
 
-def loading_fault(error: Exception) -> str:
+def describe_load_error(error: Exception) -> str:
     """Returns a transformers loading error as one line, for the end of a `ConfigError`."""
     if "trust_remote_code=True" in str(error):
         return "it needs code that comes with the model. If you trust that code, set the model's trust_remote_code."

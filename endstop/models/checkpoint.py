@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from endstop.protocol.errors import ConfigError
 
 if TYPE_CHECKING:  # the native engine imports this file, and does without pydantic
-    from endstop.config import ModelConfig
+    from endstop.config import ModelConfig, ServerConfig
 
 _METADATA = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
 _WEIGHTS = {"model.safetensors": "model*.safetensors", "pytorch_model.bin": "pytorch_model*.bin"}  # preferred first
@@ -169,3 +169,10 @@ def _has_weights(folder: Path) -> bool:
         if all((folder / file).exists() for file in files):
             return True
     return False
+
+
+def fetch_models(server: "ServerConfig") -> None:
+    """Downloads the weights of every model and draft model that is not on disk yet."""
+    for model in server.models:
+        for checkpoint in filter(None, (Checkpoint.of(model), Checkpoint.of_draft(model))):
+            checkpoint.weights_folder()

@@ -3,7 +3,7 @@
 import sys
 
 
-def forgo_torch() -> None:
+def block_torch_import() -> None:
     """Makes `import torch` fail in this process, unless it is loaded already, so transformers loads 3 times as fast.
 
     Do not call it in a process that will run an image processor or a model's own code: either may need torch.

@@ -15,7 +15,7 @@ from endstop.config import ModelConfig
 from endstop.guidance.vocabulary import Vocabulary
 from endstop.models.architecture import Architecture, resolve_architecture
 from endstop.models.checkpoint import Checkpoint
-from endstop.models.light_imports import forgo_torch
+from endstop.models.light_imports import block_torch_import
 from endstop.models.tokenizers.loading import read_vocabulary
 from endstop.protocol.errors import ConfigError
 from endstop.registry.client import RegistryClient
@@ -115,5 +115,5 @@ async def _read(registry: RegistryStore, reader: Callable[..., T], checkpoint: C
 
 def _run_reader(reader: Callable[..., T], args: tuple[object, ...], trusts_code: bool) -> T:
     if not trusts_code:
-        forgo_torch()
+        block_torch_import()
     return reader(*args, trusts_code)

@@ -5,6 +5,7 @@ import json
 import platform
 import re
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -53,5 +54,6 @@ def code_fingerprint() -> str:
     for requirement in metadata.requires("endstop") or ():
         if "extra ==" not in requirement:
             name = re.split(r"[^\w.-]", requirement)[0]
-            digest.update(f"{name}=={metadata.version(name)};".encode())
+            with suppress(metadata.PackageNotFoundError):  # Ray, for one, need not be there in one process
+                digest.update(f"{name}=={metadata.version(name)};".encode())
     return digest.hexdigest()

@@ -39,7 +39,7 @@ class LimitError(Exception):
 
 
 class WorkerDiedError(Exception):
-    """A build's process ended within its limits. It may have crashed, or been killed from outside."""
+    """A build's process ended within its limits. It may have crashed, been killed, or been starved of CPU."""
 
 
 class WorkerPool:
@@ -144,13 +144,17 @@ class _Worker:
         return self._process.poll() is None
 
     def run(self, function: Callable[..., T], args: tuple[Any, ...], is_cancelled: Callable[[], bool]) -> T:
-        deadline = time.monotonic() + _WALL_TIME_FACTOR * self._cpu_s
+        wall_s = _WALL_TIME_FACTOR * self._cpu_s
+        deadline = time.monotonic() + wall_s
         try:
             self._connection.send((function, args))
             while not self._connection.poll(_POLL_S):
-                if is_cancelled() or time.monotonic() > deadline:
+                if is_cancelled():
                     self.stop()
-                    raise WorkerDiedError("it was cancelled.") if is_cancelled() else self._too_slow()
+                    raise WorkerDiedError("it was cancelled.")
+                if time.monotonic() > deadline:  # with CPU time to spare, so the build itself may not be at fault
+                    self.stop()
+                    raise WorkerDiedError(f"it had not ended after {wall_s:g} s. The machine may be too busy.")
             result, num_bytes = self._connection.recv()
         except (EOFError, OSError):
             raise self._cause_of_death() from None

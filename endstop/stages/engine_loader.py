@@ -9,9 +9,9 @@ from functools import partial
 import psutil
 
 from endstop.config import ModelConfig
-from endstop.engines.choice import choose_engine, is_vllm_installed
 from endstop.engines.guide_cache import FetchCompiled, GuideCache
 from endstop.engines.interface import Engine, Pooler
+from endstop.engines.selection import choose_engine, is_vllm_installed
 from endstop.guidance.compiler import CompilerOutput
 from endstop.models.images.processor import find_processor
 from endstop.models.recipes import ModelInfo, load_model_info

@@ -10,10 +10,11 @@ from typing import Any
 import aiohttp
 
 from endstop.config import ServerConfig
+from endstop.models.checkpoint import fetch_models
 from endstop.protocol.errors import ConfigError, ReplicaLostError, RequestError
 from endstop_cli.batch.lines import HttpRequest
 from endstop_cli.batch.runner import HttpResponse, Send
-from endstop_cli.local_ray import fetch_models, local_ray, quiet_home, start_failure
+from endstop_cli.local_ray import local_ray, quiet_home, start_failure
 from endstop_cli.remote import key_headers, root_url
 
 _CONNECT_TIMEOUT_S = 30

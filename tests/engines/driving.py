@@ -7,7 +7,8 @@ from endstop.engines.native.loader import NativeOptions, load_engine
 from endstop.models.architecture import resolve_architecture
 from endstop.protocol.messages import GenerationRequest, SamplingParams, TokenChunk
 
-VLLM_ARGS = {"enforce_eager": True, "kv_cache_memory_bytes": 1 << 28}  # no compiling, and no profiling run
+# No compiling, and no profiling runs.
+VLLM_ARGS = {"enforce_eager": True, "kv_cache_memory_bytes": 1 << 28, "skip_mm_profiling": True}
 
 
 def open_engine(folder, vocabulary_size=330, **options):

@@ -14,7 +14,7 @@ import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from endstop.config import ModelConfig
-from endstop.formats.descriptions import CALL_FORMATS
+from endstop.formats.model_formats import CALL_FORMATS
 from endstop.protocol.constraints import Constraint, ReplyFormat, ThinkingTags, Tool, ToolCalling
 from endstop.protocol.errors import RequestError
 from endstop.protocol.messages import TokenChunk

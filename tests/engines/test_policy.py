@@ -28,6 +28,14 @@ def test_stop_tokens_are_banned_until_min_tokens():
     assert (late.mask().all(), late.accept(7), late.finish_reason) == (True, True, "stop")
 
 
+@pytest.mark.parametrize(("pattern", "may_end"), [("a+", False), ("a", True)])
+def test_a_guided_reply_ends_before_min_tokens_only_if_it_cannot_go_on(guides, pattern, may_end):
+    constraint, (end_id,) = Constraint("regex", pattern), guides.info.end_ids
+    guided = replace(request([1], 9, min_tokens=5, stop_token_ids={end_id}), constraint=constraint)
+    policy = guides.new_policy(guided, {constraint: run_compiler(constraint, guides.info.content)}).result()
+    assert [policy.accept(guides.info.content.index(b"a")), policy.accept(end_id)] == [True, may_end]
+
+
 def test_a_guide_that_refuses_for_ever_fails_its_request(guides):
     outputs = {LETTER: run_compiler(LETTER, guides.info.content)}
     policy = guides.new_policy(replace(request([1], 5), constraint=LETTER), outputs).result()

@@ -121,6 +121,15 @@ async def test_stop_strings_end_the_content_but_never_a_call(stage, ignore_eos):
     assert (choice["message"]["content"], choice["calls"], choice["finish_reason"]) == ("To ", [], "stop")
 
 
+@pytest.mark.parametrize("fields", [{"ignore_eos": True}, {"min_tokens": 150}])
+async def test_holding_off_the_end_never_pushes_the_model_past_its_last_call(stage, fields):
+    free, held = [
+        await stage.chat("hermes", WRITTEN["hermes"], tools=TOOLS, return_token_ids=True, **each)
+        for each in ({}, fields)
+    ]
+    assert (held["token_ids"], held["calls"]) == (free["token_ids"], CALLS)
+
+
 async def test_a_stop_string_counts_in_text_that_was_held_back_until_the_end(stage):
     choice = await stage.chat("hermes", "Rome <tool", tools=TOOLS, stop="<to")
     assert (choice["message"]["content"], choice["finish_reason"]) == ("Rome ", "stop")

@@ -97,11 +97,19 @@ def test_a_short_budget_is_refused_with_one_that_is_enough(tiny_info):
         ({"json_schema": [1]}, "must be a JSON Schema"),
         ({"json_schema": {}, "json_style": "pretty"}, "json_style"),
         ({"regex": 5}, "must be a string"),
+        ({"json_schema": {"enum": {1, 2}}}, "json_schema cannot be written as JSON.*set"),
+        ({"json_schema": {"const": float("nan")}}, "json_schema cannot be written as JSON.*float"),
+        ({"choice": ["\ud800"]}, "choice cannot be written as JSON in UTF-8"),
     ],
 )
 def test_a_bad_argument_is_named(tiny_info, arguments, cause):
     with pytest.raises(RequestError, match=cause):
         compile_constraint(tiny_info, **arguments)
+
+
+def test_a_models_name_is_no_tokenizer():
+    with pytest.raises(TypeError, match="info is a str, but must be a TokenizerInfo"):
+        compile_constraint("org/model", regex="a")
 
 
 def test_the_files_give_the_vocabulary_that_transformers_gives(

@@ -39,7 +39,7 @@ async def test_a_build_returns_and_raises_as_a_local_one_would(pool):
     ("build", "cpu_s", "error", "cause"),
     [
         ((re.match, "(a*)*b", "a" * 99), 0.5, LimitError, "over 0.5 s"),
-        ((time.sleep, 600), 0.2, LimitError, "over 0.2 s"),
+        ((time.sleep, 600), 0.2, WorkerDiedError, "after 1.2 s. The machine may be too busy"),
         ((bytearray, 1 << 30), 60, LimitError, "memory"),
         ((exhaust_memory_in_rust,), 60, LimitError, "memory"),
         ((os.abort,), 60, WorkerDiedError, r"signal 6 \(Abort"),

@@ -9,7 +9,7 @@ from endstop.api.chat.tools import FunctionTool, ToolChoice, ToolChoiceOrMode
 from endstop.api.choices.request import ChoicesRequest
 from endstop.api.conversation import MAX_TOOLS, ReasoningEffort, lower_tools, template_variables
 from endstop.api.fields import Body, Items, ModelName
-from endstop.api.sampling import NumLogprobs
+from endstop.api.generation import NumLogprobs
 from endstop.protocol.constraints import JsonStyle
 from endstop.protocol.errors import RequestError
 from endstop.protocol.inputs import Conversation, GenerationInput

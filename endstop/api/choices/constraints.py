@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from endstop.api.fields import ANY_OBJECT, Body, Items, Schema
-from endstop.api.sampling import GenerationFields
+from endstop.api.generation import GenerationFields
 from endstop.protocol.constraints import Constraint, ConstraintKind
 from endstop.protocol.errors import RequestError
 

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from endstop.api.choices.constraints import ConstraintFields
 from endstop.api.fields import Body, Items
-from endstop.api.sampling import MAX_CHOICES, TokenBudget
+from endstop.api.generation import MAX_CHOICES, TokenBudget
 from endstop.protocol.errors import RequestError
 from endstop.protocol.inputs import Conversation, GenerationInput, Prompt
 from endstop.protocol.messages import TextOptions

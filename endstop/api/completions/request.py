@@ -6,7 +6,7 @@ from pydantic import Field
 
 from endstop.api.choices.request import ChoicesRequest
 from endstop.api.fields import Items
-from endstop.api.sampling import NumLogprobs
+from endstop.api.generation import NumLogprobs
 from endstop.protocol.errors import RequestError
 from endstop.protocol.inputs import GenerationInput
 from endstop.protocol.validation import one_message

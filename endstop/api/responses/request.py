@@ -14,8 +14,8 @@ from endstop.api.conversation import (
     template_variables,
 )
 from endstop.api.fields import ANY_OBJECT, Body, Items, Schema
+from endstop.api.generation import GenerationFields, NumLogprobs, TokenBudget
 from endstop.api.responses.items import InputItem, lower_items, needs_state
-from endstop.api.sampling import GenerationFields, NumLogprobs, TokenBudget
 from endstop.protocol.constraints import Constraint
 from endstop.protocol.errors import RequestError
 from endstop.protocol.inputs import Conversation, GenerationInput

@@ -9,7 +9,7 @@ from endstop.engines.interface import EngineStats
 from endstop.engines.limits import check_request
 from endstop.engines.native.core import EngineCore, is_last
 from endstop.engines.native.generation import Generation
-from endstop.engines.native.vision import ImageEncoder, no_images
+from endstop.engines.native.vision import ImageEncoder, no_images_error
 from endstop.engines.output_collector import OutputCollector
 from endstop.engines.policy import TokenPolicy
 from endstop.logs import log_failure
@@ -87,7 +87,7 @@ class NativeEngine:
     async def _embed(self, generation: Generation, placed: PlacedImage) -> None:
         """Encodes one of the prompt's images, and puts its embeddings in the generation."""
         if self._vision is None:
-            raise no_images(generation.request.field_names.get("prompt", "prompt"))
+            raise no_images_error(generation.request.field_names.get("prompt", "prompt"))
         try:
             generation.embed(placed, self._vision.token_id, await self._vision.encode(placed.image))
         except Exception as error:

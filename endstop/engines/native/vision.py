@@ -23,7 +23,7 @@ VISION_CLASSES = {"Idefics3ForConditionalGeneration", "Idefics3Model", "LlavaFor
 _CACHE_BYTES = 256 << 20
 
 
-def no_images(param: str) -> RequestError:
+def no_images_error(param: str) -> RequestError:
     """Returns the error for a request that has images when this engine cannot take them."""
     message = "This model's replica cannot take images: the native engine sees through Idefics 3 and LLaVA alone."
     return RequestError(f"{message} Set its engine to vllm.", param, "unsupported_parameter")

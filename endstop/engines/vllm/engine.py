@@ -31,7 +31,7 @@ class VllmEngine(VllmProcess):
 
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[TokenChunk, None]:
         self.check_health()
-        check_request(request, self.max_length, self._vocabulary_size, min_room=1)  # even to score a prompt
+        check_request(request, self.max_length, self._vocabulary_size, min_output_tokens=1)  # even to score a prompt
         if (count := len(request.sampling.logit_bias)) > internals.MAX_LOGIT_BIASES:
             message = f"logit_bias has {count} entries, but vLLM takes at most {internals.MAX_LOGIT_BIASES}."
             raise RequestError(message, "logit_bias")

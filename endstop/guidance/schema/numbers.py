@@ -40,7 +40,7 @@ def allows(shape: Number, value: float) -> bool:
     )
 
 
-def is_whole(shape: Number, text: str) -> bool:
+def is_complete(shape: Number, text: str) -> bool:
     """Whether `text` is a complete JSON number, integer or not, that the shape allows."""
     if len(text) > 2 * _MAX_DIGITS or not (match := _WHOLE.fullmatch(text)):
         return False
@@ -52,14 +52,19 @@ def is_whole(shape: Number, text: str) -> bool:
 @lru_cache(maxsize=1 << 10)
 def completions(shape: Number, text: str, count: int) -> list[str]:
     """Returns up to `count` of the shortest numbers that start with `text` and that the shape allows."""
-    found = [text] if is_whole(shape, text) else []
+    found = [text] if is_complete(shape, text) else []
     if len(found) == count or len(text) > _MAX_DIGITS:
         return found
     if "e" in text.lower():
-        return [text + digits for digits in _EXPONENTS if is_whole(shape, text + digits)][:count]
-    if shape.low == shape.high and not text and count == 1 and is_whole(shape, only := f"{Decimal(repr(shape.low)):f}"):
+        return [text + digits for digits in _EXPONENTS if is_complete(shape, text + digits)][:count]
+    if (
+        shape.low == shape.high
+        and not text
+        and count == 1
+        and is_complete(shape, only := f"{Decimal(repr(shape.low)):f}")
+    ):
         return [only]
-    nearest = (text + digit for digit in "0123456789" if text + digit != "-0" and is_whole(shape, text + digit))
+    nearest = (text + digit for digit in "0123456789" if text + digit != "-0" and is_complete(shape, text + digit))
     if len(quick := [*found, *islice(nearest, count - len(found))]) == count:
         return quick
     if not text:
@@ -71,7 +76,9 @@ def completions(shape: Number, text: str, count: int) -> list[str]:
     for sign in signs:
         for run in islice(_runs(shape, sign, text.removeprefix("-")), _MAX_RUNS):
             candidates = islice(run, _TRIES + count + len(shape.avoided))
-            found += islice((each for each in candidates if each not in (text, "-0") and is_whole(shape, each)), count)
+            found += islice(
+                (each for each in candidates if each not in (text, "-0") and is_complete(shape, each)), count
+            )
             if len(found) > 2 * count:
                 break
     return sorted(found, key=len)[:count]

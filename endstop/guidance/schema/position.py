@@ -130,7 +130,7 @@ class Position:
             text = scalar.text + data[: len(data) - len(rest)].decode()
             self.scalar = InNumber(scalar.shapes, text)
             if rest:
-                self._end_value([shape for shape in scalar.shapes if numbers.is_whole(shape, text)])
+                self._end_value([shape for shape in scalar.shapes if numbers.is_complete(shape, text)])
             return rest
 
         if (result := strings.read(scalar.partial + data)) is None:

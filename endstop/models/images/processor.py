@@ -11,7 +11,7 @@ from typing import Any
 import PIL.Image
 
 from endstop.config import ModelConfig
-from endstop.models.architecture import loading_fault
+from endstop.models.architecture import describe_load_error
 from endstop.models.recipes import ModelInfo
 from endstop.protocol.errors import ConfigError
 from endstop.protocol.messages import Image
@@ -30,7 +30,7 @@ class Processor:
             self.placeholder: str = getattr(processor, "boi_token", None) or processor.image_token
             known = processor.image_processor.to_dict()
         except Exception as error:
-            raise ConfigError(f"Cannot load the image processor in {folder}: {loading_fault(error)}") from error
+            raise ConfigError(f"Cannot load the image processor in {folder}: {describe_load_error(error)}") from error
         if unknown := sorted(settings.keys() - known.keys()):
             raise ConfigError(
                 f"processor_args.{unknown[0]} is not one of this processor's: {', '.join(sorted(known))}."

@@ -5,7 +5,7 @@ from typing import Any
 
 from endstop.guidance.tokenizer_info import TokenizerInfo
 from endstop.guidance.vocabulary import Vocabulary
-from endstop.models.architecture import generation_settings, load_config, loading_fault
+from endstop.models.architecture import describe_load_error, generation_settings, load_config
 from endstop.protocol.errors import ConfigError
 
 
@@ -15,7 +15,7 @@ def load_tokenizer(folder: Path, trusts_code: bool = False) -> Any:
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusts_code)
     except Exception as error:
-        raise ConfigError(f"Cannot load the tokenizer in {folder}: {loading_fault(error)}") from error
+        raise ConfigError(f"Cannot load the tokenizer in {folder}: {describe_load_error(error)}") from error
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ConfigError(f"The tokenizer in {folder} is a {type(tokenizer).__name__}; Endstop needs a tokenizer.json.")
     return tokenizer

@@ -6,7 +6,7 @@ from tests.local import serving
 
 
 @pytest.mark.parametrize(
-    ("token_ids", "least_chance", "draft"),
+    ("token_ids", "min_probability", "draft"),
     [
         ([], 0.1, []),
         ([1, 2, 3], 0.1, []),
@@ -19,10 +19,10 @@ from tests.local import serving
         ([0xD800, 200_000, 0xD800], 0.2, [200_000]),
     ],
 )
-def test_drafts(token_ids, least_chance, draft):
+def test_drafts(token_ids, min_probability, draft):
     lookup = PromptLookup()
-    lookup.draft(token_ids[:2], 15, least_chance)
-    assert lookup.draft(token_ids, 15, least_chance) == draft
+    lookup.draft(token_ids[:2], 15, min_probability)
+    assert lookup.draft(token_ids, 15, min_probability) == draft
 
 
 @pytest.mark.parametrize("fused", [True, False])

@@ -17,7 +17,7 @@ from tests.engines.driving import request
 class Guessing(Sequence):
     """Drafts tokens of which about a third are right."""
 
-    def draft(self, limit, least_chance):
+    def draft(self, limit, min_probability):
         return tuple(random.Random(len(self.token_ids)).choices(range(3), k=min(4, limit)))
 
 

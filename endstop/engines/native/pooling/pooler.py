@@ -14,7 +14,7 @@ from endstop.engines.interface import EngineStats, KVStats
 from endstop.engines.limits import check_inputs
 from endstop.engines.native.pooling.batching import choose_batch
 from endstop.engines.native.pooling.model import PoolingModel
-from endstop.engines.native.vision import no_images
+from endstop.engines.native.vision import no_images_error
 from endstop.logs import log_failure
 from endstop.protocol.errors import ReplicaLostError, RequestError
 from endstop.protocol.messages import EncodedInput, PoolingRequest, Vectors
@@ -73,7 +73,7 @@ class NativePooler:
     async def pool(self, request: PoolingRequest) -> Vectors:
         check_inputs(request, self.max_length, self._vocabulary_size)
         if not self._model.takes_images and any(each.images for each in request.inputs):
-            raise no_images("input")
+            raise no_images_error("input")
         job = _Job(request.request_id, len(request.inputs))
         with self._changed:
             self.check_health()

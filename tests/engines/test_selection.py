@@ -1,7 +1,7 @@
 import pytest
 
 from endstop.config import ModelConfig
-from endstop.engines.choice import choose_engine
+from endstop.engines.selection import choose_engine
 from endstop.protocol.errors import ConfigError
 
 

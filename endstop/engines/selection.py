@@ -30,7 +30,7 @@ def choose_engine(config: ModelConfig, has_gpu: bool, has_vllm: bool) -> EngineC
     if has_vllm and has_gpu:
         return EngineChoice("vllm", "it has a GPU and vLLM is installed")
     reason = "vLLM is not installed on its node" if has_gpu or config.engine == "vllm" else "it has no GPU"
-    if need := config.need_for_vllm:
+    if need := config.vllm_only_setting:
         remedy = "Run pip install '.[vllm]' in Endstop's folder there" if not has_vllm else "Set device to cuda"
         raise ConfigError(f"{config.name} needs vLLM for {need}, but {reason}. {remedy}, or remove that setting.")
     return EngineChoice("native", reason)
