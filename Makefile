@@ -6,7 +6,7 @@ CONFIG ?= serve_config.yaml
 WORKERS ?= 3
 
 # Else torch's threads would spin while they wait for one that has no core, and each process would compile its imports.
-FOR_TESTS = env -u PYTHONDONTWRITEBYTECODE OMP_WAIT_POLICY=PASSIVE
+FOR_TESTS = env -u PYTHONDONTWRITEBYTECODE OMP_WAIT_POLICY=PASSIVE PYTHONPATH=$(CURDIR)/tests/startup
 
 .PHONY: install serve test test-vllm lint
 

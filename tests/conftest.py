@@ -1,4 +1,3 @@
-import gc
 import os
 from importlib.util import find_spec
 
@@ -16,13 +15,15 @@ from tests.tiny import save_checkpoint, tiny_model
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()
-gc.set_threshold(50_000)  # at the default of 700, it would search all that torch imported again and again
+torch.set_num_threads(1)  # the other cores have other tests
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  # at its default of 15, other tests would starve the replicas
 # vLLM's own default, which spares each engine that a test starts from importing vLLM again. In a replica it spawns.
 os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
 
+# These start Ray, and share a worker so that they take turns: a cluster that waits for a core still burns one.
+_TAKING_TURNS = ("tests/deployments", "tests/cli/test_launch.py", "tests/graphs/test_two_nodes.py")
 # Workers take whole groups in this order, so the longest must come first or one worker would end long after the rest.
-_LONGEST_GROUPS = ["tests/cluster", "tests/cli/test_launch.py", "tests/deployments", "tests/end_to_end"]
+_LONGEST_GROUPS = ["tests/cluster", _TAKING_TURNS[0], "tests/end_to_end"]
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
@@ -31,6 +32,8 @@ def pytest_collection_modifyitems(config, items):
 
     def group(item):
         path = item.path.relative_to(config.rootpath)
+        if path.as_posix().startswith(_TAKING_TURNS):
+            return _TAKING_TURNS[0]
         is_package = len(path.parts) > 2 and item.path.with_name("__init__.py").exists()
         return (path.parent if is_package else path).as_posix()
 

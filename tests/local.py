@@ -39,5 +39,5 @@ class Local:
 async def serving(folder, cache_dir, **settings):
     model = ModelConfig(**{"id": str(folder), "name": "model", "device": "cpu"} | settings)
     config = ServerConfig(models=[model], cache_dir=str(cache_dir))
-    with contextlib.closing(await LocalGraph.start(config, ReplicaResources(2, 2 << 30, 0))) as graph:
+    with contextlib.closing(await LocalGraph.start(config, ReplicaResources(1, 2 << 30, 0))) as graph:
         yield Local(graph)

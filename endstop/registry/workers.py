@@ -23,7 +23,10 @@ import psutil
 T = TypeVar("T")
 
 _NICENESS = 10  # the engine's threads come first
-_WALL_TIME_FACTOR = 6  # for a build that waits, or that a busy machine starves
+# A build that waits, or that a busy machine starves, is stopped if in so many times its limit on CPU time
+# it has had less than such a share of that limit.
+_WALL_TIME_FACTOR = 6
+_LEAST_PROGRESS = 0.1
 _NUM_KEPT = 2
 _MAX_WORKERS = 8
 _PATIENCE_S = 0.05  # most builds end sooner than a new process would start
@@ -145,7 +148,7 @@ class _Worker:
 
     def run(self, function: Callable[..., T], args: tuple[Any, ...], is_cancelled: Callable[[], bool]) -> T:
         wall_s = _WALL_TIME_FACTOR * self._cpu_s
-        deadline = time.monotonic() + wall_s
+        deadline, spent_s = time.monotonic() + wall_s, self._spent_s()
         try:
             self._connection.send((function, args))
             while not self._connection.poll(_POLL_S):
@@ -153,8 +156,10 @@ class _Worker:
                     self.stop()
                     raise WorkerDiedError("it was cancelled.")
                 if time.monotonic() > deadline:  # with CPU time to spare, so the build itself may not be at fault
-                    self.stop()
-                    raise WorkerDiedError(f"it had not ended after {wall_s:g} s. The machine may be too busy.")
+                    if self._spent_s() - spent_s < _LEAST_PROGRESS * self._cpu_s:
+                        self.stop()
+                        raise WorkerDiedError(f"it had not ended after {wall_s:g} s. The machine may be too busy.")
+                    deadline, spent_s = time.monotonic() + wall_s, self._spent_s()
             result, num_bytes = self._connection.recv()
         except (EOFError, OSError):
             raise self._cause_of_death() from None
@@ -171,6 +176,9 @@ class _Worker:
         self._process.wait()
         self._connection.close()
         self._stderr.close()
+
+    def _spent_s(self) -> float:
+        return float(sum(psutil.Process(self._process.pid).cpu_times()[:2]))
 
     def _cause_of_death(self) -> Exception:
         with contextlib.suppress(subprocess.TimeoutExpired):  # its connection closes a moment before it exits

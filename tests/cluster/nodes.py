@@ -9,7 +9,10 @@ from ray.cluster_utils import Cluster
 from ray.serve.scripts import cli
 
 if __name__ == "__main__":
-    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "num_gpus": 1, "include_dashboard": False})
+    cluster = Cluster(
+        initialize_head=True,
+        head_node_args={"num_cpus": 1, "num_gpus": 1, "include_dashboard": False, "no_monitor": True},
+    )
     cluster.add_node(num_cpus=1, num_gpus=1)
     ray.init(address=cluster.address, namespace="serve")
     path, deployed = Path(sys.argv[1]), None

@@ -19,7 +19,7 @@ def server(small_folder, real_folders, tmp_path_factory):
         {"id": "llava", "name": "vision"},  # a path from the working folder
         {"id": POOLING_MODELS["embedder"], "name": "embedder"},
     ]
-    config = config_file(folder, models=models, compile_timeout_s=3)
+    config = config_file(folder, models=[model | {"threads": 1} for model in models], compile_timeout_s=3)
     command = [install("wheel", folder), "serve", "--config", config, "--port", str(port), "--cache-dir", "cache"]
     with running(command, port, folder / "log", cwd=folder) as server:
         yield server

@@ -31,5 +31,6 @@ def server(small_folder, real_folders, tmp_path_factory):
         *({"id": model, "name": name} for name, model in POOLING_MODELS.items()),
         {"id": VISION_MODEL, "name": "vision", "processor_args": ONE_TILE, "kv_cache_tokens": 1024},
     ]
+    models = [model | {"threads": 1} for model in models]  # two would spin while other tests have the cores
     with endstop_serve(folder, "--in-process", "--config", config_file(folder, models=models)) as running:
         yield running

@@ -38,7 +38,10 @@ def observe(cluster, args, port):
 
 
 if __name__ == "__main__":
-    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "num_gpus": 0, "include_dashboard": False})
+    cluster = Cluster(
+        initialize_head=True,
+        head_node_args={"num_cpus": 1, "num_gpus": 0, "include_dashboard": False, "no_monitor": True},
+    )
     try:
         ray.init(address=cluster.address, log_to_driver=False)
         print(json.dumps(observe(cluster, json.loads(sys.argv[1]), int(sys.argv[2]))), flush=True)
