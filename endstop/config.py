@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, field_validator, model_validator
 
+from endstop.protocol.constraints import JsonStyle, OnBudget
 from endstop.protocol.errors import ConfigError
 from endstop.protocol.validation import describe, one_message
 
@@ -123,6 +124,9 @@ class ModelConfig(_Section):
     chat_template: str | None = None
     tool_format: Literal["auto", "hermes", "llama3", "mistral", "mistral_args"] = "auto"
     reasoning: BoolOrAuto = "auto"
+    json_style: JsonStyle = "flexible"  # this and the next two are defaults for the request fields of the same names
+    show_schema: bool = True
+    on_budget: OnBudget = "close"
     processor_args: dict[str, JsonValue] = {}
     threads: CountOrAuto = "auto"
     gpus: Annotated[float, Field(ge=0.01, allow_inf_nan=False)] | None = None

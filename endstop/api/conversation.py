@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from pydantic_core import PydanticKnownError, from_json
 
 from endstop.api.fields import Body
-from endstop.protocol.constraints import Constraint, JsonStyle, Tool
+from endstop.protocol.constraints import Constraint, Tool
 from endstop.protocol.errors import RequestError
 from endstop.protocol.validation import quote
 
@@ -62,7 +62,7 @@ class Function(Body):
 
 
 def lower_tools(
-    functions: Sequence[Function], mode: str, names: Sequence[str] | None, json_style: JsonStyle, param_pattern: str
+    functions: Sequence[Function], mode: str, names: Sequence[str] | None, param_pattern: str
 ) -> dict[str, Any]:
     """Checks the tools against the choice among them, and returns the fields of a `Conversation` that hold them.
 
@@ -76,7 +76,11 @@ def lower_tools(
         message = f"tool_choice names {quote(unknown)}, but tools has: {', '.join(counts) or 'none'}."
         raise RequestError(message, "tool_choice")
     tools = [
-        Tool(it.name, Constraint.of("schema", it.arguments_schema, json_style, "tools"), param_pattern.format(index))
+        Tool(
+            it.name,
+            Constraint.of("schema", it.arguments_schema, "tools", keeps_order=False),
+            param_pattern.format(index),
+        )
         for index, it in enumerate(functions)
     ]
     callable_tools = () if mode == "none" else tuple(it for it in tools if names is None or it.name in names)

@@ -1,20 +1,22 @@
 """The fields that every generating dialect takes, and their lowering to a `GenerationInput`."""
 
 import dataclasses
+import time
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import Field
 
 from endstop.api.fields import Body, CacheSalt, ModelName
-from endstop.protocol.constraints import JsonStyle
+from endstop.protocol.constraints import JsonStyle, OnBudget
 from endstop.protocol.errors import RequestError
 from endstop.protocol.inputs import Conversation, GenerationInput, Prompt
 from endstop.protocol.messages import SamplingParams
 
 MAX_CHOICES = 256  # prompts times n
 MAX_BIASES = 1 << 18  # over all of a request's choices, each of which carries its own copy
+_MAX_DEADLINE_MS = 86_400_000  # a day. A greater number is most likely a time of day, and not a duration.
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TokenBudget = Annotated[int, Field(ge=1)]
@@ -44,19 +46,16 @@ class GenerationFields(Body):
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     min_tokens: Annotated[int, Field(ge=0)] = 0
     ignore_eos: bool = False
-    json_style: JsonStyle = Field("compact", description="Spaced has a space after , and :.")
-    on_budget: Literal["close", "truncate"] = "close"
+    json_style: JsonStyle | None = Field(None, description="Flexible is the model's own whitespace.")
+    show_schema: bool | None = Field(None, description="Whether a chat's schema is put in its prompt.")
+    on_budget: OnBudget | None = None
+    deadline_ms: Annotated[float, Field(gt=0, le=_MAX_DEADLINE_MS)] | None = None
     cache_salt: CacheSalt | None = None
     stream: bool = False
 
     @abstractmethod
     def lower(self) -> GenerationInput:
         """Returns the request in neutral terms, or raises `RequestError` for fields that contradict each other."""
-
-    @property
-    def tool_json_style(self) -> JsonStyle:
-        """The style of a call's arguments. It is spaced by default, as models are trained to write calls."""
-        return self.json_style if "json_style" in self.model_fields_set else "spaced"
 
     def _generation_input(
         self, source: Conversation | Sequence[Prompt], num_logprobs: int | None, **others: Any
@@ -67,7 +66,10 @@ class GenerationFields(Body):
             model=self.model,
             source=source,
             sampling=sampling | {"logprobs": num_logprobs},
-            closes_within_budget=self.on_budget == "close",
+            json_style=self.json_style,
+            show_schema=self.show_schema,
+            on_budget=self.on_budget,
+            deadline=self.deadline_ms and time.time() + self.deadline_ms / 1000,
             stream=self.stream,
             cache_salt=self.cache_salt,
             **others,

@@ -8,12 +8,14 @@ from threading import Lock
 
 from cachetools import LRUCache
 
+from endstop.engines.pace import Pace
 from endstop.engines.policy import TokenPolicy
 from endstop.formats.guide import ReplyGuide
 from endstop.formats.phase_graph import PhaseGraph
 from endstop.guidance.compiled import CompiledConstraint
 from endstop.guidance.compiler import CompilerOutput
 from endstop.guidance.guide import Guide
+from endstop.guidance.source_text import SourceText
 from endstop.guidance.tokenizer_info import TokenizerInfo
 from endstop.protocol.constraints import Constraint
 from endstop.protocol.messages import GenerationRequest
@@ -28,6 +30,18 @@ class GuideCacheMissError(Exception):
     """The cache lacks a constraint, and the request did not bring it. Send the request again with it."""
 
 
+def for_request(
+    request: GenerationRequest, compiled: Mapping[Constraint, CompiledConstraint]
+) -> dict[Constraint, CompiledConstraint]:
+    """Fits each of a request's shared constraints to its own text and prefill."""
+    source, sampling = SourceText(request.source_texts), request.sampling
+    ends_run_ons = not sampling.ignore_eos and not sampling.min_tokens
+    return {
+        each: compiled[each].for_request(source, request.prefill if each == request.constraint else "", ends_run_ons)
+        for each in request.constraints
+    }
+
+
 class GuideCache:
     """Makes each request's `TokenPolicy`. Slow work runs on threads of its own, so no caller ever waits.
 
@@ -37,6 +51,7 @@ class GuideCache:
     def __init__(self, info: TokenizerInfo) -> None:
         self.info = info
         _ = info.llguidance  # built now, so that no request waits for it
+        self._pace = Pace()
         self._lock = Lock()
         self._loadings: LRUCache[Constraint, Future[CompiledConstraint]] = LRUCache(MAX_CONSTRAINTS)
         self._threads = ThreadPoolExecutor(_LOADING_THREADS, "guides")
@@ -53,11 +68,14 @@ class GuideCache:
         loadings = {each: self._load(each, outputs.get(each)) for each in request.constraints}
 
         def make() -> TokenPolicy:
-            compiled = {each: loading.result() for each, loading in loadings.items()}
-            return TokenPolicy(request, self.info.vocab_size, self._new_guide(request, compiled))
+            compiled = for_request(request, {each: loading.result() for each, loading in loadings.items()})
+            for each in compiled.values():
+                each.warm_up()
+            return TokenPolicy(request, self.info.vocab_size, self._new_guide(request, compiled), self._pace)
 
-        # Replaying a resumed reply and pricing its tools take time. Any other new guide is only a copy.
-        is_slow = request.tools or (request.output_ids and (loadings or request.reply_format))
+        # Replaying tokens, pricing tools and searching a text to quote take time. Any other new guide is only a copy.
+        is_replayed = request.prefill or (request.output_ids and (loadings or request.reply_format))
+        is_slow = is_replayed or request.tools or any(each.may_quote for each in loadings)
         if is_slow or not all(loading.done() for loading in loadings.values()):
             return self._threads.submit(make)  # behind its loadings in the queue, so it never waits in their way
         policy: Future[TokenPolicy] = Future()

@@ -1,11 +1,14 @@
 """The token policy: which tokens a reply may take, and when it is over. Both engines sample under it."""
 
 import copy
+import math
+import time
 from typing import TYPE_CHECKING, Self, cast
 
 import numpy as np
 
-from endstop.protocol.errors import RequestError
+from endstop.engines.pace import Pace
+from endstop.protocol.errors import RequestError, missed_deadline
 from endstop.protocol.messages import FinishReason, GenerationRequest, TokenChunk
 
 if TYPE_CHECKING:  # the native engine can run unguided without the guidance libraries
@@ -13,16 +16,19 @@ if TYPE_CHECKING:  # the native engine can run unguided without the guidance lib
     from endstop.guidance.guide import Guide, Mask
 
 _MAX_REFUSALS = 64  # in a row. A sound guide needs under half as many, and an engine must never be held in a loop.
+_TOKENS_PER_JUMP = 2  # in an ending, for an engine that appends forced tokens without a step of their own
 
 
 class TokenPolicy:
-    """Applies one request's guide, stop tokens, `min_tokens` and `max_tokens`.
+    """Applies one request's guide, stop tokens, `min_tokens`, `max_tokens` and deadline.
 
     An engine samples under `mask` and calls `accept`, and samples again if that refuses. It may instead sample with
     no mask, and make one only after a refusal. `pop_chunk` then gives the tokens, with all that is known of them.
     """
 
-    def __init__(self, request: GenerationRequest, vocab_size: int, guide: "Guide | None" = None) -> None:
+    def __init__(
+        self, request: GenerationRequest, vocab_size: int, guide: "Guide | None" = None, pace: Pace | None = None
+    ) -> None:
         """`guide` is new, and is a `ReplyGuide` if the request has a reply format. Earlier tokens are replayed here."""
         self.is_guided = bool(request.constraints)  # a reply that only thinks has a guide too, which refuses nothing
         if self.is_guided and guide is None:
@@ -33,6 +39,12 @@ class TokenPolicy:
         self._has_segments = request.reply_format is not None
         self._stop_ids = [token_id for token_id in sampling.stop_token_ids if token_id < vocab_size]
         self._min_tokens = sampling.max_tokens if sampling.ignore_eos and self.is_guided else sampling.min_tokens
+        self._max_tokens = sampling.max_tokens  # or fewer, if no more fit before the deadline
+        self._deadline = request.deadline
+        self._closes_in_time = self.is_guided and request.closes_within_budget
+        self._pace = pace or Pace()
+        self._step_time: float | None = None
+        self._is_resumed = bool(request.output_ids)
         self._forced_id: int | None = None  # the next token, which the guide has taken already
         self._num_refusals = 0
         self._new_ids: list[int] = []  # since the last chunk
@@ -52,12 +64,37 @@ class TokenPolicy:
             return None
         if self._has_stop_token or (self.is_guided and self._guide and self._guide.is_finished):
             return "stop"
-        return "length" if self.num_tokens >= self._sampling.max_tokens else None
+        return "length" if self.num_tokens >= self._max_tokens else None
 
     @property
     def is_restricted(self) -> bool:
         """Whether the mask may lack any token of the vocabulary."""
         return self.is_guided or self._holds_off_end
+
+    def begin_step(self, may_jump: bool = False) -> None:
+        """Call it in each step, before `accept`. It times the steps, and cuts the budget to what the deadline leaves.
+
+        At a reply's first step, it raises `RequestError` if that is too little for a whole document.
+        """
+        now, is_first = time.monotonic(), self._step_time is None and not self._is_resumed
+        if self._step_time is not None:
+            self._pace.record(now - self._step_time, now)
+        self._step_time = now
+        if self._deadline is None or self.finish_reason:
+            return
+        left_s, step_s = self._deadline - time.time(), self._pace.step_s(now)
+        num_later_steps = max(0, left_s) // step_s if step_s else math.inf
+        guide = self._guide if self._closes_in_time else None
+        if is_first and left_s < 0:
+            raise missed_deadline("it passed before the first token")
+        if is_first and guide and guide.required_tokens > (1 + num_later_steps) * (_TOKENS_PER_JUMP if may_jump else 1):
+            needs = f"a valid reply needs {guide.required_tokens:g} tokens"
+            raise missed_deadline(
+                f"{needs}, a step takes {1000 * (step_s or 0):.0f} ms, and {1000 * left_s:.0f} ms are left"
+            )
+        if self._forced_id is None:  # or else the guide is a token ahead
+            num_left = min(self._sampling.max_tokens - self.num_tokens, 1 + num_later_steps)
+            self._max_tokens = self.num_tokens + int(guide.set_budget(num_left) if guide else num_left)
 
     def mask(self) -> "Mask":
         """Returns the tokens worth sampling next. Do not change it."""
@@ -93,7 +130,7 @@ class TokenPolicy:
 
     def jump_forward(self) -> list[int]:
         """Takes and returns all the tokens that the guide forces next, for an engine that can append them itself."""
-        token_ids = self._take_forced(self._sampling.max_tokens - self.num_tokens)
+        token_ids = self._take_forced(self._max_tokens - self.num_tokens)
         self._record(token_ids)
         return token_ids
 

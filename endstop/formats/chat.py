@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from endstop.formats import tool_prompts
 from endstop.formats.model_formats import CALL_FORMATS, detect_call_format, detect_thinking_tags
+from endstop.formats.schema_prompts import SchemaPrompter
 from endstop.models.tokenizers.encoder import PromptEncoder
 from endstop.protocol.constraints import ReplyFormat, ThinkingTags, ToolCalling
 from endstop.protocol.errors import ConfigError
@@ -24,6 +25,7 @@ class ChatFormat:
         name = detected if tool_format == "auto" else tool_format
         # None where the template writes no calls, or writes them in a format that we do not know.
         self._own_format = name if detected and name in CALL_FORMATS else None
+        self.schemas = SchemaPrompter(self.render, encoder.source)
 
     def render(self, conversation: Conversation) -> str:
         """Returns the conversation as the chat template writes it."""
@@ -51,6 +53,15 @@ class ChatFormat:
             return text, ReplyFormat(thinking) if thinking else None
         calls = self._calls(conversation, comes_first=thinking is None)
         return text + calls.prefilled, ReplyFormat(thinking, calls)
+
+    def prefill(self, conversation: Conversation) -> str:
+        """Returns the part of the reply's content that the client has written itself. Thinking is no part of that."""
+        if not conversation.continue_final_message:
+            return ""
+        text = tool_prompts.text_of(conversation.messages[-1]["content"])
+        if (tags := self._thinking) and text.lstrip().startswith(tags.opener):
+            return text.partition(tags.closer)[2].lstrip()
+        return text
 
     def _thinking_after(self, text: str, is_continued: bool) -> ThinkingTags | None:
         """Returns how the reply to a prompt may think. A template may open the thinking, or close it to turn it off."""

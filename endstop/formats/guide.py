@@ -38,6 +38,15 @@ class ReplyGuide(Guide):
     def fallback(self) -> str | None:
         return self._fallback
 
+    @property
+    def required_tokens(self) -> float:
+        return self._phase.required_tokens()
+
+    def set_budget(self, num_left: float) -> float:
+        granted = super().set_budget(num_left)
+        self._phase = self._phase.with_budget(granted, self._position)
+        return granted
+
     def pop_segments(self) -> list[Segment]:
         """Returns the segments that have been settled since the last call."""
         segments, self._segments = self._segments, []

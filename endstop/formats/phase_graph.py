@@ -1,19 +1,17 @@
 """Links the phases of a reply format, and works out the least budget that gets through them."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import product
 
+from endstop.formats.first_token import CallOrDocument, ThinkingOrAnswer
 from endstop.formats.literals import shared_speller
 from endstop.formats.markers import MarkerScanner, without_space
-from endstop.formats.phases import BetweenCalls, Document, FirstToken, FreeText, Phase, Transition, after, choose
+from endstop.formats.phases import BetweenCalls, Document, FreeText, Phase, Transition, after, choose
 from endstop.guidance.compiled import CompiledConstraint
 from endstop.guidance.tokenizer_info import TokenizerInfo
 from endstop.protocol.constraints import Constraint, ReplyFormat, ThinkingTags, Tool, ToolCalling
-
-_MOST_ROOM = 1024  # tokens that thinking leaves an answer beyond its least; up to that, half of what is spare
 
 
 class PhaseGraph:
@@ -47,7 +45,7 @@ class PhaseGraph:
         self.start = self._thinking_before(answer, thinking) if thinking else answer
 
     def _free_reply(self, calls: ToolCalling | None, thinking: ThinkingTags | None) -> FreeText:
-        """Returns the first phase of a reply that need hold nothing in particular. Its thinking has no deadline."""
+        """Returns the first phase of a reply that need hold nothing in particular. Its thinking is never ended."""
         transitions = self._call_markers(calls) if calls else {}
         if calls and calls.format.is_only_at_start:
             scanner = MarkerScanner(at_start=tuple(transitions))
@@ -82,7 +80,7 @@ class PhaseGraph:
         # A call in plain JSON could not be told from the document.
         openings = (marker + lead for marker, lead in calls.format.starts if not marker.startswith("{"))
         call = choose(self._speller, (each for opening in openings for each in self._calls(calls, opening, 0)), left)
-        return FirstToken(document, call, None) if call else document
+        return CallOrDocument(document, call) if call else document
 
     def _calls(self, calls: ToolCalling, opening: str, index: int) -> list[Transition]:
         """Returns, for each tool, the way from `opening` through its name to its arguments."""
@@ -114,10 +112,9 @@ class PhaseGraph:
         needs = self._speller.cost(closer + gap) + answer.needs
 
         def think(left: float) -> Phase:
-            deadline = needs + math.ceil(min(left - needs, 2 * _MOST_ROOM) / 2)
             transitions = {closer: [answer._replace(text=gap)]}
-            thought = replace(self._thought(thinking), transitions=transitions, may_end=False, deadline=deadline)
-            return thought if left > deadline else thought.closed(left) or Phase()
+            thought = replace(self._thought(thinking), transitions=transitions, may_end=False).with_budget(left, 0)
+            return thought if left > (thought.closing_at or 0) else thought.closed(left) or Phase()
 
         def think_or_answer(left: float) -> Phase:
             if self._speller.cost(opener) > 1:  # only a whole token can tell thinking from the start of a document
@@ -125,7 +122,7 @@ class PhaseGraph:
             (token_id,) = (each for each in self._speller.openings(opener) if self._speller.text_of(each) == opener)
             # Where thinking does not fit, the opener is still kept out of the document.
             opening = choose(self._speller, [Transition(opener, needs, think)], left) or Phase()
-            return FirstToken(answer.begin(left), opening, token_id)
+            return ThinkingOrAnswer(answer.begin(left), opening, token_id)
 
         return Transition(b"", needs, think) if thinking.has_begun else Transition(b"", answer.needs, think_or_answer)
 

@@ -3,6 +3,7 @@
 Throughout, `left` is the budget before the token in question, except in `read`, where it is the budget after it.
 """
 
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -19,6 +20,8 @@ from endstop.protocol.messages import ReplyPart, Segment
 _TELLING_SHARE = 0.75  # of a marker, from which the model is taken to be starting a call
 _MARKER_TOKENS = 1  # for the rest of a marker, at the least
 _LONGEST_PAUSE = 64  # bytes between two calls
+_MOST_ROOM = 1024  # tokens that thinking leaves an answer beyond its least; up to that, half of what is spare
+THINKING_POINTER = "/reasoning_content"  # in `closed_at`, for thinking that the budget ended
 
 
 @dataclass
@@ -57,6 +60,14 @@ class Phase:
 
     def forced_tokens(self) -> list[int]:
         return []
+
+    def required_tokens(self) -> float:
+        """Returns a number of tokens that is enough to get from here to a whole reply."""
+        return 0
+
+    def with_budget(self, left: float, num_spent: int) -> Self:
+        """Returns the phase under a new budget, of at least `required_tokens`."""
+        return self
 
     def fork(self) -> Self:
         return self
@@ -109,6 +120,7 @@ class Literal(Phase):
             return None
         if self.reasoning_bytes > 0:
             effects.emit("reasoning", b"")
+            effects.closed_at.append(THINKING_POINTER)
         if phase := choose(self.speller, after(data, self.transitions), left - 1, self.reasoning_bytes - len(data)):
             return phase
         for text, _, begin in self.transitions:  # the token may run on into a document
@@ -118,6 +130,9 @@ class Literal(Phase):
                     return document.step(inside, left, replace(effects, is_sampled=False))
                 return None
         return None
+
+    def required_tokens(self) -> float:
+        return min(self.speller.cost(each.text) + each.needs for each in self.transitions)
 
     def forced_tokens(self) -> list[int]:
         info, shared = self.speller.info, os.path.commonprefix([each.text for each in self.transitions]) or b""
@@ -135,7 +150,7 @@ class FreeText(Phase):
     transitions: Mapping[bytes, list[Transition]] = field(default_factory=dict)  # by the marker that leads to them
     free_text_after: Mapping[bytes, "FreeText"] = field(default_factory=dict)  # for the other markers
     may_end: bool = True
-    deadline: float | None = None  # with so few tokens left, the marker is written for the model
+    closing_at: float | None = None  # with so few tokens left, the marker is written for the model
     gap: bytes = b""  # is dropped from the start, as far as the model writes it
     drops_space: bool = False  # and so is white space
     is_final = is_whole = False
@@ -166,10 +181,10 @@ class FreeText(Phase):
             return choose(self.speller, after(result.after, self.transitions[result.marker]), left)
 
         released, scanner = result
-        if self.deadline is not None and left <= self.deadline:
+        if self.closing_at is not None and left <= self.closing_at:
             self._emit((released + scanner.held).rstrip(SPACE), effects)
             return self.closed(left)
-        if self.deadline is None and self._leads_nowhere(scanner.held, left):
+        if self.closing_at is None and self._leads_nowhere(scanner.held, left):
             return None
         drops_space = not self._emit(released, effects, is_holding=bool(scanner.held)) and self.drops_space
         if scanner == self.scanner and drops_space == self.drops_space:
@@ -177,9 +192,23 @@ class FreeText(Phase):
         return replace(self, scanner=scanner, drops_space=drops_space)
 
     def closed(self, left: float) -> Phase | None:
-        """Returns the phase that writes the closing marker for the model. Only thinking has a deadline to do so."""
+        """Returns the phase that writes the closing marker for the model. Only thinking before a constraint has one."""
         ((marker, transitions),) = self.transitions.items()
         return choose(self.speller, [each._replace(text=marker + each.text) for each in transitions], left, len(marker))
+
+    def required_tokens(self) -> float:
+        return 0 if self.may_end else 1 + self._needs_after()
+
+    def with_budget(self, left: float, num_spent: int) -> Self:
+        """Thinking that must be followed by an answer shares the spare tokens with that answer."""
+        if self.may_end:
+            return self
+        needs = self._needs_after()
+        return replace(self, closing_at=needs + math.ceil(min(num_spent + left - needs, 2 * _MOST_ROOM) / 2))
+
+    def _needs_after(self) -> float:
+        ((marker, transitions),) = self.transitions.items()
+        return min(self.speller.cost(marker + each.text) + each.needs for each in transitions)
 
     def flush(self, effects: TokenEffects) -> None:
         self._emit(self.scanner.held.rstrip(SPACE) if self.part == "reasoning" else self.scanner.held, effects)
@@ -281,6 +310,13 @@ class Document(Phase):
     def forced_tokens(self) -> list[int]:
         return self.guide.forced_tokens()
 
+    def required_tokens(self) -> float:
+        return self.guide.required_tokens
+
+    def with_budget(self, left: float, num_spent: int) -> Self:
+        self.guide.set_budget(left)
+        return self
+
     def fork(self) -> Self:
         return replace(self, guide=self.guide.fork())
 
@@ -289,37 +325,15 @@ class Document(Phase):
 
     def _report(self, taken_id: int | None, effects: TokenEffects) -> None:
         effects.closed_at.extend(self.pointer + pointer for pointer in self.guide.closed_at)
-        if taken_id is not None:
-            effects.emit("arguments" if self.then else "content", self.speller.info.content[taken_id], self.tool)
+        if taken_id is None:
+            return
+        data = self.speller.info.content[taken_id]
+        if self.then is None:
+            effects.emit("content", data)
+            return
+        # Whitespace around the arguments is the call's syntax.
+        if self.guide.is_finished:
+            data = data.rstrip(SPACE)
+        if data := data.lstrip(SPACE) if self.tool else data:
+            effects.emit("arguments", data, self.tool)
             self.tool = None
-
-
-@dataclass
-class FirstToken(Phase):
-    """The first token decides between two phases, as between a document and a call, or thinking and an answer."""
-
-    usual: Phase
-    rival: Phase
-    rival_id: int | None  # the token that leads to `rival`; None is any that the usual document has no use for
-    is_final = is_whole = False
-
-    @property
-    def may_end(self) -> bool:  # type: ignore[override]
-        return self.usual.may_end
-
-    def mask(self, info: TokenizerInfo, left: float, has_refused: bool) -> Mask:
-        mask = self.usual.mask(info, left, has_refused)
-        if self.rival_id is None:
-            return mask | self.rival.mask(info, left, True)
-        mask[self.rival_id] = True
-        return mask
-
-    def step(self, token_id: int, left: float, effects: TokenEffects) -> Phase | None:
-        if self.rival_id is None:
-            is_rivals = isinstance(self.usual, Document) and not self.usual.has(token_id)
-        else:
-            is_rivals = token_id == self.rival_id
-        return (self.rival if is_rivals else self.usual).step(token_id, left, effects)
-
-    def fork(self) -> Self:
-        return replace(self, usual=self.usual.fork())

@@ -1,18 +1,28 @@
 """The entry point of the library: compiles a constraint for one model's tokenizer, and makes guides from it."""
 
+import copy
 import json
 import logging
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, get_args
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
+from itertools import islice
+from typing import Any, Self, get_args
 
 from endstop.guidance.compiler import CompilerOutput, pattern_start, run_compiler
-from endstop.guidance.grammar import GrammarState
+from endstop.guidance.grammars.extended import ExtendedState
+from endstop.guidance.grammars.loading import read_grammar, start_state
 from endstop.guidance.guide import Guide
 from endstop.guidance.matcher import Matcher
 from endstop.guidance.parser_state import ParserState
 from endstop.guidance.patterns.guide import TableGuide
+from endstop.guidance.run_on import MIN_BUDGET, RunOnDetector
+from endstop.guidance.schema.guide import JsonGuide
 from endstop.guidance.schema.plan import Plan
+from endstop.guidance.schema.quotes import QuoteMasks, has_quotes, quoting
+from endstop.guidance.schema.state import JsonState
+from endstop.guidance.source_text import SourceText
+from endstop.guidance.spelling import Spelling
 from endstop.guidance.tokenizer_info import TokenizerInfo
 from endstop.guidance.witness import WitnessGuide
 from endstop.protocol.constraints import Constraint, ConstraintKind, JsonStyle
@@ -30,60 +40,133 @@ class CompiledConstraint:
         self.info = info
         self._constraint = constraint
         self._output = output
-        self._start: tuple[Matcher, Callable[[], ParserState]] | None = None
-        spellings = (spelling for text in output.documents if (spelling := info.speller.spell(text)).is_possible)
-        self._witness = min(spellings, key=lambda spelling: spelling.num_tokens, default=None)
-        if self.required_tokens is None and constraint.kind != "grammar":
+        # These are built at their first use, and shared with the copies that `for_request` makes.
+        self._matcher = cache(partial(_load_matcher, output, info))
+        self._plan = cache(partial(Plan.load, output.plan))
+        self._start: Callable[[], ParserState] = cache(partial(_load_start, constraint, output, info, self._plan))
+        # These differ in those copies.
+        self._witness = self._cheapest(output.documents)
+        self._table_state = 0
+        self._source = SourceText()
+        self._prefill_ids: Sequence[int] = ()
+        self._quotes: Callable[[], QuoteMasks] | None = None
+        self._ends_run_ons = True
+        if self.required_tokens is None and not output.is_extended:
             raise bad_constraint("This model's vocabulary has no tokens with which to write a valid reply.")
 
     @property
     def required_tokens(self) -> int | None:
         """A budget that is enough for a whole document. None only for a grammar in which no sentence was found."""
         if self._output.table:
-            return int(self._output.table.distances[0])
+            return int(self._output.table.distances[self._table_state])
         return self._witness.num_tokens if self._witness else None
 
-    def guide(self, max_tokens: int | None = None) -> Guide:
+    @property
+    def is_guaranteed(self) -> bool:
+        """Whether every reply with `required_tokens` is sure to be whole. Only some Lark grammars lack that."""
+        return not self._output.is_extended
+
+    def guide(self, max_tokens: int | None = None, *, source: str | Sequence[str] = (), prefill: str = "") -> Guide:
         """Returns a guide that closes its document within `max_tokens`. With None, it only keeps the text valid.
 
-        Raises `BudgetError` if `max_tokens` is less than `required_tokens`.
+        `source` is the text or texts that the model was given, which `x-quote` quotes. `prefill` is the beginning of
+        the document, if the prompt ends with it. Raises `BudgetError` if `max_tokens` is less than `required_tokens`.
         """
+        bound = self.for_request(SourceText([source] if isinstance(source, str) else source), prefill)
         if max_tokens is None:
-            return self.new_guide(math.inf)
-        if max_tokens < (required := self.required_tokens or 0):
+            return bound.new_guide(math.inf)
+        if max_tokens < (required := bound.required_tokens or 0):
             message = f"max_tokens is {max_tokens}, but a reply for this {self._constraint.kind} needs {required}."
             raise BudgetError(f"{message} Raise max_tokens.", "max_tokens", required)
-        return self.new_guide(max_tokens)
+        return bound.new_guide(max_tokens)
+
+    def for_request(self, source: SourceText, prefill: str = "", ends_run_ons: bool = True) -> Self:
+        """Returns a copy for one request's replies. Raises `RequestError` if its text or prefill leaves no document."""
+        bound = copy.copy(self)
+        bound._source, bound._ends_run_ons = source, ends_run_ons
+        if self._constraint.may_quote and has_quotes(self._plan()):
+            bound._hold_quotes_to(source)
+        if prefill:
+            bound._begin_with(prefill)
+        return bound
 
     def new_guide(self, budget: float, keeps_reserve: bool = True) -> Guide:
         """Returns a guide as `guide` does, but accepts a budget that is too small for a whole document.
 
         Without `keeps_reserve`, no tokens are set aside for later values, which may then get only their placeholders.
         """
+        is_watched = self._ends_run_ons and MIN_BUDGET <= budget < math.inf
+        run_on = RunOnDetector(self._source) if is_watched else None
         if self._output.table:
-            return TableGuide(self._output.table, self.info, budget)
-        matcher, new_state = self._load()
-        return WitnessGuide(self.info, budget, matcher.fork(), new_state(), self._witness, keeps_reserve)
+            return TableGuide(self._output.table, self.info, budget, self._table_state, run_on)
+        matcher = self._matcher().fork()
+        for token_id in self._prefill_ids:
+            matcher.consume(token_id)
+        arguments = self.info, budget, matcher, self._start().for_reply(), self._witness, keeps_reserve, run_on
+        if self._output.plan:
+            return JsonGuide(self._quotes() if self._quotes else None, *arguments)
+        return WitnessGuide(*arguments)
 
     def warm_up(self) -> None:
         """Builds the matcher and the parser ahead of time, which the first guide would otherwise wait for."""
         if not self._output.table:
-            self._load()
+            self._matcher()
+            self._start()
+        if self._quotes:
+            self._quotes()
 
-    def _load(self) -> tuple[Matcher, Callable[[], ParserState]]:
-        """Returns the matcher at the start of a document, and a factory of start states. Both are built once."""
-        if self._start is None:
-            output = self._output
-            if output.fallback:
-                logger.warning("A schema's masks fall back: %s. Its tokens are still checked.", output.fallback)
-            self._start = Matcher(self.info.llguidance, output.grammar, output.fallback), self._state_factory()
-        return self._start
+    def _hold_quotes_to(self, source: SourceText) -> None:
+        shared = self._start()
+        assert isinstance(shared, JsonState)
+        self._quotes = cache(partial(QuoteMasks, self.info, source))
+        if not self._start_from(quoting(self._plan(), source).start(shared.validator)):
+            raise bad_constraint("Found no span of the request's text that a required x-quote string could hold.")
 
-    def _state_factory(self) -> Callable[[], ParserState]:
-        if self._constraint.kind == "grammar":  # a grammar's parser is mutable, so each reply needs its own
-            return GrammarState.start(self._output.grammar).fresh
-        state = Plan.load(self._output.plan).start() if self._output.plan else pattern_start(self._constraint)
-        return lambda: state
+    def _begin_with(self, prefill: str) -> None:
+        data = prefill.encode()
+        self._prefill_ids = list(self.info.speller.tokens(data))
+        if table := self._output.table:
+            state: int | None = 0
+            for token_id in self._prefill_ids:
+                state = None if state is None else table.target(state, token_id)
+            is_possible, self._table_state = state is not None, state or 0
+        else:
+            is_possible = self._start_from(self._start().for_reply().after_prefill(data))
+        if not is_possible:
+            raise bad_constraint(
+                f"The reply is prefilled with {quote(prefill)}, but no valid reply for this {self._constraint.kind} "
+                "begins that way. A prefill counts as the beginning of the document, so put any lead-in before it."
+            )
+
+    def _start_from(self, state: ParserState | None) -> bool:
+        """Makes `state` the start of every guide. Returns False if no document can come of it."""
+        if state is None:
+            return False
+        self._start, self._witness = lambda: state, self._cheapest(islice(state.endings(), 1))
+        return self._witness is not None or state.may_lack_ending
+
+    def _cheapest(self, texts: Iterable[bytes]) -> Spelling | None:
+        spellings = (spelling for text in texts if (spelling := self.info.speller.spell(text)).is_possible)
+        return min(spellings, key=lambda spelling: spelling.num_tokens, default=None)
+
+
+def _load_matcher(output: CompilerOutput, info: TokenizerInfo) -> Matcher:
+    if output.fallback:
+        logger.warning("A schema's masks fall back: %s. Its tokens are still checked.", output.fallback)
+    return Matcher(info.llguidance, output.grammar, output.fallback)
+
+
+def _load_start(
+    constraint: Constraint, output: CompilerOutput, info: TokenizerInfo, plan: Callable[[], Plan]
+) -> ParserState:
+    """Returns the parser state before any text."""
+    if output.plan:
+        return plan().start()
+    if output.is_extended:
+        return ExtendedState.start(output.grammar)
+    if constraint.kind == "grammar" and (grammar := read_grammar(constraint.source, info.vocabulary)):
+        return start_state(grammar)
+    return pattern_start(constraint)
 
 
 def compile_constraint(
@@ -93,7 +176,7 @@ def compile_constraint(
     regex: str | None = None,
     choice: Sequence[str] | None = None,
     grammar: str | None = None,
-    json_style: JsonStyle = "compact",
+    json_style: JsonStyle = "flexible",
 ) -> CompiledConstraint:
     """Compiles one constraint for a model. Raises `RequestError`, with the cause, for one that cannot be kept.
 
@@ -119,8 +202,8 @@ def compile_constraint(
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except (TypeError, ValueError) as error:
         raise bad_constraint(f"{name} cannot be written as JSON in UTF-8: {error}.") from None
-    constraint = Constraint.of(kind, value, json_style, name)
-    compiled = CompiledConstraint(constraint, run_compiler(constraint, info.content), info)
+    constraint = Constraint.of(kind, value, name).in_style(json_style)
+    compiled = CompiledConstraint(constraint, run_compiler(constraint, info.vocabulary), info)
     compiled.warm_up()
     return compiled
 

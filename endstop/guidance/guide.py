@@ -64,6 +64,16 @@ class Guide(ABC):
         """Why the masks allow more than they should, if llguidance has passed a limit. `accept` is still exact."""
         return None
 
+    @property
+    @abstractmethod
+    def required_tokens(self) -> float:
+        """A number of further tokens that is enough to make the document whole."""
+
+    def set_budget(self, num_left: float) -> float:
+        """Changes the number of tokens left, as a deadline may. Returns it, raised if need be to `required_tokens`."""
+        self._num_left = max(num_left, self.required_tokens)
+        return self._num_left
+
     @abstractmethod
     def mask(self) -> Mask:
         """Returns the tokens worth sampling. It is never empty, and each refusal narrows it. Do not change it."""

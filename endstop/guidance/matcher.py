@@ -28,6 +28,10 @@ def grammar_error(grammar: str) -> str | None:
     return messages[0] if is_error else None
 
 
+def lark_grammar(source: str) -> str:
+    return LLMatcher.grammar_from_lark(source)
+
+
 def regex_grammar(pattern: str) -> str:
     return LLMatcher.grammar_from_regex(pattern)
 

@@ -1,7 +1,7 @@
 """The interface between a `WitnessGuide` and the parser for its kind of constraint."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import ClassVar, Self
 
 from endstop.guidance.reserve import PendingValues
@@ -14,6 +14,9 @@ class ParserState(ABC):
     """
 
     may_lack_ending: ClassVar[bool] = False  # True if every state has an ending, but `candidates` may miss it
+    named_tokens: ClassVar[
+        Sequence[int]
+    ] = ()  # those that a grammar takes next by their ids, even if they have no text
 
     @property
     @abstractmethod
@@ -26,6 +29,23 @@ class ParserState(ABC):
 
         The check may be partial, so a state that is returned can still turn out to have no ending.
         """
+
+    def for_reply(self) -> Self:
+        """Returns the state with which a reply begins. A parser that has mutable parts makes a copy."""
+        return self
+
+    def extend_token(self, token_id: int, data: bytes) -> Self | None:
+        """Like `extend`, for a token whose text is `data`. A special token has none."""
+        return self.extend(data) if data else None
+
+    def after_prefill(self, data: bytes) -> Self | None:
+        """Like `extend`, for the beginning of a document that the client wrote."""
+        return self.extend(data)
+
+    @property
+    def depth(self) -> int:
+        """How many values are open."""
+        return 0
 
     @abstractmethod
     def candidates(self) -> Iterator[bytes]:

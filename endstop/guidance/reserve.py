@@ -35,6 +35,10 @@ class TokenReserve(NamedTuple):
         wants = pending.wants[: len(pending.wants) - len(kept)]
         return type(self)(_divide(wants, num_spare - sum(kept)) + kept, pending.num_values)
 
+    def within(self, num_spare: float) -> Self:
+        """Returns the reserve cut down in proportion, if the budget has shrunk below it."""
+        return self._replace(shares=_divide(self.shares, num_spare)) if sum(self.shares) > num_spare else self
+
     def _kept(self, pending: PendingValues) -> tuple[int, ...]:
         """Returns the shares of the values that are still pending."""
         return self.shares[max(0, len(self.shares) - len(pending.wants)) :]

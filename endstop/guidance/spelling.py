@@ -1,7 +1,8 @@
 """Splits a text into as few tokens as it can. That count is the cost of closing a document with the text."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -11,6 +12,12 @@ SHORT_TEXT = 128  # bytes. Endings and forced texts this short recur from token 
 _UNSPELLABLE = 1 << 40
 _LONGEST_PIECE = 64
 _MAX_CACHED_PIECES = 1 << 15
+_MARK = b"\xff"  # no text has this byte
+
+
+def token_marker(token_id: int) -> bytes:
+    """Returns what stands in an ending for one particular token, where a grammar names it."""
+    return b"%s%d%s" % (_MARK, token_id, _MARK)
 
 
 class Spelling(NamedTuple):
@@ -38,7 +45,7 @@ class Speller:
         self._longest: dict[bytes, int] = {}  # the length of the longest token that starts with two given bytes
         for data in self._ids:
             self._longest[data[:2]] = max(len(data), self._longest.get(data[:2], 0))
-        joined = np.frombuffer(b"\xff".join(self._ids), np.uint8)  # no text has that byte
+        joined = np.frombuffer(_MARK.join(self._ids), np.uint8)
         self._is_cut = np.ones((256, 256), np.bool_)
         self._is_cut[joined[:-1], joined[1:]] = False
         self._count = lru_cache(_MAX_CACHED_PIECES)(lambda piece: self._count_suffixes(piece)[-1])
@@ -63,7 +70,26 @@ class Speller:
         """Returns every token that the text starts with, the shortest first."""
         return [self._ids[text[:length]] for length in self._lengths(text, 0)]
 
+    def continuations(self, text: bytes) -> dict[int, bytes]:
+        """Returns every token that an ending starts with, each with the rest of the ending after it."""
+        if text.startswith(_MARK):
+            _, token_id, rest = text.split(_MARK, 2)
+            return {int(token_id): rest}
+        return {self._ids[text[:length]]: text[length:] for length in self._lengths(text, 0)}
+
+    def extensions(self, text: bytes) -> list[int]:
+        """Returns every token that starts with the text."""
+        start, stop = (bisect_left(self._sorted, each) for each in (text, text + _MARK))
+        return [self._ids[data] for data in self._sorted[start:stop]]
+
+    @cached_property
+    def _sorted(self) -> list[bytes]:
+        return sorted(self._ids)
+
     def _spell(self, text: bytes) -> Spelling:
+        if _MARK in text:
+            parts = text.split(_MARK)
+            return Spelling(text, len(parts) // 2 + sum(self.spell(part).num_tokens for part in parts[::2]))
         return Spelling(text, sum(map(self._count, self._pieces(text))))
 
     def _pieces(self, text: bytes) -> list[bytes]:

@@ -31,9 +31,11 @@ class TokenizerInfo:
         self.lengths = np.array([len(data) for data in self.content], np.int32)
         self.is_content = self.lengths > 0
         self.first_bytes = np.array([data[0] if data else 0xFF for data in self.content], np.uint8)
+        self.is_blank = np.array([bool(data) and not data.strip(b" \t\r\n") for data in self.content], np.bool_)
         self.speller = Speller(self.content)
         self._tokenizer = tokenizer
         self._tokenize_short = lru_cache(_MAX_CACHED_TEXTS)(self._tokenize)
+        self._settle_short = lru_cache(_MAX_CACHED_TEXTS)(self._settle)
         if tokenizer:
             tokenizer.encode_special_tokens = True  # so that nothing in a document is taken for a special token
             tokenizer.no_truncation()
@@ -63,6 +65,9 @@ class TokenizerInfo:
 
     def settled_tokens(self, data: bytes) -> list[int]:
         """Returns the tokens of `encode`, less the last ones if they could merge with the text that comes next."""
+        return list(self._settle_short(data)) if len(data) <= SHORT_TEXT else self._settle(data)
+
+    def _settle(self, data: bytes) -> list[int]:
         return self.llguidance.tokenize_partial(data)[0]
 
     def _tokenize(self, data: bytes) -> list[int]:

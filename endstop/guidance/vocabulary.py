@@ -66,8 +66,10 @@ class Vocabulary:
 
     @cached_property
     def digest(self) -> str:
-        """A hash of `content_bytes`. Vocabularies with the same digest can share a compiled pattern or choice."""
-        return hashlib.sha256(repr(self.content_bytes).encode()).hexdigest()
+        """Vocabularies with the same digest can share a compiled pattern, choice or grammar."""
+        return hashlib.sha256(
+            repr([self.token_bytes, sorted(self.special_ids), sorted(self.end_ids)]).encode()
+        ).hexdigest()
 
 
 def _byte_decoder(decoder: Any, added_tokens: set[str]) -> Callable[[str], bytes]:

@@ -4,14 +4,17 @@ A token is taken only if there is a witness after it too. The witness's own next
 never stuck. The check runs at every token, because one token can open a large required subtree.
 """
 
+import math
 import os
 from enum import Enum, auto
+from itertools import accumulate
 from typing import Self
 
 from endstop.guidance.guide import Guide, Mask
 from endstop.guidance.matcher import Matcher
 from endstop.guidance.parser_state import ParserState
 from endstop.guidance.reserve import TokenReserve
+from endstop.guidance.run_on import RunOnDetector
 from endstop.guidance.spelling import Spelling
 from endstop.guidance.tokenizer_info import TokenizerInfo
 from endstop.protocol.errors import bad_constraint
@@ -23,12 +26,13 @@ _MAX_OPTIMISED_BYTES = 512  # if a longer ending does not fit, no search is made
 _MAX_SEARCHED_BYTES = 32 << 10  # of candidate endings for one token: other requests wait meanwhile
 _BYTES_PER_CANDIDATE = 256  # the fixed cost of trying a candidate, counted on top of its length
 _LAST_STRETCH = 128  # with this few tokens left, a grammar that has a witness refuses any token that would lose it
-_PUNCTUATION = b'":,[]{}'
+_MAX_BLIND_REFUSALS = 60  # at one position with no witness, before the reply is given up
 
 
-class _Refusal(Enum):
+class Refusal(Enum):
     INVALID = auto()
     TOO_LONG = auto()
+    RESPELT = auto()  # the same values may be written, but not with this token
 
 
 _Step = tuple[ParserState, Spelling | None]  # the state after a token, and its witness; only a grammar may have none
@@ -47,17 +51,21 @@ class WitnessGuide(Guide):
         matcher: Matcher,
         state: ParserState,
         witness: Spelling | None,
-        keeps_reserve: bool = True,
+        keeps_reserve: bool,
+        run_on: RunOnDetector | None,
     ) -> None:
         super().__init__(info, budget)
         self._matcher = matcher
         self._state = state
         self._witness = witness if witness and witness.num_tokens <= budget else None
         self._keeps_reserve = keeps_reserve
+        self._run_on = run_on
+        self._stuck_depth: int | None = None  # the model has run on, and values that deep are being closed
         self._reserve = TokenReserve()
+        self._most_reserved = math.inf  # lower while a deadline cuts the budget
         self._update_reserve(budget)
         self._mask: Mask | None = None
-        self._refusals: list[_Refusal] = []  # at this position
+        self._refusals: list[Refusal] = []  # at this position
         self._wanted: bytes | None = None  # the unwritten bytes of the model's choice, if closing overruled it
 
     @property
@@ -68,11 +76,19 @@ class WitnessGuide(Guide):
     def is_complete(self) -> bool:
         return self._witness is not None and not self._witness.text
 
+    @property
+    def required_tokens(self) -> float:
+        return self._witness.num_tokens if self._witness else 0
+
+    def set_budget(self, num_left: float) -> float:
+        granted = super().set_budget(num_left)
+        self._most_reserved = granted - self.required_tokens
+        return granted
+
     def mask(self) -> Mask:
         if self._mask is None:
-            self._mask = self._matcher.mask() & self._info.is_content
+            self._mask = self._new_mask()
             self._mask[self._info.end_ids] = self.is_complete
-            self._mask[self._partial_separators(self._mask)] = False
             if not self._mask.any():
                 self._mask[self._witness_tokens()] = True
         return self._mask
@@ -94,20 +110,26 @@ class WitnessGuide(Guide):
         return self._matcher.forced_tokens()
 
     def likely_tokens(self) -> list[int]:
-        return self._info.encode(self._matcher.forced_bytes())
+        return self._info.encode(self._forced_text())
+
+    def _new_mask(self) -> Mask:
+        mask = self._matcher.mask() & self._info.is_content
+        mask[list(self._state.named_tokens)] = True
+        return mask
+
+    def _forced_text(self) -> bytes:
+        return self._matcher.forced_bytes()
 
     def _take(self, token_id: int) -> bool:
         step = self._try(token_id)
-        if isinstance(step, _Refusal):
+        if isinstance(step, Refusal):
             return False
         self._commit(token_id, step)
         return True
 
     def _offer(self, token_id: int) -> bool:
-        step = self._try(token_id)
-        if not isinstance(step, _Refusal) and not self._leaves_reserve(token_id, *step):
-            step = _Refusal.TOO_LONG
-        if isinstance(step, _Refusal):
+        step = self._judge(token_id)
+        if isinstance(step, Refusal):
             self._narrow(token_id, step)
             return False
         written = self._info.content[token_id]
@@ -116,43 +138,62 @@ class WitnessGuide(Guide):
         self._commit(token_id, step)
         return True
 
-    def _try(self, token_id: int) -> _Step | _Refusal:
+    def _judge(self, token_id: int) -> _Step | Refusal:
+        """Like `_try`, for the model's own choice, which must also spare the reserve and not run on."""
+        step = self._try(token_id)
+        return step if isinstance(step, Refusal) or self._can_afford(token_id, *step) else Refusal.TOO_LONG
+
+    def _try(self, token_id: int) -> _Step | Refusal:
         """Returns the state and the witness after the token, or the reason to refuse it. Changes nothing."""
         data = self._info.content[token_id]
-        if not data or (state := self._state.extend(data)) is None:
-            return _Refusal.INVALID
-        if self._witness and self._witness.text.startswith(data):
+        if (state := self._state.extend_token(token_id, data)) is None:
+            return Refusal.INVALID
+        if data and self._witness and self._witness.text.startswith(data):
             witness = self._spell(self._witness.text[len(data) :])
             if witness.is_possible and witness.num_tokens < self._num_left:
                 return state, witness
-        refusal, num_bytes = _Refusal.INVALID, 0
+        refusal, num_bytes = Refusal.INVALID, 0
         for witness in map(self._spell, state.candidates()):
             fits = witness.num_tokens < self._num_left
-            if witness.is_possible and (fits or refusal is _Refusal.INVALID) and state.is_ending(witness.text):
+            if witness.is_possible and (fits or refusal is Refusal.INVALID) and state.is_ending(witness.text):
                 if fits:
                     return state, witness
-                refusal = _Refusal.TOO_LONG
+                refusal = Refusal.TOO_LONG
             num_bytes += len(witness.text) + _BYTES_PER_CANDIDATE
             is_hopeless = (
                 witness.num_tokens > self._num_left + _MAX_EXCESS_TOKENS or len(witness.text) > _MAX_OPTIMISED_BYTES
             )
-            if (refusal is _Refusal.TOO_LONG and is_hopeless) or num_bytes > _MAX_SEARCHED_BYTES:
+            if (refusal is Refusal.TOO_LONG and is_hopeless) or num_bytes > _MAX_SEARCHED_BYTES:
                 break
         if not state.may_lack_ending:
             return refusal
         # A failed search proves nothing, and far from the end of the budget a later one may well succeed.
-        can_wait = refusal is _Refusal.INVALID and self._num_left > _LAST_STRETCH
-        return (state, None) if self._witness is None or can_wait else _Refusal.TOO_LONG
+        can_wait = refusal is Refusal.INVALID and self._num_left > _LAST_STRETCH
+        return (state, None) if self._witness is None or can_wait else Refusal.TOO_LONG
 
-    def _leaves_reserve(self, token_id: int, state: ParserState, witness: Spelling | None) -> bool:
-        """Whether the token spares the reserve for later values. One that shortens or follows the witness does."""
-        if not (self._keeps_reserve and self._witness and witness):
+    def _can_afford(self, token_id: int, state: ParserState, witness: Spelling | None) -> bool:
+        """A token that shortens or follows the witness always passes. Any other must leave the reserve whole."""
+        if not (self._witness and witness):
             return True
-        return (
-            witness.num_tokens < self._witness.num_tokens
-            or self._witness.text.startswith(self._info.content[token_id])
-            or self._reserve.allows(state.pending_values(witness.text), self._num_left - 1 - witness.num_tokens)
-        )
+        data = self._info.content[token_id]
+        if witness.num_tokens < self._witness.num_tokens or (data and self._witness.text.startswith(data)):
+            return True
+        if self._stuck_depth is not None:
+            return False
+        num_spare = self._num_left - 1 - witness.num_tokens
+        reserve = self._reserve.within(self._most_reserved)
+        return not self._keeps_reserve or reserve.allows(state.pending_values(witness.text), num_spare)
+
+    def _watch_for_run_on(self, token_id: int) -> None:
+        """Has the value in which the model repeats itself closed. The model is free again after that value."""
+        if self._stuck_depth is not None and self._state.depth < self._stuck_depth:
+            self._stuck_depth = None
+        if self._run_on is None or self._witness is None:
+            return
+        self._run_on = self._run_on.after(token_id, len(self._witness.text))
+        if self._stuck_depth is None and (text := self._run_on.repeated_text(self._info.content)):
+            states = accumulate(text, lambda state, byte: state.extend(bytes([byte])) or state, initial=self._state)
+            self._stuck_depth = min(state.depth for state in states)
 
     def _update_reserve(self, num_left: float) -> None:
         if self._witness:
@@ -163,6 +204,7 @@ class WitnessGuide(Guide):
         self._matcher.consume(token_id)
         self._state, self._witness = step
         self._update_reserve(self._num_left - 1)
+        self._watch_for_run_on(token_id)
         self._mask, self._refusals = None, []
         # A token may be only the start of the one wanted, as `}` is of `},`. Then it is the next that overrules.
         wanted, written = self._wanted or b"", self._info.content[token_id]
@@ -171,45 +213,36 @@ class WitnessGuide(Guide):
         else:
             self._wanted = None
 
-    def _narrow(self, token_id: int, refusal: _Refusal) -> None:
+    def _narrow(self, token_id: int, refusal: Refusal) -> None:
         """Takes a refused token out of the mask, with those that would be refused for the same reason."""
         info, mask, data = self._info, self.mask(), self._info.content[token_id]
         self._refusals.append(refusal)
-        is_last_try = len(self._refusals) >= _MAX_REFUSALS or self._refusals.count(_Refusal.TOO_LONG) >= _MAX_TOO_LONG
+        is_last_try = len(self._refusals) >= _MAX_REFUSALS or self._refusals.count(Refusal.TOO_LONG) >= _MAX_TOO_LONG
         is_last_try &= self._witness is not None
-        if refusal is _Refusal.TOO_LONG or is_last_try:
+        if self._witness is None and len(self._refusals) > _MAX_BLIND_REFUSALS:
+            mask[:] = False
+        if refusal is Refusal.TOO_LONG or is_last_try:
             if self._wanted is None:
                 self._wanted = data
             if self.is_complete:
                 self._mark([""])
         mask[token_id] = False
-        if is_last_try or (refusal is _Refusal.TOO_LONG and self.is_complete):
+        if is_last_try or (refusal is Refusal.TOO_LONG and self.is_complete):
             mask[:] = False
-        elif refusal is _Refusal.TOO_LONG and self._witness:
+        elif refusal is Refusal.TOO_LONG and self._witness:
             # The model still chooses how to close, and what comes after.
             mask &= info.first_bytes == self._witness.text[0]
         elif data and self._state.extend(data[:1]) is None:
             mask &= info.first_bytes != data[0]
-        if refusal is _Refusal.TOO_LONG or not mask.any():
+        if refusal is Refusal.TOO_LONG or not mask.any():
             mask[self._witness_tokens()] = True
-
-    def _partial_separators(self, mask: Mask) -> list[int]:
-        """Returns the tokens that cover less of a forced run of punctuation than another does, as `":` does of `":"`.
-
-        A model picks such a token in order to write a space next. Since the space is masked, its best remaining choice
-        is often an empty value.
-        """
-        forced = self._matcher.forced_bytes()
-        if forced.strip(_PUNCTUATION):
-            return []
-        return [token_id for token_id in self._info.speller.openings(forced) if mask[token_id]][:-1]
 
     def _witness_tokens(self) -> list[int]:
         """Returns the tokens that begin the witness and leave enough budget for the rest of it."""
         if self._witness is None:
             raise bad_constraint("The grammar has reached a point where no token of this model's can continue it.")
-        text, content = self._witness.text, self._info.content
-        rests = {each: self._spell(text[len(content[each]) :]) for each in self._info.speller.openings(text)}
+        text = self._witness.text
+        rests = {each: self._spell(rest) for each, rest in self._info.speller.continuations(text).items()}
         fitting = [each for each, rest in rests.items() if rest.is_possible and rest.num_tokens < self._num_left]
         return fitting if text else self._info.end_ids
 
@@ -218,6 +251,6 @@ class WitnessGuide(Guide):
 
     def _mark_overruled(self, wanted: bytes, written: bytes) -> None:
         """Adds to `closed_at` the values that changed. Bytes that were forced, or wanted too, do not count."""
-        start = max(len(os.path.commonprefix([wanted, written])), len(self._matcher.forced_bytes()))
+        start = max(len(os.path.commonprefix([wanted, written])), len(self._forced_text()))
         if start < len(written) and (state := self._state.extend(written[:start])):
             self._mark(state.overruled(wanted[start:], written[start:]))

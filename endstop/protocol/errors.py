@@ -61,3 +61,8 @@ class ReplicaLostError(Exception):
 
 class ReplicaUnreadyError(ReplicaLostError):
     """The replica had failed before the request came, so the request is not to blame."""
+
+
+def missed_deadline(cause: str) -> RequestError:
+    message = f"deadline_ms cannot be met: {cause}. Nothing was generated. Allow more time, or ask for less."
+    return RequestError(message, "deadline_ms", "deadline_too_short")

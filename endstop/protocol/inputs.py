@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from endstop.protocol.constraints import Constraint, Tool
+from endstop.protocol.constraints import Constraint, JsonStyle, OnBudget, Tool
 from endstop.protocol.messages import TextOptions
 
 Task = Literal["generate", "embed", "classify", "rerank"]
@@ -31,6 +31,10 @@ class Conversation:
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     param: str = "messages"  # the client's field that held the messages, for errors
 
+    @property
+    def texts(self) -> tuple[str, ...]:
+        return tuple(part["text"] for message in self.messages for part in message["content"] if "text" in part)
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GenerationInput:
@@ -43,7 +47,11 @@ class GenerationInput:
     max_tokens: int | None = None  # None is all that the context leaves
     sampling: Mapping[str, Any] = field(default_factory=dict)  # the fields of `SamplingParams` that the client set
     constraint: Constraint | None = None
-    closes_within_budget: bool = True
+    # For these three, None is the model's default. Preprocess puts the constraint and the tools in that style.
+    json_style: JsonStyle | None = None
+    show_schema: bool | None = None
+    on_budget: OnBudget | None = None
+    deadline: float | None = None  # the Unix time by which the reply is to end
     text: TextOptions = field(default_factory=TextOptions)
     echo: bool = False
     stream: bool = False
@@ -54,6 +62,13 @@ class GenerationInput:
     @property
     def num_choices(self) -> int:
         return self.n if isinstance(self.source, Conversation) else self.n * len(self.source)
+
+    @property
+    def shows_schema(self) -> bool:
+        """Whether the model is to be shown a schema for the reply's content."""
+        has_schema = self.constraint is not None and self.constraint.kind == "schema"
+        is_chat = isinstance(self.source, Conversation) and not self.source.requires_call
+        return bool(self.show_schema) and has_schema and is_chat
 
     def field_name(self, name: str) -> str:
         return self.field_names.get(name, name)

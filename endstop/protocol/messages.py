@@ -77,6 +77,9 @@ class GenerationRequest:
     chunk_interval_s: float = 0.0  # the least time between chunks, the first and the last aside
     constraint: Constraint | None = None
     closes_within_budget: bool = True  # or else a constrained reply is cut off
+    prefill: str = ""  # the beginning of the constrained document, with which the prompt ends
+    source_texts: tuple[str, ...] = field(default=(), repr=False)  # the client's own text, if the guide needs it
+    deadline: float | None = None  # as in `GenerationInput`
     images: tuple[PlacedImage, ...] = ()
     cache_salt: str | None = field(default=None, repr=False)  # a prefix is shared only under the same one
     prefix_keys: tuple[int, ...] = ()  # for the router

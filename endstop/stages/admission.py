@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from cachetools import LRUCache
 
-from endstop.engines.guide_cache import MAX_CONSTRAINTS
+from endstop.engines.guide_cache import MAX_CONSTRAINTS, for_request
 from endstop.formats.phase_graph import PhaseGraph
 from endstop.guidance.compiled import CompiledConstraint
 from endstop.guidance.tokenizer_info import TokenizerInfo
@@ -38,11 +38,17 @@ class Admission:
         if not params:
             return
         compiled = await self._compile_all(params)
+        if request.prefill or any(each.may_quote for each in params):
+            try:
+                compiled = await asyncio.to_thread(for_request, request, compiled)
+            except RequestError as error:
+                param = given.field_name("prompt")
+                raise RequestError(f"{param}: {error.message}", param, error.code) from None
 
         required: float = 0
         if request.reply_format:
             required = PhaseGraph(request.reply_format, request.constraint, compiled, self._info).start.needs
-        elif request.constraint and request.constraint.kind != "grammar":  # whose search may miss a shorter sentence
+        elif request.constraint and compiled[request.constraint].is_guaranteed:
             required = compiled[request.constraint].required_tokens or 0
         if math.isinf(required):
             param = "tools" if request.tools else given.field_name("constraint")

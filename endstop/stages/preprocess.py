@@ -3,13 +3,14 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Self
 
 from endstop import metrics
 from endstop.config import ModelConfig, ServerConfig
 from endstop.models.images.decoding import ImageReader
 from endstop.models.recipes import ModelInfo, load_model_info
-from endstop.protocol.errors import RequestError, WrongTaskError
+from endstop.protocol.errors import BudgetError, RequestError, WrongTaskError
 from endstop.protocol.inputs import Conversation, GenerationInput, PoolingInput
 from endstop.protocol.messages import ChoiceRequest, Image, ModelDescription, PoolingJob
 from endstop.protocol.validation import quote
@@ -19,6 +20,8 @@ from endstop.stages.pooling import PoolingBuilder
 from endstop.stages.prompts import PromptBuilder
 
 AskMaxLength = Callable[[str], Awaitable[int]]  # asks a replica of the named model for its longest request
+
+_LEAST_ROOM = 256  # tokens that a shown schema must leave to a reply with no max_tokens
 
 
 class _ModelState:
@@ -59,6 +62,7 @@ class Preprocessor:
         with metrics.STAGE_TIME.labels("preprocess").time():
             model = self._find(given.model, "generate")
             images = await self._read_images(model, given.source, given.n)
+            given = model.prompts.with_defaults(given)
             if not model.is_length_final:  # a request that would be refused anyway must not wake the model
                 await _admitted_choices(model, given, request_id, images)
                 await self._max_length(model, may_wake=True)
@@ -131,8 +135,30 @@ class Preprocessor:
 async def _admitted_choices(
     model: _ModelState, given: GenerationInput, request_id: str, images: list[Image]
 ) -> list[ChoiceRequest]:
+    """A schema that would crowd out the reply is not shown to the model."""
+    if given.shows_schema:
+        try:
+            choices = await _checked_choices(model, given, request_id, images)
+            if given.max_tokens or choices[0].generation.sampling.max_tokens >= _LEAST_ROOM:
+                return choices
+        except RequestError as error:
+            if (
+                not isinstance(error, BudgetError)
+                and error.code != "context_length_exceeded"
+                and error.param != "min_tokens"
+            ):
+                raise
+    return await _checked_choices(model, replace(given, show_schema=False), request_id, images)
+
+
+async def _checked_choices(
+    model: _ModelState, given: GenerationInput, request_id: str, images: list[Image]
+) -> list[ChoiceRequest]:
     assert model.admission
     choices = await asyncio.to_thread(model.prompts.choices, given, request_id, model.max_length, images)
-    tightest = min((choice.generation for choice in choices), key=lambda request: request.sampling.max_tokens)
-    await model.admission.check(tightest, given)
+    requests = [choice.generation for choice in choices[:: given.n]]
+    if not any(each.may_quote for each in requests[0].constraints):  # then only their budgets differ
+        requests = [min(requests, key=lambda request: request.sampling.max_tokens)]
+    for request in requests:
+        await model.admission.check(request, given)
     return choices

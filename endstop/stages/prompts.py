@@ -1,5 +1,6 @@
 """Turns a neutral input into the requests that an engine can run: one for each choice of the reply."""
 
+import json
 import secrets
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,6 +8,7 @@ from dataclasses import replace
 from endstop.config import ModelConfig
 from endstop.engines.limits import check_length, check_token_ids
 from endstop.formats.chat import ChatFormat
+from endstop.guidance import run_on
 from endstop.models.images.placement import ImagePlacer
 from endstop.models.images.processor import find_processor
 from endstop.models.recipes import ModelInfo
@@ -57,14 +59,36 @@ class PromptBuilder:
         check_token_ids(token_ids, self._vocabulary.size, "tokens")
         return detokenize(self._vocabulary, token_ids, skip_special_tokens)
 
+    def with_defaults(self, given: GenerationInput) -> GenerationInput:
+        """Fills in what the client has left to the model's config."""
+        config, source, style = self._config, given.source, given.json_style or self._config.json_style
+        if isinstance(source, Conversation):
+            tools = tuple(replace(tool, arguments=tool.arguments.in_style(style)) for tool in source.tools)
+            source = replace(source, tools=tools)
+        return replace(
+            given,
+            source=source,
+            constraint=given.constraint and given.constraint.in_style(style),
+            show_schema=config.show_schema if given.show_schema is None else given.show_schema,
+            on_budget=given.on_budget or config.on_budget,
+        )
+
     def choices(
         self, given: GenerationInput, request_id: str, max_length: int, images: Sequence[Image] = ()
     ) -> list[ChoiceRequest]:
-        """Returns the requests in the reply's order, with each prompt's `n` choices together."""
+        """Returns the requests in the reply's order, with each prompt's `n` choices together.
+
+        `given` has been through `with_defaults`.
+        """
         prompts: Sequence[Prompt]
-        reply_format, placed = None, tuple[PlacedImage, ...]()
+        reply_format, placed, prefill = None, tuple[PlacedImage, ...](), ""
         if isinstance(given.source, Conversation):
-            rendered, reply_format = self._chat.prompt(given.source)
+            conversation = given.source
+            if given.shows_schema and given.constraint:
+                conversation = self._chat.schemas.with_schema(conversation, json.loads(given.constraint.source))
+            rendered, reply_format = self._chat.prompt(conversation)
+            if given.constraint and not conversation.requires_call and (prefill := self._chat.prefill(conversation)):
+                reply_format = None  # the document has begun, so neither thinking nor a call can come
             self._check_beginning(rendered, max_length, given.source.param)
             token_ids, placed = self._encode(rendered, given.add_special_tokens, images, given.source.param)
             prompts = [list(token_ids)]
@@ -81,6 +105,8 @@ class PromptBuilder:
             if given.echo:
                 text = replace(text, echo=prompt if isinstance(prompt, str) else detokenize(self._vocabulary, prompt))
             keys = prefix_keys(prompt_ids, placed, given.cache_salt) if self._config.prefix_cache else ()
+            needs_text = any(max_tokens >= run_on.MIN_BUDGET or each.may_quote for each in shared.constraints)
+            source_texts = self._texts_of(given, prompt) if needs_text else ()
             for draw in range(given.n):
                 # Every request has a seed, so that it goes on the same way on another replica.
                 seed = shared.sampling.seed + draw if shared.sampling.is_seed_given else secrets.randbits(63)
@@ -91,9 +117,17 @@ class PromptBuilder:
                     sampling=replace(shared.sampling, max_tokens=max_tokens, seed=seed),
                     images=placed,
                     prefix_keys=keys,
+                    prefill=prefill,
+                    source_texts=source_texts,
                 )
                 choices.append(ChoiceRequest(self._config.name, generation, text))
         return choices
+
+    def _texts_of(self, given: GenerationInput, prompt: Prompt) -> tuple[str, ...]:
+        """Returns what the client itself wrote, without the chat template's text."""
+        if isinstance(given.source, Conversation):
+            return given.source.texts
+        return (prompt if isinstance(prompt, str) else detokenize(self._vocabulary, prompt),)
 
     def _shared_by_choices(
         self, given: GenerationInput, reply_format: ReplyFormat | None
@@ -112,7 +146,8 @@ class PromptBuilder:
             sampling=self._sampling(given, is_guided=bool(constraint or calls)),
             chunk_interval_s=_STREAM_INTERVAL_S if given.stream or text.stop else _QUIET_INTERVAL_S,
             constraint=constraint,
-            closes_within_budget=given.closes_within_budget,
+            closes_within_budget=given.on_budget == "close",
+            deadline=given.deadline,
             cache_salt=given.cache_salt,
             reply_format=reply_format and replace(reply_format, skips_special_tokens=text.skip_special_tokens),
             field_names=given.field_names,

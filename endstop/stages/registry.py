@@ -25,24 +25,22 @@ def open_registry(config: ServerConfig) -> RegistryStore:
 class ConstraintRecipe(Recipe[CompilerOutput]):
     kind = "grammar"
     constraint: Constraint
-    vocabulary_digest: str | None  # None for a schema or a grammar, whose entry serves every model
+    vocabulary_digest: str | None  # None for a schema, whose entry serves every model
     checkpoint: Checkpoint = field(compare=False)  # where to find that vocabulary
 
     @classmethod
     def of(cls, constraint: Constraint, model: ModelInfo) -> Self:
-        digest = model.vocabulary.digest if constraint.kind in ("regex", "choice") else None
+        digest = None if constraint.kind == "schema" else model.vocabulary.digest
         return cls(constraint, digest, model.checkpoint)
 
     def inputs(self) -> object:
         return [asdict(self.constraint), self.vocabulary_digest]
 
     async def build(self, registry: RegistryStore) -> bytes:
-        content = []
-        if self.vocabulary_digest:
-            content = (await registry.client.get(VocabularyRecipe(self.checkpoint))).content_bytes
+        vocabulary = await registry.client.get(VocabularyRecipe(self.checkpoint)) if self.vocabulary_digest else None
         subject = f"Compiling the {self.constraint.kind}"
         try:
-            return (await registry.compilers.run(compiler.run_compiler, self.constraint, content)).dump()
+            return (await registry.compilers.run(compiler.run_compiler, self.constraint, vocabulary)).dump()
         except LimitError as error:
             raise bad_constraint(f"{subject} was stopped: {error} Simplify it.") from None
         except WorkerDiedError as error:

@@ -8,7 +8,7 @@ from contextlib import aclosing
 from typing import TypeVar
 
 from endstop import metrics
-from endstop.protocol.errors import ReplicaLostError, ReplicaUnreadyError, RequestError
+from endstop.protocol.errors import ReplicaLostError, ReplicaUnreadyError, RequestError, missed_deadline
 from endstop.protocol.messages import ChoiceRequest, TextChunk
 from endstop.stages.graph import Graph
 
@@ -48,7 +48,7 @@ class Retrier:
         while True:
             try:
                 async with aclosing(self._graph.stream(choice.resumed(delivered))) as chunks:
-                    async for chunk in chunks:
+                    while chunk := await _next_chunk(chunks, None if delivered else choice.generation.deadline):
                         delivered += chunk.token_ids
                         yield index, chunk
                         if chunk.finish_reason:
@@ -75,6 +75,17 @@ class Retrier:
         if count > 1:
             await self._graph.await_replacements(count - 1, loss_times[0], roles)
         await asyncio.sleep(_LOST_DELAY_S)
+
+
+async def _next_chunk(chunks: AsyncGenerator[TextChunk, None], deadline: float | None) -> TextChunk | None:
+    """Returns None at the end of the stream. Raises `RequestError` if the deadline, a Unix time, comes first."""
+    if deadline is None:
+        return await anext(chunks, None)
+    try:
+        async with asyncio.timeout(deadline - time.time()):
+            return await anext(chunks, None)
+    except TimeoutError:
+        raise missed_deadline("it passed before the first token") from None
 
 
 async def _interleave(streams: list[Chunks]) -> Chunks:

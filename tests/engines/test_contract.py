@@ -330,6 +330,30 @@ async def test_truncation_cuts_off(engine):
     assert (len(result.token_ids), result.finish_reason, result.closed_at) == (8, "length", ())
 
 
+async def test_a_deadline_that_has_passed_refuses_a_new_reply_and_closes_a_resumed_one(engine, text_of):
+    start = (await complete(engine, guided(SCHEMA, 100))).token_ids[:8]
+    with pytest.raises(RequestError, match="deadline_ms cannot be met"):
+        await complete(engine, replace(guided(SCHEMA, 100), deadline=1.0))
+    rest = await complete(engine, replace(guided(SCHEMA, 100, output_ids=start), deadline=1.0))
+    assert_valid(text_of(replace(rest, token_ids=start + rest.token_ids)), RECORD)
+    assert (len(rest.token_ids) < 24, rest.finish_reason, bool(rest.closed_at)) == (True, "stop", True)
+    free = await complete(engine, replace(request([5, 6], 100, output_ids=[7]), deadline=1.0))
+    assert (len(free.token_ids), free.finish_reason) == (1, "length")
+
+
+@pytest.mark.parametrize("style", ["flexible", "compact"])
+async def test_a_quote_after_a_prefill_is_a_span_and_resumes(engine, text_of, style):
+    schema, text = (
+        {"type": "array", "items": {"type": "string", "x-quote": True, "minLength": 4}},
+        "Some text to quote.",
+    )
+    fields = {"prefill": '[ "', "source_texts": (text,)}
+    asked = replace(guided(Constraint("schema", json.dumps(schema), style), 24), **fields)
+    whole = await complete(engine, asked)
+    assert all(len(each) >= 4 and each in text for each in json.loads('[ "' + text_of(whole)))
+    assert (await complete(engine, replace(asked, output_ids=whole.token_ids[:2]))).token_ids == whole.token_ids[2:]
+
+
 async def test_a_guided_request_resumes_anywhere(engine):
     whole = await complete(engine, guided(SCHEMA, 32))
     cuts = range(1, len(whole.token_ids) + 1, 3)

@@ -32,12 +32,12 @@ def test_stop_tokens_are_banned_until_min_tokens():
 def test_a_guided_reply_ends_before_min_tokens_only_if_it_cannot_go_on(guides, pattern, may_end):
     constraint, (end_id,) = Constraint("regex", pattern), guides.info.end_ids
     guided = replace(request([1], 9, min_tokens=5, stop_token_ids={end_id}), constraint=constraint)
-    policy = guides.new_policy(guided, {constraint: run_compiler(constraint, guides.info.content)}).result()
+    policy = guides.new_policy(guided, {constraint: run_compiler(constraint, guides.info.vocabulary)}).result()
     assert [policy.accept(guides.info.content.index(b"a")), policy.accept(end_id)] == [True, may_end]
 
 
 def test_a_guide_that_refuses_for_ever_fails_its_request(guides):
-    outputs = {LETTER: run_compiler(LETTER, guides.info.content)}
+    outputs = {LETTER: run_compiler(LETTER, guides.info.vocabulary)}
     policy = guides.new_policy(replace(request([1], 5), constraint=LETTER), outputs).result()
     with pytest.raises(RequestError, match="accepts no token"):
         any(policy.accept(guides.info.content.index(b"b")) for _ in range(100))
@@ -48,6 +48,6 @@ def test_a_constraint_need_be_brought_only_once(guides):
     guided = replace(request([1], 9), constraint=constraint)
     with pytest.raises(GuideCacheMissError):
         guides.new_policy(guided, {}).result()
-    for outputs in ({constraint: run_compiler(constraint, [])}, {}):
+    for outputs in ({constraint: run_compiler(constraint, None)}, {}):
         token_ids = guides.new_policy(guided, outputs).result().jump_forward()
         assert b"".join(guides.info.content[each] for each in token_ids) == b"null"

@@ -33,7 +33,11 @@ TEMPLATES = {
     "thinker": _TURNS % (_HERMES, "{% if enable_thinking is false %}<think></think>{% endif %}"),
     "eager_thinker": _TURNS % (_HERMES, "<think>\n"),
     "bracket_thinker": _TURNS % (_HERMES, "{# [THINK] #}"),  # its tags take several tokens each
+    "schema_place": "{% if json_schema %}format: {{ json_schema }}{% endif %}user: {{ messages[0].content }}",
+    "no_system": "{{ raise_exception('No system role') if messages[0].role == 'system' else messages[0].content }}",
+    "configured": None,
 }
+SETTINGS = {"configured": {"show_schema": False, "json_style": "compact", "on_budget": "truncate"}}
 
 
 class Actor:
@@ -43,7 +47,7 @@ class Actor:
         self._guides, self._tokenizer, self._script = guides, tokenizer, script
 
     async def generate(self, request):
-        outputs = {each: run_compiler(each, self._guides.info.content) for each in request.constraints}
+        outputs = {each: run_compiler(each, self._guides.info.vocabulary) for each in request.constraints}
         size, calls = self._guides.info.vocab_size, request.reply_format and request.reply_format.calls
         generation = Generation(request, size, self._guides.new_policy(request, outputs).result())
         while True:
@@ -106,7 +110,9 @@ async def stage(small_folder, tmp_path_factory, shared_cache):
     save_checkpoint(folder, tiny_model("llama", vocab_size=len(tokenizer), max_position_embeddings=2048), tokenizer)
     async with serving(folder, shared_cache, kv_cache_tokens=16384, threads=1) as local:
         configs = {
-            name: ModelConfig(id=str(folder), name="model", chat_template=template, kv_cache_tokens=16384)
+            name: ModelConfig(
+                id=str(folder), name="model", chat_template=template, kv_cache_tokens=16384, **SETTINGS.get(name, {})
+            )
             for name, template in TEMPLATES.items()
         }
         preprocessors = {

@@ -203,8 +203,9 @@ THOUGHT, NUMBERS = "<think>\nOne, two.\n</think>\n\n", {"type": "array", "items"
     [("thinker", THOUGHT, "One, two."), ("thinker", "", None), ("eager_thinker", THOUGHT[8:], "One, two.")],
 )
 async def test_thinking_goes_apart_and_the_constraint_starts_after_it(stage, template, start, reasoning, fields):
-    message = (await stage.chat(template, start + "[1,2]", **fields))["message"]
-    assert (message.get("reasoning_content"), message["content"]) == (reasoning, "[1,2]")
+    choice = await stage.chat(template, start + "[1,2]", **fields)
+    assert (choice["message"].get("reasoning_content"), choice["message"]["content"]) == (reasoning, "[1,2]")
+    assert not choice.get("closed_at")
 
 
 @pytest.mark.parametrize("template", ["thinker", "eager_thinker"])
@@ -213,6 +214,7 @@ async def test_endless_thinking_is_ended_in_time_for_the_answer(stage, template)
     for budget in range(7, 40, 3):
         choice = await stage.chat(template, script, guided_json=NUMBERS, max_tokens=budget)
         assert (len(json.loads(choice["message"]["content"])) >= 2, choice["finish_reason"]) == (True, "stop")
+        assert choice["closed_at"][0] == "/reasoning_content"
     assert choice["message"]["reasoning_content"].startswith("Hm. Hm. Hm.")
     choice = await stage.chat(template, script, max_tokens=9)
     assert (choice["message"]["content"], choice["finish_reason"]) == ("", "length")
@@ -253,4 +255,4 @@ async def test_thinking_can_be_turned_off(stage):
     message = (await stage.chat("thinker", THOUGHT, guided_json=NUMBERS, reasoning_effort="none", max_tokens=9))[
         "message"
     ]
-    assert ("reasoning_content" in message, message["content"][0]) == (False, "[")
+    assert ("reasoning_content" in message, message["content"].lstrip()[0]) == (False, "[")

@@ -1,6 +1,7 @@
 """Shorthand for putting guides to work."""
 
 import json
+from fractions import Fraction
 
 import jsonschema
 import numpy as np
@@ -20,19 +21,27 @@ def random_replies(compiled, spares=(0, 1, 5, 20, 50), seeds=2):
         yield reply
 
 
+def _multiple_in_decimal(validator, step, value, schema):
+    """jsonschema's own check divides doubles, so that it refuses 19.99 as a multiple of 0.01."""
+    if validator.is_type(value, "number") and Fraction(repr(value)) % Fraction(repr(step)):
+        yield jsonschema.ValidationError(f"{value} is not a multiple of {step}")
+
+
 def assert_valid(text, schema):
     def no_duplicates(pairs):
         assert len(dict(pairs)) == len(pairs), text
         return dict(pairs)
 
-    judge = jsonschema.validators.validator_for(schema)
+    judge = jsonschema.validators.extend(
+        jsonschema.validators.validator_for(schema), {"multipleOf": _multiple_in_decimal}
+    )
     document = json.loads(text, object_pairs_hook=no_duplicates)
     json.dumps(document, allow_nan=False)
     judge(schema, format_checker=judge.FORMAT_CHECKER).validate(document)
 
 
-def scripted_reply(guide, info, budget, wish):
-    """From a model that likes best the longest token that starts `wish(text so far)`, and then the shortest."""
+def scripted_reply(guide, info, budget, wish, second_wish=""):
+    """From a model that prefers the longest start of `wish(text so far)`, then `second_wish`, then short tokens."""
     token_ids = guide.take_forced(budget)
 
     def text():
@@ -41,7 +50,8 @@ def scripted_reply(guide, info, budget, wish):
     while not guide.is_finished and len(token_ids) < budget:
         wanted = wish(text().decode(errors="ignore")).encode()
         scores = -info.lengths - 1000.0 * ~info.is_content
-        scores[info.speller.openings(wanted)] *= -1
+        scores[info.speller.openings(second_wish.encode())] = 0
+        scores[info.speller.openings(wanted)] = info.lengths[info.speller.openings(wanted)]
         scores[info.end_ids] = -2000 if wanted else 2000
         while not guide.accept(token_id := int(np.where(guide.mask(), scores, -np.inf).argmax())):
             pass

@@ -97,7 +97,7 @@ def test_a_document_passes_at_its_own_length_when_no_room_is_kept(info):
 @pytest.mark.parametrize(("schema", "offered"), [(PERSON, b'":"'), (REVIEW, b'["')])
 def test_a_model_cannot_stop_halfway_through_forced_punctuation(schema, offered, small_info):
     """It would be after a space, and without one it writes an empty value."""
-    guide = compile_constraint(small_info, json_schema=schema).new_guide(100)
+    guide = compile_constraint(small_info, json_schema=schema, json_style="compact").new_guide(100)
     guide.take_forced(100)
     tokens = [small_info.content[token_id] for token_id in guide.mask().nonzero()[0]]
     assert tokens

@@ -17,12 +17,12 @@ WIDE = {
     "additionalProperties": False,
 }
 WORDS = [f"w{index}x" for index in range(2100)]
-MANY_WAYS = "start: " + " | ".join(f'"{word}" "!"' for word in WORDS)
+MANY_WAYS = "start: " + " | ".join(f'"{word}" "!"' for word in WORDS) + '\n%ignore " "'
 
 
 @pytest.fixture
 def tight_limits(monkeypatch):
-    monkeypatch.setattr(matcher, "_LIMITS", LLParserLimits(verbose_errors=False))
+    monkeypatch.setattr(matcher, "_LIMITS", LLParserLimits(max_items_in_row=500, verbose_errors=False))
 
 
 def test_an_object_with_600_optional_properties_is_masked(small_info, caplog):
@@ -37,11 +37,11 @@ def test_an_object_with_600_optional_properties_is_masked(small_info, caplog):
 def test_a_grammar_with_2100_alternatives_is_followed(small_info):
     compiled = compile_constraint(small_info, grammar=MANY_WAYS)
     assert passes_unchanged(compiled, f"{WORDS[-1]}!", budget=20)
-    assert random_reply(compiled.guide(20), small_info, 20, seed=0).text.removesuffix("!") in WORDS
+    assert random_reply(compiled.guide(20), small_info, 20, seed=0).text.strip("! ") in WORDS
 
 
 def test_a_grammar_past_the_limits_is_refused_with_the_cause(small_info, tight_limits):
-    with pytest.raises(RequestError, match=r"row has \d+ items; max is 2000") as refusal:
+    with pytest.raises(RequestError, match=r"row has \d+ items; max is 500") as refusal:
         random_reply(compile_constraint(small_info, grammar=MANY_WAYS).guide(20), small_info, 20, seed=0)
     assert refusal.value.status == 400
 

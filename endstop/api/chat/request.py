@@ -10,7 +10,6 @@ from endstop.api.choices.request import ChoicesRequest
 from endstop.api.conversation import MAX_TOOLS, ReasoningEffort, lower_tools, template_variables
 from endstop.api.fields import Body, Items, ModelName
 from endstop.api.generation import NumLogprobs
-from endstop.protocol.constraints import JsonStyle
 from endstop.protocol.errors import RequestError
 from endstop.protocol.inputs import Conversation, GenerationInput
 
@@ -29,13 +28,13 @@ class ConversationFields(Body):
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: ReasoningEffort | None = None
 
-    def conversation(self, tool_json_style: JsonStyle = "spaced") -> Conversation:
+    def conversation(self) -> Conversation:
         functions, (mode, names) = [tool.function for tool in self.tools], self.tool_choice.mode_and_names()
         adds_turn = self.add_generation_prompt
         return Conversation(
             messages=[message.lower() for message in self.messages],
             image_urls=image_urls_of(self.messages),
-            **lower_tools(functions, mode, names, tool_json_style, "tools[{}].function.parameters"),
+            **lower_tools(functions, mode, names, "tools[{}].function.parameters"),
             allows_parallel_calls=self.parallel_tool_calls and not self.tool_choice.function,
             add_generation_prompt=not self.continue_final_message if adds_turn is None else adds_turn,
             continue_final_message=self.continue_final_message,
@@ -55,7 +54,7 @@ class ChatRequest(ChoicesRequest, ConversationFields):
     def lower(self) -> GenerationInput:
         if self.top_logprobs and not self.logprobs:
             raise RequestError(f"top_logprobs is {self.top_logprobs}, which needs logprobs to be true.", "top_logprobs")
-        conversation = self.conversation(self.tool_json_style)
+        conversation = self.conversation()
         num_logprobs = self.top_logprobs if self.logprobs else None
         given = self._choices_input(conversation, num_logprobs, add_special_tokens=self.add_special_tokens)
         if given.constraint and given.constraint.kind != "schema" and conversation.tools:

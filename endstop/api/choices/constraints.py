@@ -84,7 +84,7 @@ class ConstraintFields(GenerationFields):
         if not given:
             return None, ""
         param, kind, value = given[0]
-        return Constraint.of(kind, value, self.json_style, param), param
+        return Constraint.of(kind, value, param), param
 
     def _found(self) -> _Found:
         for section in (self.response_format, self.structured_outputs):

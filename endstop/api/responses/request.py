@@ -121,7 +121,7 @@ class ResponsesRequest(GenerationFields):
         conversation = Conversation(
             messages=messages,
             image_urls=image_urls,
-            **lower_tools(self.tools, mode, names, self.tool_json_style, "tools[{}].parameters"),
+            **lower_tools(self.tools, mode, names, "tools[{}].parameters"),
             allows_parallel_calls=self.parallel_tool_calls and self.tool_choice.type != "function",
             template_variables=template_variables(self.reasoning.effort, self.chat_template_kwargs),
             param="input",
@@ -148,4 +148,4 @@ class ResponsesRequest(GenerationFields):
             if kind == "json_schema":
                 raise RequestError(f"{param} is required.", param)
             schema, param = ANY_OBJECT, "text.format"
-        return Constraint.of("schema", schema, self.json_style, param), param
+        return Constraint.of("schema", schema, param), param

@@ -51,6 +51,7 @@ class Generation(Sequence):
             self.prompt_logprobs.append(token_logprob(row, self.token_ids[position + 1], num_top))
         if span.end < length:
             return None
+        self._policy.begin_step(self._may_jump)
         chunks = [self._extend(logits[length - 1 - positions.start])]
         while not chunks[-1].finish_reason and self._matches_draft(span.draft, length):
             chunks.append(self._extend(logits[len(self.token_ids) - 1 - positions.start]))

@@ -67,6 +67,7 @@ class RequestState:
             return self._error
         policy, chunks = self._policy, []
         try:
+            policy.begin_step()
             for token_id in token_ids:
                 if policy.finish_reason:  # it was over before its first token, as with max_tokens of 0
                     return policy.pop_chunk()

@@ -38,6 +38,10 @@ def complement(charset: CharSet) -> CharSet:
     return tuple(sorted({0, END}.symmetric_difference(union([charset, _SURROGATES]))))
 
 
+def intersection(one: CharSet, other: CharSet) -> CharSet:
+    return complement(union([complement(one), complement(other)]))
+
+
 def contains(charset: CharSet, code: int) -> bool:
     return bisect_right(charset, code) % 2 == 1
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from endstop.guidance.guide import Guide, Mask
 from endstop.guidance.patterns.table import TokenTable
+from endstop.guidance.run_on import RunOnDetector
 from endstop.guidance.tokenizer_info import TokenizerInfo
 
 _MAX_FORCED_BYTES = 256
@@ -16,27 +17,35 @@ class TableGuide(Guide):
     one refusal the mask has only tokens that fit the budget.
     """
 
-    def __init__(self, table: TokenTable, info: TokenizerInfo, budget: float) -> None:
+    def __init__(
+        self, table: TokenTable, info: TokenizerInfo, budget: float, state: int, run_on: RunOnDetector | None
+    ) -> None:
         super().__init__(info, budget)
         self._table = table
-        self._state = 0
+        self._state = state
+        self._run_on = run_on
+        self._is_stuck = False  # the model has run on, so every token must now bring the end nearer
         self._is_closing = False  # a token has been refused at this position
 
     @property
     def is_complete(self) -> bool:
         return bool(self._table.distances[self._state] == 0)
 
+    @property
+    def required_tokens(self) -> float:
+        return int(self._table.distances[self._state])
+
     def mask(self) -> Mask:
         token_ids, targets = self._table.moves(self._state)
         mask = np.zeros(self._info.vocab_size, np.bool_)
         if self._is_closing:
-            token_ids = token_ids[self._table.distances[targets] < self._num_left]
+            token_ids = token_ids[self._table.distances[targets] < self._num_usable]
         mask[token_ids] = True
         mask[self._info.end_ids] = self.is_complete
         return mask
 
     def allows(self, token_id: int) -> bool:
-        return not self._is_closing and self._target(self._state, token_id) is not None
+        return not self._is_closing and self._table.target(self._state, token_id) is not None
 
     @property
     def _is_final(self) -> bool:
@@ -45,17 +54,24 @@ class TableGuide(Guide):
     def _offer(self, token_id: int) -> bool:
         if self._take(token_id):
             return True
-        if self._target(self._state, token_id) is not None:  # it matches the pattern, but the budget is too short
+        if self._table.target(self._state, token_id) is not None:  # it matches the pattern, but the budget is too short
             self._mark([""])
         self._is_closing = True
         return False
 
     def _take(self, token_id: int) -> bool:
-        target = self._target(self._state, token_id)
-        if target is None or self._table.distances[target] >= self._num_left:
+        target = self._table.target(self._state, token_id)
+        if target is None or self._table.distances[target] >= self._num_usable:
             return False
         self._state, self._is_closing = target, False
+        if self._run_on and not self._is_stuck:
+            self._run_on = self._run_on.after(token_id, int(self.required_tokens))
+            self._is_stuck = bool(self._run_on.repeated_text(self._info.content))
         return True
+
+    @property
+    def _num_usable(self) -> float:
+        return self.required_tokens if self._is_stuck else self._num_left
 
     def forced_tokens(self) -> list[int]:
         forced, state = self._forced_text()
@@ -78,8 +94,3 @@ class TableGuide(Guide):
                 break
             forced, state = forced + bytes(first_bytes[:1]), targets[shortest]
         return forced, state
-
-    def _target(self, state: int, token_id: int) -> int | None:
-        token_ids, targets = self._table.moves(state)
-        index = token_ids.searchsorted(np.int32(token_id))
-        return int(targets[index]) if index < len(token_ids) and token_ids[index] == token_id else None

@@ -4,7 +4,9 @@ import heapq
 import string
 from bisect import bisect_right
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from functools import lru_cache
+from itertools import islice
 
 from endstop.guidance.patterns import charsets, terms
 from endstop.guidance.patterns.charsets import CharSet
@@ -17,6 +19,7 @@ _ASCII = "".join(
 )
 _RANK = {character: rank for rank, character in enumerate(_ASCII)}
 _MAX_DETOURS = 500  # states to visit, besides those on a straight path to each match
+_MAX_QUOTED_CHARACTERS = 96  # to try next in a quotation: a text in Chinese may offer thousands
 
 
 @lru_cache(maxsize=1 << 12)
@@ -57,9 +60,28 @@ def moves(term: Term) -> tuple[tuple[Term, str], ...]:
     return tuple(groups.items())
 
 
+@lru_cache(maxsize=1 << 12)
+def forced_start(term: Term) -> str:
+    """Returns some text that every match starts with. It may be empty although there is one."""
+    if isinstance(term, terms.Word):
+        return term.text
+    if term.matches_empty:
+        return ""
+    if isinstance(term, terms.Intersection):
+        characters = "".join(group for _, group in moves(term))
+        return characters if len(characters) == 1 and characters.isascii() else ""  # past ASCII, they are a sample
+    first = charsets.union(_first_charsets(term))
+    return chr(first[0]) if len(first) == 2 and first[1] - first[0] == 1 else ""
+
+
+def representatives(alternatives: Iterable[Term]) -> list[str]:
+    """Returns a character from each group of those that the terms treat alike as a text's first."""
+    return [group[0] for group in _equivalence_classes(frozenset().union(*map(_first_charsets, alternatives)))]
+
+
 def samples(term: Term, start: int, end: int) -> list[str]:
     """Returns some characters, with code points in `range(start, end)`, that the term is likely to tell apart."""
-    return _samples(_first_charsets(term), start, end)
+    return _samples(_first_charsets(term, start, end), start, end)
 
 
 def _samples(sets: frozenset[CharSet], start: int, end: int) -> list[str]:
@@ -77,8 +99,11 @@ def _equivalence_classes(sets: frozenset[CharSet]) -> tuple[str, ...]:
 
 
 @lru_cache(maxsize=1 << 12)
-def _first_charsets(term: Term) -> frozenset[CharSet]:
-    """Returns the character sets against which the term tests a text's first character."""
+def _first_charsets(term: Term, start: int = 0, end: int = charsets.END) -> frozenset[CharSet]:
+    """Returns the character sets against which the term tests a text's first character.
+
+    A quotation has a set for each character, and gives only some of those with code points in `range(start, end)`.
+    """
     match term:
         case terms.Word(text=text):
             return frozenset([charsets.of(text[:1])])
@@ -87,7 +112,10 @@ def _first_charsets(term: Term) -> frozenset[CharSet]:
         case terms.Concatenation():
             return frozenset().union(*map(_first_charsets, terms.leading(term)))
         case terms.Alternation(parts=parts) | terms.Intersection(parts=parts):
-            return frozenset().union(*map(_first_charsets, parts))
+            return frozenset().union(*(_first_charsets(part, start, end) for part in parts))
+        case terms.Quotation():
+            following = (each for each in term.text.characters_after(term.quoted) if start <= ord(each) < end)
+            return frozenset(map(charsets.of, islice(following, _MAX_QUOTED_CHARACTERS)))
         case terms.Repeat(body=body) | terms.Complement(body=body):
             return _first_charsets(body)
     raise TypeError(term)

@@ -17,6 +17,7 @@ import regex
 
 from endstop.guidance.patterns import charsets, terms
 from endstop.guidance.patterns.charsets import CharSet
+from endstop.guidance.patterns.dialects import in_python_syntax
 from endstop.guidance.patterns.terms import ANY_CHARACTER, ANYTHING, EMPTY, NOTHING, Term
 
 MAX_LENGTH = 100_000  # the most characters that a pattern's shortest match may have
@@ -26,7 +27,8 @@ _WORD = charsets.of(string.ascii_letters + string.digits + "_")
 _IN_EVERY_DIALECT = {"DIGIT": charsets.of(string.digits), "WORD": _WORD, "SPACE": charsets.of(string.whitespace)}
 _LINE_ENDS = charsets.of("\n\r\u2028\u2029")
 _ODD_CASES = charsets.of("\u0130\u0131\u017f\u212a")  # to `re`, these are ASCII letters in another case
-_DIALECT_TOKEN = re.compile(r"\\[pP](?:\{[^}]*\}|\w)|\\[ux]\{\w+\}|\\c[A-Za-z]|\\.|\(\?<(?![=!])|\[\^?\]?|\]", re.S)
+_WHOLE_LINES = terms.sequence(ANYTHING, terms.word("\n"))
+_AT_LINE_END = terms.either([EMPTY, terms.sequence(terms.word("\n"), ANYTHING)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,12 +55,10 @@ def parse(source: str, is_search: bool = False) -> Pattern:
     """
     try:
         with warnings.catch_warnings(action="ignore"):
-            tree = _parser.parse(source := _in_python_syntax(source))
+            tree = _parser.parse(source := in_python_syntax(source))
         reader, edge = _TermReader(), ANYTHING if is_search else EMPTY
-        at_start, later = reader.read(tree, tree.state.flags, _Rest(edge, edge))
-        if is_search and later is not NOTHING:
-            found_later = terms.sequence(ANYTHING, later)
-            at_start = found_later if at_start is later else terms.either([at_start, found_later])
+        whole = reader.read(tree, tree.state.flags, _Rest(edge, edge, edge))
+        at_start = _prefixed(edge, whole).at_start
         if at_start.min_length > MAX_LENGTH:
             raise ValueError(f"its shortest match has over {MAX_LENGTH} characters")
         compiled = regex.compile(source)
@@ -67,36 +67,12 @@ def parse(source: str, is_search: bool = False) -> Pattern:
     return Pattern(at_start, reader.is_exact, compiled.search if is_search else compiled.fullmatch)
 
 
-def _in_python_syntax(source: str) -> str:
-    """Returns the pattern with the ECMAScript and Rust syntax that `re` lacks rewritten for `re`."""
-    is_in_class = False
-
-    def rewrite(match: re.Match[str]) -> str:
-        nonlocal is_in_class
-        text = match[0]
-        if text[:2] in (r"\p", r"\P"):
-            ranges = "".join(
-                rf"\U{start:08x}-\U{end - 1:08x}" for start, end in charsets.spans(charsets.matching(text))
-            )
-            return ranges if is_in_class else f"[{ranges}]"
-        if text[:3] in (r"\u{", r"\x{"):
-            return rf"\U{int(text[3:-1], 16):08x}"
-        if text[:2] == r"\c" and len(text) == 3:
-            return rf"\x{ord(text[2]) % 32:02x}"
-        if is_in_class:
-            is_in_class = not text.endswith("]") or text == r"\]"
-            return text.replace("[", r"\[") if text[0] == "[" else text
-        is_in_class = text[0] == "[" and (text != "[^]" or re.match(r"[^\[]*\]", source[match.end() :]) is not None)
-        return text if is_in_class else {"(?<": "(?P<", "[^]": r"[\s\S]", r"\z": r"\Z"}.get(text, text)
-
-    return _DIALECT_TOKEN.sub(rewrite, source)
-
-
 class _Rest(NamedTuple):
     """What must match from some point of the pattern to the end of the text."""
 
     at_start: Term  # if no character comes before that point
-    later: Term  # if some character does, so that `^` cannot match
+    at_line_start: Term  # if a line break does, after which `^` matches under `(?m)`
+    later: Term  # if any other character does
 
 
 class _TermReader:
@@ -121,14 +97,18 @@ class _TermReader:
 
     def _read_with_assertion(self, operator: Any, operand: Any, flags: int, rest: _Rest) -> _Rest:
         match operator.name, operand:
+            case "AT", anchor if anchor.name == "AT_BEGINNING" and flags & re.MULTILINE:
+                return _Rest(rest.at_start, rest.at_line_start, NOTHING)
+            case "AT", anchor if anchor.name == "AT_END" and flags & re.MULTILINE:
+                return _Rest(*(terms.both([term, _AT_LINE_END]) for term in rest))
             case "AT", anchor if "BEGINNING" in anchor.name:
-                return _Rest(rest.at_start, NOTHING)
+                return _Rest(rest.at_start, NOTHING, NOTHING)
             case "AT", anchor if "END" in anchor.name:
                 return _Rest(*(EMPTY if term.matches_empty else NOTHING for term in rest))
             case "ASSERT" | "ASSERT_NOT" as name, (1, body):
                 # Under a negation, keeping to the characters that all dialects agree on admits more and not less.
                 self.is_exact = False
-                ahead = self.read(body, flags, _Rest(ANYTHING, ANYTHING))
+                ahead = self.read(body, flags, _Rest(ANYTHING, ANYTHING, ANYTHING))
                 conditions = ahead if name == "ASSERT" else map(terms.anything_except, ahead)
                 return _Rest(*map(terms.both, zip(conditions, rest, strict=True)))
             case "SUBPATTERN", (_, added, removed, body):
@@ -185,8 +165,11 @@ def _bound(most: int) -> float:
 
 def _prefixed(term: Term, rest: _Rest) -> _Rest:
     later = terms.sequence(term, rest.later)
-    may_stay_at_start = term.matches_empty and rest.at_start is not rest.later
-    return _Rest(terms.either([later, rest.at_start]) if may_stay_at_start else later, later)
+    if rest.at_line_start is not rest.later:
+        later = terms.either([later, terms.sequence(terms.both([term, _WHOLE_LINES]), rest.at_line_start)])
+    if not term.matches_empty:
+        return _Rest(later, later, later)
+    return _Rest(*(later if each is rest.later else terms.either([later, each]) for each in rest))
 
 
 def _union(options: list[_Rest]) -> _Rest:

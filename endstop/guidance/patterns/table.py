@@ -38,6 +38,12 @@ class TokenTable:
         span = slice(self.starts[state], self.starts[state + 1])
         return self.token_ids[span], self.targets[span]
 
+    def target(self, state: int, token_id: int) -> int | None:
+        """Returns the state that a token leads to, or None if the state does not allow it."""
+        token_ids, targets = self.moves(state)
+        index = token_ids.searchsorted(np.int32(token_id))
+        return int(targets[index]) if index < len(token_ids) and token_ids[index] == token_id else None
+
     def dump(self) -> dict[str, bytes]:
         return {name: array.astype("<i4").tobytes() for name, array in vars(self).items()}
 

@@ -10,10 +10,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
 from endstop.guidance.patterns import charsets
 from endstop.guidance.patterns.charsets import CharSet
+from endstop.guidance.source_text import SourceText
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +69,20 @@ class Complement(Term):
     body: Term
 
 
+@dataclass(frozen=True, eq=False)
+class Quotation(Term):
+    """Matches the texts that follow `quoted` somewhere in a source text."""
+
+    source: ref[SourceText]  # weak, so that no cache of terms keeps a request's text
+    quoted: str
+
+    @property
+    def text(self) -> SourceText:
+        source = self.source()
+        assert source, "whoever uses the term holds its text"
+        return source
+
+
 _terms: WeakValueDictionary[tuple[Any, ...], Term] = WeakValueDictionary()
 
 
@@ -81,6 +96,10 @@ def word(text: str) -> Term:
 
 def one_of(charset: CharSet) -> Term:
     return _intern(OneOf, 1, 1, False, charset)
+
+
+def quotation(source: SourceText, quoted: str = "") -> Term:
+    return _intern(Quotation, 0, math.inf, True, ref(source), quoted) if source.has(quoted) else NOTHING
 
 
 EMPTY = word("")  # matches only the empty text
@@ -178,6 +197,8 @@ def derive(term: Term, character: str) -> Term:
             return both(derive(part, character) for part in conditions)
         case Complement(body=body):
             return anything_except(derive(body, character))
+        case Quotation():
+            return quotation(term.text, term.quoted + character)
     raise TypeError(term)
 
 

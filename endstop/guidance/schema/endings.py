@@ -67,11 +67,13 @@ class EndingSearch:
             return cheapest(endings, 4 * self._width - 3)
         if expecting is Expecting.COLON:
             lead += filler.colon
-        num_wanted = self._width
+        node = container.member_node(shape)
         if isinstance(shape, Array) and shape.is_unique:
-            num_wanted += container.size  # each item so far may rule one out
-        heads = [lead + text for text in filler.values(container.member_node(shape), num_wanted)]
-        return self._with_tails(container, shape, heads)
+            num_wanted = self._width + container.size  # each item so far may rule one out
+            values = filler.distinct_values(node, num_wanted)[:num_wanted]
+        else:
+            values = filler.values(node, self._width)
+        return self._with_tails(container, shape, [lead + text for text in values])
 
     def _close_around(self, container: Container, inner: _EndingsByShape) -> _EndingsByShape:
         """Returns texts that close the container, given the `inner` ones that finish its current member's value."""
@@ -103,14 +105,12 @@ class EndingSearch:
 
     def _key_endings(self, shape: Object, keys: tuple[str, ...], begun: InKey, lead: bytes) -> Iterator[bytes]:
         """Yields texts that finish the key that has `begun`, give it a value and close the object."""
-        filler, missing = self._filler, shape.missing(keys)
-        declared = shape.undecided(keys)
-        if missing:
-            declared = declared[: declared.index(missing[0]) + 1]
+        filler, missing = self._filler, set(shape.missing(keys))
+        declared = shape.next_declared(keys)
         declared = [key for key in declared if key.startswith(begun.text) and filler.examples[shape.properties[key]]]
 
         def length(key: str) -> int:
-            return 0 if key in missing[:1] else len(key) + len(filler.examples[shape.properties[key]] or b"")
+            return 0 if key in missing else len(key) + len(filler.examples[shape.properties[key]] or b"")
 
         def samples(start: int, end: int) -> list[str]:
             kinds = [*map(terms.word, declared), *(parse(source, is_search=True).term for source in shape.patterned)]
@@ -119,10 +119,11 @@ class EndingSearch:
         for character, lacking in strings.finish_character(begun.partial, samples):
             start = begun.text + character
             candidates = [key for key in declared if key.startswith(start)]
-            if self._width == 1 and missing and missing[0] in candidates:
-                candidates = missing[:1]  # the required key would have to follow any other
+            required = [key for key in candidates if key in missing]
+            if self._width == 1 and required:
+                candidates = required[:1]  # it would have to follow any other
             candidates = heapq.nsmallest(self._width + _SPARE_KEYS, candidates, key=length)
-            if not missing:
+            if not required and shape.takes_others(keys):
                 candidates += islice(filler.free_keys(shape, keys, start, self._width), self._width)
             for key in candidates:
                 label = lead + lacking + strings.escape(key[len(start) :]) + b'"' + filler.colon

@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from itertools import chain, islice
+from itertools import chain, islice, product
 
 from endstop.guidance.patterns import search, terms
 from endstop.guidance.patterns.syntax import parse
@@ -18,6 +18,7 @@ from endstop.guidance.schema.shapes import Array, Keyword, Nodes, Number, Object
 
 MAX_DOCUMENT_BYTES = 1 << 18
 _VARIED_LEVELS = 3  # levels of nesting that get alternatives; a deeper value is always the cheapest
+_MAX_DISTINCT_LEVELS = 8  # the same, when the items of an array must differ
 _MAX_CACHED = 4096
 _SCANNED_BYTES = 128
 _LIKELY_TOKEN = re.compile(rb"[A-Z]?[a-z]{1,8}|[A-Z]{1,3}| +|[\d\x80-\xff]|\W{1,3}|_")
@@ -43,6 +44,7 @@ class Filler:
         self.examples = examples
         self.comma, self.colon = (b", ", b": ") if is_spaced else (b",", b":")
         self._variants: dict[tuple[int, int, int], list[bytes]] = {}
+        self._distinct: dict[tuple[int, int, int], list[bytes]] = {}
 
     def values(self, node: int, width: int, levels: int = _VARIED_LEVELS) -> list[bytes]:
         """Returns whole values for a node, or none if it has no known example."""
@@ -60,6 +62,18 @@ class Filler:
                 self._variants[node, width, levels] = found
         return found
 
+    def distinct_values(self, node: int, count: int, levels: int = _MAX_DISTINCT_LEVELS) -> list[bytes]:
+        """Returns `count` or more different values for a node, if there are as many. They may differ in many places."""
+        count = 1 << (count - 1).bit_length()  # so that an array's growth seldom starts a new search
+        if (found := self._distinct.get((node, count, levels))) is None:
+            found = self.values(node, count, min(levels, 1))
+            if found and levels:
+                combined = (text for shape in self.nodes[node] for text in self._combinations(shape, count, levels - 1))
+                found = list(dict.fromkeys(chain(found[:1], islice(combined, 2 * count), found)))
+            if len(self._distinct) < _MAX_CACHED:
+                self._distinct[node, count, levels] = found
+        return found
+
     def shape_values(self, shape: Shape, width: int, levels: int = _VARIED_LEVELS) -> list[bytes]:
         """Returns whole values of one shape."""
         match shape:
@@ -67,7 +81,7 @@ class Filler:
                 return [text.encode()]
             case Number():
                 return [text.encode() for text in numbers.completions(shape, "", width)]
-            case String(options=list(options)):
+            case String(options=list(options), source=None):
                 return cheapest((b'"%s"' % strings.escape(option) for option in options), width)
             case String():
                 return [b'"' + ending for ending in string_endings(shape.term, b"", width)]
@@ -80,6 +94,8 @@ class Filler:
         self, shape: Array, size: int, taken: list[object], width: int, levels: int = _VARIED_LEVELS
     ) -> list[bytes]:
         """Returns texts that close an array after `size` items. `taken` has their values, if they must be unique."""
+        if not size and not all(self.examples[node] for node in shape.contains):
+            return []
         needed = [shape.item(index) for index in range(size, shape.min_items)]
         layouts = [needed]
         for count in range(max(1, len(shape.contains) - min(size, width)), len(shape.contains) + 1):
@@ -100,7 +116,7 @@ class Filler:
         chosen = shape.missing(keys)
         layouts = [chosen]
         if width > 1 or len(keys) + len(chosen) < shape.min_properties:
-            undecided, required = shape.undecided(keys), set(chosen)
+            undecided, required = shape.unused(keys), set(chosen)
             optional = [key for key in undecided if key not in required and self.examples[shape.properties[key]]]
             optional.sort(key=lambda key: cost(key.encode() + (self.examples[shape.properties[key]] or b"")))
             num_lacking = max(0, shape.min_properties - len(keys) - len(chosen))
@@ -138,8 +154,30 @@ class Filler:
                         found.add(key)
                         yield key
 
+    def _combinations(self, shape: Shape, count: int, levels: int) -> Iterator[bytes]:
+        """Yields arrays or objects of one shape, with every combination of their members' distinct values."""
+        if isinstance(shape, Object):
+            optional = [key for key in shape.properties if key not in shape.required]
+            for size in range(shape.min_properties - len(shape.required), len(optional) + 1):
+                keys = [*shape.required, *optional[:size]]
+                if size < 0 or len(keys) > shape.max_properties:
+                    continue
+                for values in product(*(self.distinct_values(shape.value(key), count, levels) for key in keys)):
+                    yield b"{%s}" % self.comma.join(map(bytes.__add__, map(self._label, keys), values))
+        elif isinstance(shape, Array) and not shape.contains:
+            for size in range(shape.min_items, int(min(shape.max_items, shape.min_items + count)) + 1):
+                options = [self.distinct_values(shape.item(index), count + size, levels) for index in range(size)]
+                if shape.is_unique:  # each place starts from another value, so that the first tries have no repeats
+                    options = [texts[index:] + texts[:index] for index, texts in enumerate(options)]
+                for items in islice(product(*options), 4 * count):
+                    if not shape.is_unique or len(set(items)) == size:
+                        yield b"[%s]" % self.comma.join(items)
+
+    def _label(self, key: str) -> bytes:
+        return b'"%s"%s' % (strings.escape(key), self.colon)
+
     def _members(self, shape: Object, keys: list[str], width: int, levels: int) -> Iterator[list[bytes]]:
-        labels = [b'"%s"%s' % (strings.escape(key), self.colon) for key in keys]
+        labels = [self._label(key) for key in keys]
         for values in _single_variations([self.values(shape.value(key), width, levels) for key in keys]):
             yield [label + value for label, value in zip(labels, values, strict=True)]
 
@@ -151,7 +189,7 @@ class Filler:
             return _single_variations([self.values(node, width, levels) for node in nodes])
         taken, items, count = list(taken), [], len(taken) + len(nodes)
         for node in nodes:
-            options = self.values(node, count, levels)
+            options = self.distinct_values(node, count) if levels else self.values(node, 1)
             if (item := next((text for text in options if json.loads(text) not in taken), None)) is None:
                 return iter(())
             taken.append(json.loads(item))
@@ -182,7 +220,7 @@ def string_endings(term: terms.Term, partial: bytes, width: int) -> list[bytes]:
         for character, missing in heads
         for text in search.matches(terms.after(term, character), width)
     )
-    return cheapest(texts, width)
+    return cheapest(islice(texts, width) if partial.startswith(b"\\") else texts, width)
 
 
 def _single_variations(choices: list[list[bytes]]) -> Iterator[list[bytes]]:

@@ -1,19 +1,30 @@
-"""Writes a compiled schema's nodes as a grammar for llguidance's masks, using only keywords that it handles well."""
+"""Writes a compiled schema's nodes as a Lark grammar, from which llguidance computes the masks.
+
+The grammar allows any whitespace, whatever the style, so that the guide sees what the model wanted.
+"""
 
 import math
 from enum import IntEnum
-from typing import Any
 
-from llguidance import LLMatcher
-
-from endstop.guidance.matcher import grammar_error
+from endstop.guidance.matcher import grammar_error, lark_grammar
 from endstop.guidance.patterns import terms
-from endstop.guidance.patterns.rendering import render
 from endstop.guidance.patterns.syntax import parse
+from endstop.guidance.schema import lexemes
 from endstop.guidance.schema.shapes import ANY_VALUE, Array, Keyword, Nodes, Number, Object, Shape, String
 
-_LARGEST_BOUND = 2**53
 _LARGEST_LENGTH = 1 << 16
+_LARGEST_COUNT = 1 << 10
+_PARAMETER_BITS = 64  # of a parametric rule
+
+# The guide finds forced text itself, since it knows the style.
+_PREAMBLE = r"""%llguidance {"no_forcing": true}
+SPACE: /[ \t\r\n]+/
+OPEN_BRACE: "{" SPACE?
+CLOSE_BRACE: SPACE? "}"
+OPEN_BRACKET: "[" SPACE?
+CLOSE_BRACKET: SPACE? "]"
+COMMA: SPACE? "," SPACE?
+COLON: SPACE? ":" SPACE?"""
 
 
 class _Detail(IntEnum):
@@ -32,110 +43,164 @@ _LEFT_OUT = {
 }
 
 
-def mask_grammar(nodes: Nodes, root: int, is_spaced: bool) -> tuple[str, str | None]:
+def mask_grammar(nodes: Nodes, root: int) -> tuple[str, str | None]:
     """Returns the most detailed grammar that llguidance compiles, and what that leaves out, if anything."""
-    space = " " if is_spaced else ""
-    options: Any = {"whitespace_flexible": False, "item_separator": f",{space}", "key_separator": f":{space}"}
     for detail in reversed(_Detail):
-        grammar = LLMatcher.grammar_from_json_schema(_SchemaWriter(nodes, detail).document(root), overrides=options)
-        if grammar_error(grammar) is None:
+        lark = _LarkWriter(nodes, detail).write(ANY_VALUE if detail is _Detail.SYNTAX else root)
+        if grammar_error(grammar := lark_grammar(lark)) is None:
             break
     if detail in _LEFT_OUT:
         return grammar, f"llguidance could not compile {_LEFT_OUT[detail]}"
     return grammar, None
 
 
-class _SchemaWriter:
-    """Turns a table of nodes back into a JSON Schema, at one level of detail."""
+class _LarkWriter:
+    """Writes a table of nodes at one level of detail. Node N becomes the rule `nN`."""
 
     def __init__(self, nodes: Nodes, detail: _Detail) -> None:
         self._nodes = nodes
         self._detail = detail
+        self._lines = [_PREAMBLE]
+        self._terminals: dict[str, str] = {}  # their names, by their definitions
         self._referenced: dict[int, None] = {}
 
-    def document(self, root: int) -> dict[str, Any]:
-        if self._detail is _Detail.SYNTAX:
-            return {}
-        schema = {"anyOf": [self._schema(root)]}
-        definitions: dict[str, Any] = {}
-        while unwritten := [node for node in self._referenced if str(node) not in definitions]:
-            definitions |= {str(node): self._choice(node) for node in unwritten}
-        return schema | {"$defs": definitions}
+    def write(self, root: int) -> str:
+        self._lines.append(f"start: SPACE? {self._value(root)} SPACE?")
+        num_written = 0
+        while unwritten := list(self._referenced)[num_written:]:
+            num_written += len(unwritten)
+            for node in unwritten:
+                options = [self._shape(shape, f"n{node}_{index}") for index, shape in enumerate(self._nodes[node])]
+                self._lines.append(f"n{node}: {' | '.join(dict.fromkeys(options))}")
+        return "\n".join([*self._lines, *(f"{name}: {text}" for text, name in self._terminals.items())])
 
-    def _schema(self, node: int) -> Any:
-        if node == ANY_VALUE or not self._nodes[node]:
-            return node == ANY_VALUE
-        if not any(isinstance(shape, Array | Object) for shape in self._nodes[node]):
-            return self._choice(node)
+    def _value(self, node: int) -> str:
         self._referenced[node] = None
-        return {"$ref": f"#/$defs/{node}"}
+        return f"n{node}"
 
-    def _choice(self, node: int) -> Any:
-        options = [self._shape(shape) for shape in self._nodes[node]]
-        return {"anyOf": options} if len(options) > 1 else options[0]
+    def _terminal(self, definition: str) -> str:
+        return self._terminals.setdefault(definition, f"T{len(self._terminals)}")
 
-    def _shape(self, shape: Shape) -> dict[str, Any]:
+    def _shape(self, shape: Shape, name: str) -> str:
+        """Returns the expansion for a shape. Any rule that it needs gets a name that starts with `name`."""
         match shape:
             case Keyword(text=text):
-                return {"const": {"true": True, "false": False, "null": None}[text]}
-            case String(options=list(options)):
-                return {"enum": options}
+                return f'"{text}"'
             case String():
-                return {"type": "string"} | (_string_keywords(shape) if self._detail >= _Detail.SCALARS else {})
+                return self._string(shape)
             case Number():
-                kind = {"type": "integer" if shape.is_integer else "number"}
-                return kind | (_number_keywords(shape) if self._detail >= _Detail.SCALARS else {})
+                is_detailed = self._detail >= _Detail.SCALARS
+                return self._terminal(lexemes.number(shape if is_detailed else Number(shape.is_integer)))
             case Array():
-                items = {"prefixItems": list(map(self._schema, shape.prefix)), "items": self._schema(shape.rest)}
-                return {"type": "array"} | items | _count_keywords("Items", shape.min_items, shape.max_items, 1 << 10)
+                return self._array(shape, name)
             case Object():
-                return self._object(shape)
+                return self._object(shape, name)
 
-    def _object(self, shape: Object) -> dict[str, Any]:
-        schema = {
-            "type": "object",
-            "properties": {key: self._schema(node) for key, node in shape.properties.items()},
-            "required": shape.required,
-            "additionalProperties": self._schema(shape.additional),
-        }
-        patterns = {source: parse(source, is_search=True) for source in shape.patterned}
-        # llguidance would also apply a pattern to the declared keys that match it, whose nodes include it already.
-        is_plain = all(each.is_exact and not any(map(each.accepts, shape.properties)) for each in patterns.values())
-        if patterns and is_plain and self._detail >= _Detail.KEY_PATTERNS:
-            nodes = {_anchored(patterns[source].term): node for source, node in shape.patterned.items()}
-            return schema | {"patternProperties": {source: self._schema(node) for source, node in nodes.items()}}
-        others = [self._schema(node) for node in (*shape.patterned.values(), shape.additional) if self._nodes[node]]
-        return schema | {"additionalProperties": {"anyOf": others}} if patterns and others else schema
+    def _string(self, shape: String) -> str:
+        if shape.options is not None:
+            return self._terminal(lexemes.string(shape.term))
+        if self._detail < _Detail.SCALARS:
+            return self._terminal(lexemes.ANY_STRING)
+        conditions = [parse(source, is_search=True).term for source in shape.patterns]
+        most = shape.max_length if shape.max_length <= _LARGEST_LENGTH else math.inf
+        least = min(shape.min_length, _LARGEST_LENGTH)
+        if not any(least <= each.min_length and each.max_length <= most for each in conditions):
+            conditions.append(terms.repeat(terms.ANY_CHARACTER, least, most))
+        return self._terminal(" & ".join(map(lexemes.string, conditions)))
 
+    def _array(self, shape: Array, name: str) -> str:
+        """Each item of the prefix, and in any case the first, has a rule for itself and all that follows it."""
+        length = max(1, len(shape.prefix))
+        length = next((index for index in range(length) if not self._nodes[shape.item(index)]), length)
+        following = ""
+        if length >= len(shape.prefix) and self._nodes[shape.item(length)]:
+            least = min(max(0, shape.min_items - length), _LARGEST_COUNT)
+            most = shape.max_items - length if shape.max_items <= _LARGEST_COUNT else ""
+            following = f"(COMMA {self._value(shape.rest)}){{{least},{most}}}"
+        for index in reversed(range(length)):
+            self._lines.append(
+                f"{name}_{index}: {'COMMA' if index else ''} {self._value(shape.item(index))} {following}"
+            )
+            following = f"{name}_{index}" if index < shape.min_items else f"{name}_{index}?"
+        return f"OPEN_BRACKET {following} CLOSE_BRACKET"
 
-def _string_keywords(shape: String) -> dict[str, Any]:
-    term = terms.both(parse(source, is_search=True).term for source in shape.patterns)
-    pattern = {} if term is terms.ANYTHING else {"pattern": _anchored(term)}
-    return pattern | _count_keywords("Length", shape.min_length, shape.max_length, _LARGEST_LENGTH)
+    def _object(self, shape: Object, name: str) -> str:
+        keys = [key for key, node in shape.properties.items() if self._nodes[node]]
+        members = {key: f"{self._key(key)} COLON {self._value(shape.properties[key])}" for key in keys}
+        others = self._other_members(shape)
+        if keys != shape.ordered or (keys and others and shape.invites_others):
+            self._add_member_rules(shape, name, members, others)
+            options = [f"OPEN_BRACE {name}_member::0"]
+        else:  # the order is fixed
+            other = f"({' | '.join(others)})" if others else ""
+            first = " COMMA ".join(members.values()) or other
+            options = [f"OPEN_BRACE {first} {f'(COMMA {other})*' if other else ''} CLOSE_BRACE"] if first else []
+        if not shape.required and not shape.min_properties:
+            options.append("OPEN_BRACE CLOSE_BRACE")
+        return " | ".join(options)
 
+    def _add_member_rules(self, shape: Object, name: str, members: dict[str, str], others: list[str]) -> None:
+        """Adds two parametric rules, `member` and `rest`, which take an object's members in any order.
 
-def _number_keywords(shape: Number) -> dict[str, Any]:
-    bounds = {"minimum": shape.low, "maximum": shape.high}
-    if shape.is_integer:
-        bounds = {name: bound for name, bound in bounds.items() if math.isfinite(bound)}
-        for name, rounded, inwards in (("minimum", math.ceil, 1), ("maximum", math.floor, -1)):
-            if name in bounds:
-                is_exclusive = bounds[name] in shape.avoided and bounds[name] % 1 == 0
-                bounds[name] = rounded(bounds[name])
-                if is_exclusive:
-                    bounds[name] += inwards
-    return {name: bound for name, bound in bounds.items() if abs(bound) < _LARGEST_BOUND and "e" not in repr(bound)}
+        The parameter counts the ordered keys so far in its low bits, and has a bit for each other declared key, the
+        required ones first. Keys for which no bit is left may repeat, as far as the masks go.
+        """
+        width = len(shape.ordered).bit_length()
+        counter, ordered, required = f"[0:{width}]", set(shape.ordered), set(shape.required)
+        unordered = sorted((key for key in members if key not in ordered), key=lambda key: key not in required)
+        bits = dict(zip(unordered, range(width, _PARAMETER_BITS), strict=False))
 
+        def condition_that_all_came(keys: list[str]) -> str:
+            tests = [f"eq({counter}, {len(ordered)})"] if ordered else []
+            if count := sum(key in bits for key in keys):
+                tests.append(f"is_ones([{width}:{width + count}])")
+            return f"and({', '.join(tests)})" if len(tests) > 1 else "".join(tests)
 
-def _count_keywords(what: str, least: int, most: float, largest: int) -> dict[str, Any]:
-    """Returns a pair such as `minItems` and `maxItems`, loosened so that neither is over `largest`."""
-    keywords: dict[str, Any] = {}
-    if least:
-        keywords[f"min{what}"] = min(least, largest)
-    if most <= largest:
-        keywords[f"max{what}"] = most
-    return keywords
+        def option(text: str, condition: str) -> str:
+            return f"{text} %if {condition}" if condition else text
 
+        rest, is_whole = f"{name}_rest::", condition_that_all_came(shape.required)
+        options = [
+            *(
+                option(f"{members[key]} {rest}incr({counter})", f"eq({counter}, {i})")
+                for i, key in enumerate(shape.ordered)
+            ),
+            *(option(f"{members[key]} {rest}set_bit({bit})", f"bit_clear({bit})") for key, bit in bits.items()),
+            *(f"{members[key]} {rest}_" for key in unordered if key not in bits),
+            *(option(f"{member} {rest}_", "" if shape.invites_others else is_whole) for member in others),
+        ]
+        is_endless = others or len(bits) < len(unordered)
+        has_room = "" if is_endless else f"not({condition_that_all_came(unordered)})"
+        self._lines.append(f"{name}_member::_: {' | '.join(options)}")
+        self._lines.append(
+            f"{rest}_: {option('CLOSE_BRACE', is_whole)} | {option(f'COMMA {name}_member::_', has_room)}"
+        )
 
-def _anchored(term: terms.Term) -> str:
-    return f"^(?:{render(term)})$"
+    def _key(self, key: str) -> str:
+        return self._terminal(lexemes.string(terms.word(key)))
+
+    def _other_members(self, shape: Object) -> list[str]:
+        """Returns an expansion for each kind of undeclared member: one for each pattern, and one for the rest."""
+        names = [each for each in self._nodes[shape.names] if isinstance(each, String)]
+        if not names or not any(self._nodes[node] for node in (shape.additional, *shape.patterned.values())):
+            return []
+        allowed = f"({' | '.join(map(self._string, names))})"
+        taken = [self._key(key) for key in shape.properties]
+        members = []
+
+        def add(node: int, *conditions: str) -> None:
+            if self._nodes[node]:
+                excluded = [f"~({' | '.join(taken)})"] if taken else []
+                key = self._terminal(" & ".join([allowed, *conditions, *excluded]))
+                members.append(f"{key} COLON {self._value(node)}")
+
+        for source, node in shape.patterned.items():
+            if self._detail < _Detail.KEY_PATTERNS:
+                add(node)
+                continue
+            pattern = parse(source, is_search=True)
+            add(node, matching := self._terminal(lexemes.string(pattern.term)))
+            if pattern.is_exact:
+                taken.append(matching)
+        add(shape.additional)
+        return members

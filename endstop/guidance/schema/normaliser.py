@@ -6,6 +6,7 @@ through its `anyOf`, `if` and so on) is merged into shapes for the JSON types th
 
 import math
 from collections.abc import Iterable, Iterator
+from itertools import combinations, islice
 from typing import Any
 
 from endstop.guidance.patterns.syntax import parse
@@ -16,18 +17,21 @@ from endstop.guidance.schema.shapes import ANY_VALUE, NO_VALUE, Array, Keyword, 
 
 _KEYWORDS: dict[str, list[bool | None]] = {"null": [None], "boolean": [False, True]}
 _IMPLIED_TYPES = {"properties": "object", "required": "object", "items": "array", "prefixItems": "array"}
+_MAX_PLACEMENTS = 32  # of the items that `contains` asks for, among `prefixItems`
 
 
 class Normaliser:
     """Builds the table `nodes` from a root rule. `root` is the index of the document's node."""
 
-    def __init__(self, root: Rule, is_thorough: bool, implies_types: bool) -> None:
+    def __init__(self, root: Rule, keeps_order: bool, is_thorough: bool, implies_types: bool) -> None:
         """With `implies_types`, a schema that has `properties` and no `type` is an object, as its author meant.
 
-        `is_thorough` makes `oneOf` more exact and allows more branches, at the price of a larger table.
+        `is_thorough` makes `oneOf` more exact and allows more branches, at the price of a larger table. With
+        `keeps_order`, required properties come in the schema's order.
         """
         self._brancher = Brancher(is_thorough)
         self._implies_types = implies_types
+        self._keeps_order = keeps_order
         self._indexes: dict[object, int] = {}
         self._choices: list[list[Branch]] = []
         self.sources: list[list[Rule]] = []  # each node's rules, for error messages
@@ -53,7 +57,7 @@ class Normaliser:
     def _shapes(self, branch: Branch) -> Iterator[Shape]:
         types, enum = types_of(branch), enum_of(branch)
         if self._implies_types and enum is None and not values_of(branch, "type"):
-            types = frozenset(kind for name, kind in _IMPLIED_TYPES.items() if values_of(branch, name)) or types
+            types = frozenset(kind for name, kind in _IMPLIED_TYPES.items() if any(values_of(branch, name))) or types
         avoided = [value for values in values_of(branch, "notEnum") for value in values]
         if "string" in types:
             yield from _strings(branch, enum, avoided)
@@ -81,18 +85,22 @@ class Normaliser:
 
         length = max(map(len, values_of(branch, "prefixItems")), default=0)
         least, most = _bounds(branch, "Items")
-        contains = []
-        for keywords in (rule.keywords for rule in branch if "contains" in rule.keywords):
-            contains += [self._node([*item_rules(length), keywords["contains"]])] * keywords.get("minContains", 1)
-        if least <= most:
-            prefix = [self._node(item_rules(index)) for index in range(length)]
-            is_unique = bool(values_of(branch, "uniqueItems"))
-            yield Array(prefix, self._node(item_rules(length)), least, most, is_unique, contains)
+        is_unique = bool(values_of(branch, "uniqueItems"))
+        holders = (rule.keywords for rule in branch if "contains" in rule.keywords)
+        wanted = [keywords["contains"] for keywords in holders for _ in range(keywords.get("minContains", 1))]
+        for places, later in islice(_placements(wanted, length, has_tail=most > length), _MAX_PLACEMENTS):
+            if (min_items := max(least, max(places, default=-1) + 1)) <= most:
+                prefix = [self._node([*item_rules(index), *places.get(index, ())]) for index in range(length)]
+                contains = [self._node([*item_rules(length), rule]) for rule in later]
+                yield Array(prefix, self._node(item_rules(length)), min_items, most, is_unique, contains)
 
     def _object(self, branch: Branch) -> Object:
         tables = [rule.keywords for rule in branch]
         required = dict.fromkeys(key for keys in values_of(branch, "required") for key in keys)
-        declared = dict.fromkeys(key for table in values_of(branch, "properties") for key in table) | required
+        listed = dict.fromkeys(key for table in values_of(branch, "properties") for key in table)
+        declared = listed | required
+        # A key that some other subschema requires, as a dependency or a `oneOf` may, is optional in its author's mind.
+        ordered = {key for table in tables for key in table.get("required", ()) if key in table.get("properties", ())}
         unevaluated = values_of(branch, "unevaluatedProperties")
         name_rules = values_of(branch, "propertyNames")
 
@@ -107,9 +115,12 @@ class Normaliser:
             own = (table[source] for table in values_of(branch, "patternProperties") if source in table)
             return self._node([*own, *(table["additionalProperties"] for table in plain)])
 
+        open_keywords = ("additionalProperties", "unevaluatedProperties", "patternProperties", "propertyNames")
         return Object(
             {key: declared_node(key) for key in declared},
             [key for key in declared if key in required],
+            [key for key in listed if key in ordered] if self._keeps_order else [],
+            any(values_of(branch, name) for name in open_keywords),
             {source: patterned_node(source) for table in values_of(branch, "patternProperties") for source in table},
             self._node(values_of(branch, "additionalProperties") or unevaluated),
             self._node(name_rules) if name_rules else ANY_VALUE,
@@ -119,6 +130,21 @@ class Normaliser:
     def _allows_key(self, rules: list[Rule], text: str) -> bool:
         branches = self._brancher.of_all([*rules, Rule({"enum": [text]})])
         return any("string" in types_of(branch) and any(_strings(branch, [text], [])) for branch in branches)
+
+
+def _placements(wanted: list[Rule], length: int, has_tail: bool) -> Iterator[tuple[dict[int, list[Rule]], list[Rule]]]:
+    """Yields ways to hold the items that `contains` wants: the rules for some of the prefix's places, and the rest.
+
+    `length` is that of `prefixItems`. The ways are complete unless there are too many, or several kinds of item are
+    wanted, so then one way leaves the prefix free and the validator to decide.
+    """
+    is_exact = len(set(wanted)) == 1 and len(wanted) <= 2 and math.comb(length + 1, len(wanted)) < _MAX_PLACEMENTS
+    if has_tail or not is_exact:
+        yield {}, wanted
+    for count in range(min(length, len(wanted)), 0, -1):
+        if has_tail or count == len(wanted):
+            for indexes in combinations(range(length), count):
+                yield {index: [rule] for index, rule in zip(indexes, wanted, strict=False)}, wanted[count:]
 
 
 def _member_rules(keywords: dict[str, Any], key: str) -> list[Rule]:
@@ -137,10 +163,11 @@ def _bounds(branch: Branch, what: str) -> tuple[int, float]:
 def _strings(branch: Branch, enum: list[Any] | None, avoided: list[Any]) -> Iterator[String]:
     least, most = _bounds(branch, "Length")
     patterns, avoided_patterns = values_of(branch, "pattern"), values_of(branch, "notPattern")
+    is_quote = bool(values_of(branch, "x-quote"))
     if enum is None:
         avoided = [value for value in avoided if isinstance(value, str)]
         if least <= most:
-            yield String(None, least, most, patterns + values_of(branch, "format"), avoided_patterns, avoided)
+            yield String(None, least, most, patterns + values_of(branch, "format"), avoided_patterns, avoided, is_quote)
         return
     options = [
         value
@@ -151,7 +178,7 @@ def _strings(branch: Branch, enum: list[Any] | None, avoided: list[Any]) -> Iter
         and not any(parse(source, is_search=True).accepts(value) for source in avoided_patterns)
     ]
     if options:
-        yield String(options)
+        yield String(options, is_quote=is_quote)
 
 
 def _numbers(branch: Branch, is_integer: bool, enum: list[Any] | None, avoided: list[Any]) -> Iterator[Number]:
@@ -168,8 +195,12 @@ def _numbers(branch: Branch, is_integer: bool, enum: list[Any] | None, avoided: 
         yield shape
         return
     for value in filter(_is_number, enum):
-        if numbers.allows(shape, value) and (value % 1 == 0 or not is_integer):
-            yield Number(is_integer=value % 1 == 0, low=value, high=value)
+        if not numbers.allows(shape, value) or (is_integer and value % 1):
+            continue
+        # Any other constant may be written as the schema has it, be that 1.0 or 6.022e23.
+        is_whole = is_integer or isinstance(value, int)
+        exact = int(value) if is_whole else value
+        yield Number(is_integer=is_whole, low=exact, high=exact)
 
 
 def _has_literal(values: list[Any], literal: bool | None) -> bool:

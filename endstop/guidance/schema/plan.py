@@ -9,6 +9,7 @@ from endstop.guidance.schema.position import Position
 from endstop.guidance.schema.shapes import Nodes, Shape
 from endstop.guidance.schema.state import JsonState
 from endstop.guidance.schema.validator import Validator
+from endstop.protocol.constraints import JsonStyle
 
 _SHAPES = {kind.__name__: kind for kind in get_args(Shape)}
 
@@ -19,7 +20,7 @@ class Plan:
 
     schema: Any
     draft: str
-    is_spaced: bool
+    style: JsonStyle
     nodes: Nodes
     root: int
     examples: list[bytes | None]  # each node's cheapest value
@@ -27,9 +28,9 @@ class Plan:
     def start(self, validator: Validator | None = None) -> JsonState:
         """Returns the parser state before any text. A validator is built unless one is given."""
         return JsonState(
-            Filler(self.nodes, self.examples, self.is_spaced),
+            Filler(self.nodes, self.examples, self.style == "spaced"),
             validator or Validator(self.schema, self.draft),
-            Position.at_start(self.nodes, self.root, self.is_spaced),
+            Position.at_start(self.nodes, self.root, self.style),
         )
 
     def dump(self) -> str:

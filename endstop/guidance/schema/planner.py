@@ -4,18 +4,20 @@ from typing import Any
 
 import jsonschema_rs
 
+from endstop.guidance.schema.dialects import standardise
 from endstop.guidance.schema.filler import MAX_DOCUMENT_BYTES, Filler, cost
 from endstop.guidance.schema.normaliser import Normaliser
 from endstop.guidance.schema.plan import Plan
 from endstop.guidance.schema.rules import Rule, pointer_to, read_rules
 from endstop.guidance.schema.shapes import NO_VALUE, Array, Nodes, Object, Shape
 from endstop.guidance.schema.validator import DRAFTS, Validator
+from endstop.protocol.constraints import JsonStyle
 from endstop.protocol.errors import RequestError, bad_constraint
 
 _ATTEMPTS = [(False, True), (True, True), (True, False)]  # `Normaliser`'s is_thorough and implies_types, as tried
 
 
-def plan_schema(schema: Any, is_spaced: bool) -> tuple[Plan, bytes]:
+def plan_schema(schema: Any, style: JsonStyle, keeps_order: bool) -> tuple[Plan, bytes]:
     """Returns the schema's plan and a short valid document.
 
     Raises `RequestError` if the schema is malformed, or if no document is found.
@@ -23,12 +25,12 @@ def plan_schema(schema: Any, is_spaced: bool) -> tuple[Plan, bytes]:
     if isinstance(schema, dict) and "schema" in schema and schema.keys() <= {"name", "description", "strict", "schema"}:
         raise bad_constraint("The schema is wrapped, and as it stands would allow anything. Send what is at #/schema.")
     try:
-        schema, draft, validator = _choose_draft(schema)
+        schema, draft, validator = _choose_draft(standardise(schema))
         rules = read_rules(schema, draft)
         for attempt in _ATTEMPTS:
-            table = Normaliser(rules, *attempt)
-            nodes, examples = _find_examples(table.nodes, is_spaced)
-            plan = Plan(schema, draft, is_spaced, nodes, table.root, examples)
+            table = Normaliser(rules, keeps_order, *attempt)
+            nodes, examples = find_examples(table.nodes, style == "spaced")
+            plan = Plan(schema, draft, style, nodes, table.root, examples)
             if document := next(plan.start(validator).endings(), None):
                 return plan, document
     except RecursionError:
@@ -61,7 +63,7 @@ def _choose_draft(schema: Any) -> tuple[Any, str, Validator]:
     raise errors[0]
 
 
-def _find_examples(nodes: Nodes, is_spaced: bool) -> tuple[Nodes, list[bytes | None]]:
+def find_examples(nodes: Nodes, is_spaced: bool) -> tuple[Nodes, list[bytes | None]]:
     """Returns the nodes without the shapes that have no value, and each node's cheapest value.
 
     Nodes may be recursive, so the values are found as a least fixpoint.

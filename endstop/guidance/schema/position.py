@@ -7,6 +7,8 @@ from endstop.guidance.patterns import terms
 from endstop.guidance.patterns.terms import Term
 from endstop.guidance.schema import numbers, strings
 from endstop.guidance.schema.shapes import NO_VALUE, Array, Keyword, Nodes, Number, Object, Shape, String
+from endstop.guidance.schema.whitespace import WHITESPACE, Habits, is_bounded
+from endstop.protocol.constraints import JsonStyle
 
 NUMBER_BYTES = b"0123456789+-.eE"
 
@@ -31,6 +33,7 @@ class Container(NamedTuple):
     depth: int = 0
     size: int = 0  # the number of finished members
     keys: tuple[str, ...] = ()  # an object's keys so far, with that of the current member
+    opening_space: bytes = b""  # between its opening bracket and its first member
 
     @property
     def is_object(self) -> bool:
@@ -84,32 +87,47 @@ Scalar = InString | InKey | InNumber | InKeyword
 class _MismatchError(Exception):
     """Raised inside `Position.after` at a byte that no shape allows."""
 
-    pass
-
 
 class Position:
     """A point in a partly written JSON document: the innermost open container, and the open scalar if there is one."""
 
-    __slots__ = ("_is_spaced", "_nodes", "container", "is_space_due", "num_values", "offset", "scalar")
+    __slots__ = ("container", "habits", "nodes", "num_values", "offset", "scalar", "space", "style")
 
-    def __init__(self, nodes: Nodes, container: Container, is_spaced: bool) -> None:
-        self._nodes = nodes
-        self._is_spaced = is_spaced
+    def __init__(self, nodes: Nodes, container: Container, style: JsonStyle, habits: Habits) -> None:
+        self.nodes = nodes
         self.container = container
+        self.style = style
+        self.habits = habits
         self.scalar: Scalar | None = None
-        self.is_space_due = False
+        self.space = b""  # the whitespace since the last value or punctuation
         self.offset = 0
         self.num_values = 0  # the values that have begun, finished or not
 
     @classmethod
-    def at_start(cls, nodes: Nodes, root: int, is_spaced: bool) -> Self:
-        return cls(nodes, Container(None, (Array([root], NO_VALUE, 1, 1),), Expecting.VALUE), is_spaced)
+    def at_start(cls, nodes: Nodes, root: int, style: JsonStyle) -> Self:
+        return cls(nodes, Container(None, (Array([root], NO_VALUE, 1, 1),), Expecting.VALUE), style, Habits())
+
+    @property
+    def is_after_separator(self) -> bool:
+        """Whether a comma or a colon is the last thing but whitespace."""
+        container = self.container
+        return not self.scalar and container.depth > 0 and container.expecting in (Expecting.KEY, Expecting.VALUE)
+
+    @property
+    def is_space_due(self) -> bool:
+        return self.style == "spaced" and not self.space and self.is_after_separator
+
+    def in_style(self, style: JsonStyle) -> Self:
+        """Returns a copy that reads whatever follows in this style."""
+        other = type(self)(self.nodes, self.container, style, self.habits)
+        other.scalar, other.space, other.num_values = self.scalar, self.space, self.num_values
+        other.offset = self.offset
+        return other
 
     def after(self, data: bytes) -> Self | None:
         """Returns a new position after more bytes, or None if no shape allows them. This one is unchanged."""
-        other = type(self)(self._nodes, self.container, self._is_spaced)
-        other.scalar, other.is_space_due, other.num_values = self.scalar, self.is_space_due, self.num_values
-        other.offset = self.offset + len(data)
+        other = self.in_style(self.style)
+        other.offset += len(data)
         try:
             while data:
                 data = other._continue_scalar(other.scalar, data) if other.scalar else other._read_structure(data)
@@ -149,19 +167,19 @@ class Position:
         return beyond or b""
 
     def _read_structure(self, data: bytes) -> bytes:
-        """Reads one byte outside any scalar, such as punctuation or the start of a value, and returns the rest."""
+        """Reads whitespace, or one other byte outside any scalar, and returns the rest."""
+        if data[0] in WHITESPACE:
+            return self._read_space(data)
+        _require(not self.is_space_due)
+        self._end_space()
         byte, container = data[:1], self.container
         expecting, is_object = container.expecting, container.is_object
-        if self.is_space_due:
-            _require(byte == b" ")
-            self.is_space_due = False
-        elif expecting in (Expecting.FIRST, Expecting.COMMA) and byte == (b"}" if is_object else b"]"):
+        if expecting in (Expecting.FIRST, Expecting.COMMA) and byte == (b"}" if is_object else b"]"):
             self._close()
         elif expecting in (Expecting.COLON, Expecting.COMMA):
             _require(byte == (b":" if expecting is Expecting.COLON else b",") and container.parent is not None)
             is_key_next = is_object and expecting is Expecting.COMMA
             self.container = container._replace(expecting=Expecting.KEY if is_key_next else Expecting.VALUE)
-            self.is_space_due = self._is_spaced
         elif is_object and expecting is not Expecting.VALUE:
             _require(byte == b'"')
             self.scalar = InKey()
@@ -169,10 +187,34 @@ class Position:
             self._begin_value(byte, self.offset - len(data))
         return data[1:]
 
+    def _read_space(self, data: bytes) -> bytes:
+        rest = data.lstrip(WHITESPACE)
+        space = self.space + data[: len(data) - len(rest)]
+        if self.style == "flexible":
+            _require(is_bounded(space, self.container.depth))
+        else:
+            _require(space == b" " and self.is_space_due)
+        self.space = space
+        return rest
+
+    def _end_space(self) -> None:
+        """Notes what the whitespace that ends here, or its absence, shows of the model's habits."""
+        container, space = self.container, self.space
+        self.space = b""
+        if container.expecting is Expecting.FIRST:
+            self.container = container._replace(opening_space=space)
+            self.habits = self.habits.with_opening(container.depth, container.is_object, space)
+        elif container.expecting is Expecting.COLON:
+            self.habits = self.habits._replace(before_colon=space)
+        elif container.expecting is Expecting.VALUE and container.is_object:
+            self.habits = self.habits._replace(after_colon=space)
+        elif self.is_after_separator and b"\n" not in container.opening_space:
+            self.habits = self.habits._replace(after_comma=space)
+
     def _begin_value(self, byte: bytes, offset: int) -> None:
         self.container = outer = self.container._replace(expecting=Expecting.VALUE)
         nodes = dict.fromkeys(map(outer.member_node, outer.shapes))
-        shapes = [shape for node in nodes for shape in self._nodes[node]]
+        shapes = [shape for node in nodes for shape in self.nodes[node]]
         self.num_values += 1
         if byte in (b"{", b"["):
             kind = Object if byte == b"{" else Array
@@ -194,7 +236,7 @@ class Position:
         shapes = tuple(
             shape
             for shape in container.shapes
-            if isinstance(shape, Object) and may_follow(self._nodes, shape, container.keys, key)
+            if isinstance(shape, Object) and may_follow(self.nodes, shape, container.keys, key)
         )
         _require(shapes)
         self.container = container._replace(shapes=shapes, expecting=Expecting.COLON, keys=(*container.keys, key))
@@ -204,7 +246,7 @@ class Position:
         """Finishes the current member, keeping the container's shapes that allow one of the `matched` shapes there."""
         container, found = self.container, set(matched)
         shapes = tuple(
-            shape for shape in container.shapes if not found.isdisjoint(self._nodes[container.member_node(shape)])
+            shape for shape in container.shapes if not found.isdisjoint(self.nodes[container.member_node(shape)])
         )
         _require(shapes)
         self.container = container._replace(shapes=shapes, expecting=Expecting.COMMA, size=container.size + 1)
@@ -215,7 +257,7 @@ class Position:
         if inner.parent is None:
             raise _MismatchError
         self.container = inner.parent
-        self._end_value([shape for shape in inner.shapes if _may_close(shape, inner)])
+        self._end_value([shape for shape in inner.shapes if may_close(shape, inner)])
 
 
 def may_follow(nodes: Nodes, shape: Object, keys: tuple[str, ...], key: str) -> bool:
@@ -226,7 +268,8 @@ def may_follow(nodes: Nodes, shape: Object, keys: tuple[str, ...], key: str) -> 
     return is_name_allowed and shape.admits(keys, key) and bool(nodes[shape.value(key)])
 
 
-def _may_close(shape: Array | Object, container: Container) -> bool:
+def may_close(shape: Array | Object, container: Container) -> bool:
+    """Whether the container, if it has this shape, has enough members to end."""
     if isinstance(shape, Array):
         return container.size >= shape.min_items
     return shape.min_properties <= container.size <= shape.max_properties and not shape.missing(container.keys)

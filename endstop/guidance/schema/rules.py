@@ -100,8 +100,10 @@ class _RuleReader:
                 keywords[name] = _checked_pattern(source, where)
             case "format", str(format_name) if format_name in FORMATS:
                 keywords[name] = FORMATS[format_name]
-            case ("required", list(value)) | ("uniqueItems", True as value):
+            case ("required", list(value)) | ("uniqueItems" | "x-quote", True as value):
                 keywords[name] = value
+            case "x-quote", value if value is not False:
+                raise bad_constraint(f"x-quote at {where} is {quote(value)}, but must be true or false.")
             case "items" | "prefixItems", list(children):
                 keywords["prefixItems"] = [read_child(child, name, index) for index, child in enumerate(children)]
                 if name == "items" and "additionalItems" in schema:

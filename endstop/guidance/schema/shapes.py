@@ -38,16 +38,21 @@ class Number:
 class String:
     """A string that is one of `options`, or else is within the lengths and the patterns."""
 
-    options: list[str] | None = None  # if given, they are filtered already, and the other fields are unused
+    options: list[str] | None = None  # if given, they are filtered already, and lengths and patterns are unused
     min_length: int = 0
     max_length: float = math.inf
     patterns: list[str] = field(default_factory=list)
     avoided_patterns: list[str] = field(default_factory=list)
     avoided: list[str] = field(default_factory=list)
+    is_quote: bool = False  # it has `x-quote`
+    source: Term | None = None  # for a quote, the spans of one request's text. A shared plan has None.
 
     @cached_property
     def term(self) -> Term:
         """The regular language of the strings that this shape allows."""
+        return terms.both([self._own_term(), self.source]) if self.source else self._own_term()
+
+    def _own_term(self) -> Term:
         if self.options is not None:
             return terms.either(map(terms.word, self.options))
         unwanted = [
@@ -82,10 +87,14 @@ class Array:
 
 @dataclass(frozen=True, eq=False)
 class Object:
-    """An object whose declared properties come in their order, and any others after them."""
+    """An object. Its keys may come in any order, within the limits that `ordered` and `invites_others` set."""
 
     properties: dict[str, int] = field(default_factory=dict)
-    required: list[str] = field(default_factory=list)  # all of them declared, and in order
+    required: list[str] = field(default_factory=list)  # all of them are in `properties`
+    ordered: list[str] = field(default_factory=list)  # the required keys that must keep this order among themselves
+    # Whether the schema itself provides for undeclared keys. If it merely fails to forbid them, they may come only
+    # after the required ones, or a model could put a key of its own in the place of one of those.
+    invites_others: bool = False
     patterned: dict[str, int] = field(default_factory=dict)  # the node for each pattern of `patternProperties`
     additional: int = ANY_VALUE
     names: int = ANY_VALUE  # the node that an undeclared key must itself satisfy
@@ -105,30 +114,31 @@ class Object:
                 return node
         return self.additional
 
-    def undecided(self, keys: tuple[str, ...]) -> list[str]:
-        """Returns the declared properties that could still come after these keys."""
-        return self._order[self._ranks.get(keys[-1], len(self._order)) + 1 :] if keys else self._order
+    def unused(self, keys: tuple[str, ...]) -> list[str]:
+        """Returns the declared properties that are not among these keys."""
+        used = set(keys)
+        return [key for key in self.properties if key not in used]
 
     def missing(self, keys: tuple[str, ...]) -> list[str]:
-        """Returns the required properties that must still come after these keys."""
-        last = self._ranks.get(keys[-1], len(self._order)) if keys else -1
-        return [key for key in self.required if self._ranks[key] > last]
+        """Returns the required properties that are not among these keys."""
+        used = set(keys)
+        return [key for key in self.required if key not in used]
+
+    def next_declared(self, keys: tuple[str, ...]) -> list[str]:
+        """Returns the declared properties that may come next after these keys."""
+        used = set(keys)
+        waiting = set([key for key in self.ordered if key not in used][1:])
+        return [key for key in self.properties if key not in used and key not in waiting]
+
+    def takes_others(self, keys: tuple[str, ...]) -> bool:
+        """Whether an undeclared key may come next after these keys, as far as order goes."""
+        return self.invites_others or not self.missing(keys)
 
     def admits(self, keys: tuple[str, ...], key: str) -> bool:
-        """Whether `key` may come next, as far as order goes."""
-        missing, rank = self.missing(keys), self._ranks.get(key)
-        if rank is None:
-            return not missing and key not in keys
-        is_ahead = not keys or self._ranks.get(keys[-1], rank) < rank
-        return is_ahead and (not missing or rank <= self._ranks[missing[0]])
-
-    @cached_property
-    def _order(self) -> list[str]:
-        return list(self.properties)
-
-    @cached_property
-    def _ranks(self) -> dict[str, int]:
-        return {key: rank for rank, key in enumerate(self.properties)}
+        """Whether `key` may come next after these keys, as far as order goes."""
+        if key in self.properties:
+            return key in self.next_declared(keys)
+        return key not in keys and self.takes_others(keys)
 
 
 Shape = Keyword | Number | String | Array | Object

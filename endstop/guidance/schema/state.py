@@ -38,6 +38,16 @@ class JsonState(ParserState):
         container = self.position.container
         return container.parent is None and container.expecting is Expecting.COMMA
 
+    @property
+    def depth(self) -> int:
+        return self.position.container.depth + bool(self.position.scalar)
+
+    def after_prefill(self, data: bytes) -> Self | None:
+        """The client's own whitespace stands, whatever the style."""
+        if (position := self.position.in_style("flexible").after(data)) is None:
+            return None
+        return type(self)(self.filler, self.validator, position.in_style(self.position.style), self.text + data)
+
     def extend(self, data: bytes) -> Self | None:
         if (position := self.position.after(data)) is None:
             return None

@@ -4,11 +4,19 @@ import json
 import re
 from collections.abc import Callable
 
-from endstop.guidance.patterns import utf8
+from endstop.guidance.patterns import charsets, utf8
 
-_WHOLE = re.compile(rb'(?:[^"\\\x00-\x1f]++|\\["\\/bfnrt]|\\u(?![dD][89a-fA-F])[0-9a-fA-F]{4})*+')
-_PARTIAL_ESCAPE = re.compile(rb"\\(?:u[0-9a-fA-F]{0,3})?")
-_SHORT_ESCAPES = '"\\\n\t\r\b\f'
+# The ASCII characters that JSON writers escape. Go's, Gson and .NET's add some for the sake of HTML.
+ESCAPED_ASCII = charsets.union([(0, 0x20), charsets.of("\"\\/<>&'=+`\x7f")])
+SHORT_ESCAPES = dict(zip('"\\\n\t\r\b\f/', '"\\ntrbf/', strict=True))
+HIGH_SURROGATES, LOW_SURROGATES = range(0xD800, 0xDC00), range(0xDC00, 0xE000)
+
+_HIGH, _LOW = rb"\\u(?i:d[89ab][0-9a-f]{2})", rb"\\u(?i:d[c-f][0-9a-f]{2})"
+_WHOLE = re.compile(
+    rb'(?:[^"\\\x00-\x1f]++|\\["\\/bfnrt]|\\u(?i:(?!d[89a-f])[0-9a-f]{4})|%s%s)*+' % (_HIGH, _LOW),
+)
+_PARTIAL_ESCAPE = re.compile(rb"(?:%s)?(?:\\(?:u[0-9a-fA-F]{0,3})?)?" % _HIGH)
+_ESCAPE_LENGTH = len(r"\u0000")
 
 
 def escape(text: str) -> bytes:
@@ -43,10 +51,45 @@ def finish_character(partial: bytes, samples: Callable[[int, int], list[str]]) -
     """
     if not partial:
         return [("", b"")]
-    if partial == b"\\":
-        return [(each, escape(each)[1:]) for each in (*_SHORT_ESCAPES, *samples(0, 0x20))]
-    if partial.startswith(b"\\u"):
-        digits = partial[2:]
-        characters = samples(int(digits.ljust(4, b"0"), 16), int(digits.ljust(4, b"f"), 16) + 1)
-        return [(each, (b"%04x" % ord(each))[len(digits) :]) for each in characters]
-    return [(each, each.encode()[len(partial) :]) for each in samples(*utf8.code_range(partial))]
+    if not partial.startswith(b"\\"):
+        return [(each, each.encode()[len(partial) :]) for each in samples(*utf8.code_range(partial))]
+    characters = [each for start, end in _escaped_ranges(partial) for each in samples(start, end)]
+    # Masks offer no needless escape, such as that of a letter, unless the model has already begun one.
+    characters.sort(key=lambda each: each.isascii() and not charsets.contains(ESCAPED_ASCII, ord(each)))
+    short = [(each, letter.encode()) for each, letter in SHORT_ESCAPES.items()] if partial == b"\\" else []
+    return short + [(each, _unicode_escape(each)[len(partial) :]) for each in characters]
+
+
+def surrogates_of(code: int) -> tuple[int, int]:
+    """Returns the pair of UTF-16 code units for a code point past U+FFFF."""
+    high, low = divmod(code - 0x10000, len(LOW_SURROGATES))
+    return HIGH_SURROGATES[high], LOW_SURROGATES[low]
+
+
+def _unicode_escape(character: str) -> bytes:
+    code = ord(character)
+    return b"".join(rb"\u%04x" % unit for unit in (surrogates_of(code) if code > 0xFFFF else [code]))
+
+
+def _escaped_ranges(partial: bytes) -> list[tuple[int, int]]:
+    """Returns the code points whose `\\u` escape starts with `partial`, as (start, end) with the end excluded."""
+    units, ranges = _units(partial[:_ESCAPE_LENGTH]), []
+    highs, lows = _overlap(units, HIGH_SURROGATES), _overlap(_units(partial[_ESCAPE_LENGTH:]), LOW_SURROGATES)
+    if highs and lows:
+        ranges.append((_code_point(highs[0], lows[0]), _code_point(highs[-1], lows[-1]) + 1))
+    plain = [*charsets.spans(ESCAPED_ASCII), (0x80, 0xD800), (0xE000, 0x10000), (0x20, 0x7F)]
+    return ranges + [(each.start, each.stop) for span in plain if (each := _overlap(units, range(*span)))]
+
+
+def _units(escape: bytes) -> range:
+    """Returns the UTF-16 code units whose escape starts with these bytes."""
+    digits = escape[2:]
+    return range(int(digits.ljust(4, b"0"), 16), int(digits.ljust(4, b"f"), 16) + 1)
+
+
+def _overlap(one: range, other: range) -> range:
+    return range(max(one.start, other.start), min(one.stop, other.stop))
+
+
+def _code_point(high: int, low: int) -> int:
+    return 0x10000 + HIGH_SURROGATES.index(high) * len(LOW_SURROGATES) + LOW_SURROGATES.index(low)

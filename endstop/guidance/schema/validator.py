@@ -63,7 +63,7 @@ def _is_found(source: str, text: str) -> bool:
 
 
 class _MultipleOf:
-    """Replaces jsonschema_rs's `multipleOf` keyword with one that divides in floating point."""
+    """Replaces jsonschema_rs's `multipleOf` keyword with one that divides in decimal."""
 
     def __init__(self, schema: Any, step: float, path: Any) -> None:
         self._step = step

@@ -100,7 +100,7 @@ def test_drafts_change_no_token_of_a_guided_reply(scheduler, tiny_folder):
     for budget in range(16, 60, 3):
         ours, name = replace(request([5, budget], budget), constraint=constraint), str(budget)
         expected[name], replies[name] = unspeculated(compiled.guide(budget), ours.prompt_ids, info.vocab_size), []
-        params = _sampling_params(ours, RequestPayload(ours, {constraint: run_compiler(constraint, [])}))
+        params = _sampling_params(ours, RequestPayload(ours, {constraint: run_compiler(constraint, None)}))
         scheduler.add_request(Request(name, list(ours.prompt_ids), params, None))
 
     num_verified = 0

@@ -77,7 +77,7 @@ def test_generated_schemas_are_kept_or_refused(seed, info):
         schema = random_schema(rng, 3)
         try:
             compiled = compile_constraint(
-                info, json_schema=schema, json_style="spaced" if rng.random() < 0.2 else "compact"
+                info, json_schema=schema, json_style=rng.choice(["flexible", "compact", "spaced"])
             )
         except RequestError:
             assert not any(map(jsonschema.Draft202012Validator(schema).is_valid, VALUES)), schema

@@ -18,7 +18,7 @@ from endstop.guidance.schema.formats import FORMATS
 from endstop.protocol.errors import RequestError
 from tests.guidance.driving import assert_valid, compact, random_replies
 
-INTEGER, STRING = {"type": "integer"}, {"type": "string"}
+INTEGER, STRING, BOOLEAN = {"type": "integer"}, {"type": "string"}, {"type": "boolean"}
 DRAFT_4, DRAFT_7 = "http://json-schema.org/draft-04/schema#", "http://json-schema.org/draft-07/schema#"
 DRAFT_2019 = "https://json-schema.org/draft/2019-09/schema"
 
@@ -95,6 +95,30 @@ CASES = {
         {"type": "array", "items": record(a=INTEGER), "uniqueItems": True, "minItems": 2},
         [{"a": 0}, {"a": 5}],
     ),
+    "many unique records": (
+        {"type": "array", "items": record(name=STRING), "uniqueItems": True, "minItems": 3},
+        [{"name": "a"}, {"name": "b"}, {"name": "c"}],
+    ),
+    "every combination": (
+        {"type": "array", "items": record(a=BOOLEAN, b=BOOLEAN), "uniqueItems": True, "minItems": 4},
+        [{"a": a, "b": b} for a in (True, False) for b in (True, False)],
+    ),
+    "unique arrays": (
+        {"type": "array", "items": {"type": "array", "items": BOOLEAN}, "uniqueItems": True, "minItems": 5},
+        [[], [True], [False], [True, True], [False, True]],
+    ),
+    "large constant": ({"const": 6.022e23}, 6.022e23),
+    "large constants": ({"enum": [-1.5e300, 10**30, 1e-30]}, -1.5e300),
+    "contains in a closed tuple": (
+        {"type": "array", "prefixItems": [INTEGER, STRING], "items": False, "contains": {"const": "x"}},
+        [1, "x"],
+    ),
+    "contains only in the prefix": (
+        record(a={"type": "array", "prefixItems": [STRING], "items": INTEGER, "contains": STRING | {"minLength": 2}}),
+        {"a": ["ab", 1]},
+    ),
+    "line anchors": (STRING | {"pattern": r"(?m)^a$\n^b+$", "minLength": 6}, "so\na\nbb\n"),
+    "cents": ({"type": "number", "multipleOf": 0.01, "minimum": 0.07}, 19.99),
     "unique recursion": ({"type": "array", "items": {"$ref": "#"}, "uniqueItems": True}, [[], [[]]]),
     "contains": (
         {"type": "array", "items": INTEGER, "contains": {"minimum": 50}, "minContains": 2, "maxContains": 2},
@@ -179,11 +203,21 @@ def test_formats_are_enforced(name, info):
         (STRING | {"format": "date"}, '"2023-02-29"'),
         (STRING, '"\\ud800"'),
         ({"type": "array"}, "[" * 70 + "]" * 70),
-        ({"type": "object"}, '{ "a":1}'),
+        ({"type": "object"}, "{" + "\n" * 9 + "}"),
+        (STRING, '"\\ud83dx"'),
+        ({"multipleOf": 0.01}, "19.995"),
     ],
 )
 def test_near_misses_do_not_pass(schema, text, small_info):
     assert not passes_unchanged(compile_constraint(small_info, json_schema=schema), text)
+
+
+@pytest.mark.parametrize("pattern", [r"^[\w-.]+/[.-\w]+$", r"^[\p{L}-.\d]+/[\s-.a-z]+$", r"^\uD83E\uDD9C?[a-z./-]+$"])
+def test_a_pattern_that_javascript_takes_works_for_values_and_for_keys(pattern, small_info):
+    schema = {"type": "object", "patternProperties": {pattern: STRING | {"pattern": pattern}}}
+    compiled = compile_constraint(small_info, json_schema=schema | {"additionalProperties": False})
+    assert passes_unchanged(compiled, compact({"a-b/c.d": "e.f/g-h"}))
+    assert not passes_unchanged(compiled, compact({"a-b/c.d": "e,f/g"}))
 
 
 def test_spaced_json_is_what_json_dumps_writes(info):

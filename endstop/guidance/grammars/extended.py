@@ -1,17 +1,20 @@
-"""Follows Lark and GBNF grammars. llguidance parses them, and endings are found by walking its parser byte by byte."""
+"""Follows the Lark grammars that need llguidance's own parser: those with `%ignore`, or with one of its extensions.
 
+Endings are found by walking that parser byte by byte, in a search that may fail.
+"""
+
+import copy
 import os
-import re
 import string
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Self
 
 from llguidance import LLMatcher, LLTokenizer
 
-from endstop.guidance.gbnf import to_lark
+from endstop.guidance.grammars.lark import for_llguidance
 from endstop.guidance.matcher import failure_cause, new_matcher
 from endstop.guidance.parser_state import ParserState
 from endstop.guidance.tokenizer_info import llguidance_tokenizer
@@ -29,16 +32,11 @@ _PREFERENCE = bytes(
     dict.fromkeys((_CLOSERS + string.digits + string.ascii_letters).encode() + bytes(range(0x20, 0xFF)))
 )
 _PREFERENCE += bytes(byte for byte in range(0x20) if byte not in _PREFERENCE)
-_GBNF_RULE = re.compile(r"^\s*[\w-]+\s*::=", re.M)
 
 
-def compile_grammar(source: str) -> str:
-    """Returns a Lark or GBNF grammar in llguidance's own form. Raises `RequestError` if it cannot be used."""
-    try:
-        lark = to_lark(source) if _GBNF_RULE.search(source) else _without_tree_marks(source)
-    except Exception as error:  # llguidance's parser raises bare exceptions
-        raise bad_constraint(f"The GBNF grammar cannot be read: {str(error)[:300]}") from None
-    grammar = LLMatcher.grammar_from_lark(lark)
+def compile_extended(source: str) -> str:
+    """Returns a Lark grammar in llguidance's own form. Raises `RequestError` if it cannot be used."""
+    grammar = LLMatcher.grammar_from_lark(for_llguidance(source))
     matcher = new_matcher(_byte_tokenizer(), grammar)
     if not any(matcher.compute_bitmask()) or matcher.is_error():
         raise bad_constraint(f"The grammar cannot be used: {matcher.get_error()[:300].strip() or 'it matches nothing'}")
@@ -47,11 +45,6 @@ def compile_grammar(source: str) -> str:
     if first != _END and matcher.consume_token(first) and not matcher.rollback(1):
         raise bad_constraint("The grammar cannot be used: max_tokens=, stop= and suffix= on a rule are not supported.")
     return grammar
-
-
-def _without_tree_marks(lark: str) -> str:
-    """Removes the marks from `?rule` and `!rule`, which only shape Lark's parse tree."""
-    return re.sub(r"^([ \t]*)[?!]+(?=\w+\s*:)", r"\1", lark, flags=re.M)
 
 
 @cache
@@ -89,8 +82,8 @@ class _Parser:
 
 
 @dataclass
-class GrammarState(ParserState):
-    """The parser state of a grammar: the text so far, and a parser that it shares with the reply's other states."""
+class ExtendedState(ParserState):
+    """The parser state of such a grammar: the text so far, and a parser shared with the reply's other states."""
 
     _parser: _Parser
     _text: bytes = b""
@@ -102,10 +95,11 @@ class GrammarState(ParserState):
     def start(cls, grammar: str) -> Self:
         return cls(_Parser(new_matcher(_byte_tokenizer(), grammar)))
 
-    def fresh(self) -> Self:
-        """Returns a start state with a parser of its own, without compiling the grammar again."""
-        self._parser.seek(b"")
-        return type(self)(_Parser(self._parser.matcher.deep_copy()))
+    def for_reply(self) -> Self:
+        """Returns the state with a parser of its own, without compiling the grammar again."""
+        parser = copy.copy(self._parser)
+        parser.matcher = parser.matcher.deep_copy()
+        return replace(self, _parser=parser)
 
     @property
     def is_final(self) -> bool:

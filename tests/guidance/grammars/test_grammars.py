@@ -32,6 +32,14 @@ start: node
 node: "<a>" (node | TEXT)* "</a>" | "<list>" node node+ "</list>"
 TEXT: /[a-z ]+/
 """
+LEFT = """
+start: path
+path: path "." NAME -> member
+    // a comment between alternatives
+    | path "(" [path ("," path)~0..2] ")"
+    | NAME
+NAME.2: "x".."y" | "z"i
+"""
 
 
 @pytest.mark.parametrize(
@@ -41,8 +49,10 @@ TEXT: /[a-z ]+/
         (SUM_GBNF, SUM, "((1))-2"),
         (QUERY, QUERY, 'SELECT a, b FROM t WHERE (a = 1 AND b = "x");'),
         (TAGS, TAGS, "<list><a>x</a><a></a></list>"),
+        (SUM + '%ignore " "', SUM + '%ignore " "', "(1 + 2) * 34"),
+        (LEFT, LEFT, "x.y(x,y.x).y"),
     ],
-    ids=["lark", "gbnf", "query", "tags"],
+    ids=["lark", "gbnf", "query", "tags", "ignoring", "left recursion"],
 )
 def test_replies_are_closed_and_parse(source, judge, sentence, info):
     compiled = compile_constraint(info, grammar=source)
@@ -59,18 +69,22 @@ def test_replies_are_closed_and_parse(source, judge, sentence, info):
         ('root ::= pair+ "\\n"\npair ::= n ws n\nn ::= [0-9]{1,2}\nws ::= " "?', r"(\d{1,2} ?\d{1,2})+\n", "12 34\n"),
         ('root ::= start a-b a_b A-B\nstart ::= "w" | ""\na-b ::= "x"\na_b ::= "y"\nA-B ::= "é"*', "w?xyé*", "xyéé"),
         ('root ::= text ("," text)*\ntext ::= "\\"" [^"]* "\\""', '"[^"]*"(,"[^"]*")*', '"a,b",""'),
+        ('start: "<why>" BODY "</why>" /[0-9]/\nBODY: /.+/', r"<why>.+</why>\d", "<why>a</why>b</why>8"),
+        ("start: DIGIT~2..4\n%import common.DIGIT", r"\d{2,4}", "2024"),
+        ('start: "yes" | "no" more\nmore: "," more', "yes", "yes"),
+        ('start: /\\w+/ ("," start)?', r"[^,]+(,[^,]+)*", "José,北京"),
     ],
 )
-def test_a_gbnf_rule_is_not_greedy_and_may_have_any_name(source, pattern, sentence, info):
+def test_a_regular_grammar_is_closed_as_its_pattern_would_be(source, pattern, sentence, info):
     compiled = compile_constraint(info, grammar=source)
     assert all(re.fullmatch(pattern, reply.text) for reply in random_replies(compiled))
     assert passes_unchanged(compiled, sentence, budget=60)
 
 
 def test_a_budget_that_holds_no_sentence_ends_unfinished_but_within_the_grammar(small_info):
-    compiled = compile_constraint(small_info, grammar=QUERY)
+    compiled = compile_constraint(small_info, grammar=QUERY + '%ignore "\\t"')
     reply = random_reply(compiled.new_guide(3), small_info, 3, seed=0)
-    assert (reply.is_finished, len(reply.token_ids), reply.text[:7]) == (False, 3, "SELECT ")
+    assert (reply.is_finished, len(reply.token_ids), reply.text.lstrip()[:1]) == (False, 3, "S")
 
 
 @pytest.mark.parametrize(
@@ -81,6 +95,9 @@ def test_a_budget_that_holds_no_sentence_ends_unfinished_but_within_the_grammar(
         ("root ::= absent", "no rule named absent"),
         ("", "grammar"),
         ('other: "a"', "start"),
+        ('start: "a" start', "can ever end its rule start"),
+        ('start: "a" start\n%ignore " "', "can ever end its rule start"),
+        ('start: %json {} | "no" more\nmore: "," more', "can ever end its rule more"),
         ('start: x "."\nx[max_tokens=2]: /[a-z ]+/', "max_tokens="),
         ('start: "<" x "."\nx[stop="e"]: /[a-z ]+/', "stop="),
     ],
@@ -91,7 +108,7 @@ def test_a_bad_grammar_is_refused(source, cause, tiny_info):
 
 
 def test_forks_that_parted_long_ago_each_keep_their_own_text(tiny_info):
-    start = compile_constraint(tiny_info, grammar='start: "a" /x+/ "1" | "b" /x+/ "2"').guide(max_tokens=7000)
+    start = compile_constraint(tiny_info, grammar='start: "a" /x+/ "1" | "b" /x+/ "2"\n%ignore " "').guide()
     first, second = start.fork(), start.fork()
     a, b, x, one, two = (tiny_info.content.index(text) for text in (b"a", b"b", b"x", b"1", b"2"))
     first.replay([a, *[x] * 6000])

@@ -1,0 +1,1 @@
+"""Follows GBNF and Lark grammars."""

@@ -1,0 +1,171 @@
+"""Guides a JSON document, and sees to it that holding the model to a style does not change its values.
+
+The masks offer any whitespace. A token whose whitespace is not allowed is refused, and the mask narrows to its "twin",
+the token for the same text without it. So a model that wants ` -62` gets `-62`, and not its next best digit.
+"""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from endstop.guidance.guide import Mask
+from endstop.guidance.schema import numbers
+from endstop.guidance.schema.forced import forced_text
+from endstop.guidance.schema.position import NUMBER_BYTES, Expecting, InKey, InNumber, InString, Position
+from endstop.guidance.schema.quotes import QuoteMasks, open_quote
+from endstop.guidance.schema.state import JsonState
+from endstop.guidance.schema.whitespace import WHITESPACE
+from endstop.guidance.witness import Refusal, WitnessGuide
+
+_PUNCTUATION = re.compile(rb'[":,\[\]{} ]*')
+_LAYOUT_TOKENS = 3  # the most that whitespace usually adds to a member
+
+
+class JsonGuide(WitnessGuide):
+    """A `WitnessGuide` for a schema."""
+
+    _state: JsonState
+
+    def __init__(self, quotes: QuoteMasks | None, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._quotes = quotes
+        self._num_blanks_left = self._num_left / 2  # the tokens that may be nothing but whitespace
+        self._forced: tuple[JsonState, bytes] | None = None
+
+    def allows(self, token_id: int) -> bool:
+        return not self._forced_punctuation() and self._quote_mask() is None and super().allows(token_id)
+
+    def forced_tokens(self) -> list[int]:
+        if not (text := self._forced_text()):
+            return []
+        state = self._state.extend(text)
+        # Left to join the colon to the value, a model that is used to a space there chooses the value's type blindly.
+        is_before_choice = self._state.position.style == "compact" and text.endswith(b'":')
+        return (
+            self._info.encode(text)
+            if is_before_choice or (state and state.is_final)
+            else self._info.settled_tokens(text)
+        )
+
+    def _forced_text(self) -> bytes:
+        if self._forced is None or self._forced[0] is not self._state:
+            position = self._state.position
+            self._forced = self._state, forced_text(position if self._can_afford_layout() else _plain(position))
+        return self._forced[1]
+
+    def _can_afford_layout(self) -> bool:
+        shares = self._reserve.shares
+        return self._num_left - self.required_tokens >= sum(shares) + _LAYOUT_TOKENS * (len(shares) + 1)
+
+    def _forced_punctuation(self) -> bytes:
+        """Returns the punctuation that a fixed style writes next."""
+        match = self._state.position.style != "flexible" and _PUNCTUATION.match(self._forced_text())
+        return match[0] if match else b""
+
+    def _quote_mask(self) -> Mask | None:
+        quoted = open_quote(self._state.position) if self._quotes else None
+        return self._quotes.after(quoted) if self._quotes and quoted is not None else None
+
+    def _new_mask(self) -> Mask:
+        mask = super()._new_mask()
+        if (quotable := self._quote_mask()) is not None:
+            mask &= quotable
+        if forced := self._forced_punctuation():
+            # A model stops short in `":"` only to write a space next, and without that it may write an empty value.
+            speller, is_fitting = self._info.speller, np.zeros_like(mask)
+            is_fitting[speller.openings(forced.rstrip() or forced)[-1:] + speller.extensions(forced)] = True
+            is_fitting[speller.openings(forced)[-1:] + speller.extensions(b" " + forced[:1])] = True
+            mask &= is_fitting
+        return mask
+
+    def _judge(self, token_id: int) -> Any:
+        if self._is_layout(token_id) and self._num_blanks_left < 1:
+            return Refusal.TOO_LONG
+        return super()._judge(token_id)
+
+    def _commit(self, token_id: int, step: Any) -> None:
+        self._num_blanks_left -= self._is_layout(token_id)
+        super()._commit(token_id, step)
+
+    def _is_layout(self, token_id: int) -> bool:
+        position = self._state.position
+        is_text = isinstance(position.scalar, InString | InKey)
+        return bool(self._info.is_blank[token_id]) and position.style == "flexible" and not is_text
+
+    def _narrow(self, token_id: int, refusal: Refusal) -> None:
+        data, mask = self._info.content[token_id], self.mask()
+        restyled = _restyled(self._state.position, data)
+        if restyled == b"" and data:
+            self._drop_whitespace(data)
+        elif restyled and restyled != data and (twins := self._info.speller.openings(restyled)):
+            mask[token_id] = False
+            if isinstance(verdict := self._judge(twins[-1]), Refusal):
+                super()._narrow(twins[-1], verdict)
+            else:
+                self._keep_only(np.arange(len(mask)) == twins[-1])
+                mask[twins[-1]] = True
+        else:
+            if isinstance(number := self._state.position.scalar, InNumber) and refusal is Refusal.INVALID:
+                self._overrule_number(number, data)
+            super()._narrow(token_id, refusal)
+        if not mask.any():
+            mask[self._witness_tokens()] = True
+
+    def _drop_whitespace(self, data: bytes) -> None:
+        """Refuses all bare whitespace here, and keeps to what this whitespace shows of the model's intent."""
+        info, position = self._info, self._state.position
+        self._keep_only(~info.is_blank)
+        if isinstance(position.scalar, InNumber):
+            self._end_number()
+        elif data == b" " and position.style == "compact" and position.container.expecting is Expecting.VALUE:
+            # Where a token joins the space to the value's first character, the model would have chosen that token.
+            joined = [byte for byte in b'"-[{tfn0123456789' if info.speller.token_for(b" %c" % byte) is not None]
+            self._prefer(~np.isin(info.first_bytes, [*joined, *WHITESPACE]))
+
+    def _overrule_number(self, number: InNumber, data: bytes) -> None:
+        """Handles a token that a number refuses although the masks offer it. Flags it if its size will be wrong."""
+        is_integer = all(shape.is_integer for shape in number.shapes)
+        if is_integer and data[:1] in b".eE":
+            self._end_number()
+        is_cut = (is_integer and data[:1] in b"eE") or len(
+            number.text + data.decode("latin-1")
+        ) >= numbers.MAX_DIGITS - 1
+        is_ended = data[:1] not in NUMBER_BYTES
+        if is_cut or (is_ended and all(numbers.needs_exponent(shape, number.text) for shape in number.shapes)):
+            self._mark([self._state.position.container.member_pointer])
+
+    def _end_number(self) -> None:
+        self._prefer(~np.isin(self._info.first_bytes, list(NUMBER_BYTES)))
+
+    def _prefer(self, tokens: Mask) -> None:
+        """Narrows the mask to these tokens, if it has any and the open number, should there be one, may end."""
+        number = self._state.position.scalar
+        may_end = not isinstance(number, InNumber) or any(numbers.is_complete(it, number.text) for it in number.shapes)
+        if may_end and (self.mask() & tokens).any():
+            self._keep_only(tokens)
+
+    def _keep_only(self, tokens: Mask) -> None:
+        self.mask()[~tokens] = False
+        self._refusals.append(Refusal.RESPELT)
+
+
+def _plain(position: Position) -> Position:
+    """Returns the position under a style that leaves the model no whitespace of its own."""
+    return position.in_style("compact") if position.style == "flexible" else position
+
+
+def _restyled(position: Position, data: bytes) -> bytes | None:
+    """Returns the text with only the whitespace that `_plain` has, or None if it is wrong in some other way."""
+    position, text = _plain(position), b""
+    for byte in (data[index : index + 1] for index in range(len(data))):
+        if byte in WHITESPACE and not isinstance(position.scalar, InString | InKey):
+            if not position.is_space_due:
+                continue
+            byte = b" "
+        elif position.is_space_due:
+            byte = b" " + byte
+        if (following := position.after(byte)) is None:
+            return None
+        position, text = following, text + byte
+    return text
