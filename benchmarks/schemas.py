@@ -18,15 +18,11 @@ from benchmarks.guiding import passes_unchanged, random_reply
 from benchmarks.load import percentile_of
 from benchmarks.server import SMALL_MODEL
 from endstop.guidance import CompiledConstraint, TokenizerInfo, compile_constraint
-from endstop.guidance.compiler import CompilerOutput, run_compiler
-from endstop.guidance.matcher import new_matcher
-from endstop.guidance.schema.plan import Plan
-from endstop.guidance.schema.shapes import Array, Object
-from endstop.protocol.constraints import Constraint
 from endstop.protocol.errors import RequestError
 
 _SPARE_TOKENS = (0, 5, 50)
 _AMPLE = 1000  # tokens beyond an instance's own
+_LAYOUTS: dict[str, dict[str, Any]] = {"compact": {"separators": (",", ":")}, "indented": {"indent": 2}}
 
 
 class Trial:
@@ -38,7 +34,6 @@ class Trial:
 
     def run(self, path: Path) -> None:
         case = json.loads(path.read_bytes())
-        constraint = Constraint("schema", json.dumps(case["schema"], ensure_ascii=False))
         self._name = path.name
         start = time.perf_counter()
         try:
@@ -58,66 +53,27 @@ class Trial:
             reply = random_reply(guide := compiled.new_guide(budget), self._info, budget, seed=spare)
             self._count("random runs with full masks", guide.fallback is None, guide.fallback or "")
             self._count("random runs valid", reply.is_finished and judge.is_valid(json.loads(reply.text)), reply.text)
-        output = run_compiler(constraint, [])
         for test in case.get("tests", ()):
-            if test["valid"]:
-                self._try_instance(compiled, output, test["data"])
+            self._try_instance(compiled, test["data"], test["valid"])
 
-    def _try_instance(self, compiled: CompiledConstraint, output: CompilerOutput, instance: Any) -> None:
-        text = _compact(instance)
-        token_ids = self._info.encode(text.encode())
-        if not self._is_matched(output, token_ids):
-            self._count("valid instances that the matcher accepts", False, text)
-            self.counts[f"  not accepted: {self._why_unmatched(output, instance)}"] += 1
-            return
-        self._count("valid instances that the matcher accepts", True)
-        for name, spare in (("with an ample budget", _AMPLE), ("at their own length", 0)):
-            passes = passes_unchanged(compiled, text, len(token_ids) + spare, keeps_reserve=bool(spare))
-            self._count(f"of those, unchanged {name}", passes, text)
-
-    def _is_matched(self, output: CompilerOutput, token_ids: list[int]) -> bool:
-        matcher = new_matcher(self._info.llguidance, output.grammar)
-        return matcher.consume_tokens(token_ids) and matcher.is_accepting()
-
-    def _why_unmatched(self, output: CompilerOutput, instance: Any) -> str:
-        plan = Plan.load(output.plan)
-        for reason, variant in [
-            ("properties in another order", _reordered(plan, [plan.root], instance)),
-            (
-                "an integer written with .0",
-                json.loads(_compact(_reordered(plan, [plan.root], instance)), parse_float=_whole),
-            ),
-        ]:
-            if self._is_matched(output, self._info.encode(_compact(variant).encode())):
-                return reason
-        return "another cause, such as a format's or a class's narrower reading"
+    def _try_instance(self, compiled: CompiledConstraint, instance: Any, is_valid: bool) -> None:
+        for layout, options in _LAYOUTS.items():
+            text = json.dumps(instance, ensure_ascii=False, **options)
+            length = len(self._info.encode(text.encode()))
+            passes = passes_unchanged(compiled, text, length + _AMPLE)
+            if not is_valid:
+                self._count(f"invalid instances refused, {layout}", not passes, text)
+                continue
+            self._count(f"valid instances written, {layout}", passes, text)
+            if passes and layout == "compact":
+                passes = passes_unchanged(compiled, text, length, keeps_reserve=False)
+                self._count("  of those, also at their own length with no reserve", passes, text)
 
     def _count(self, name: str, is_good: bool, detail: str = "") -> None:
         self.counts[name] += is_good
         self.counts[f"{name}/all"] += 1
         if self._is_verbose and not is_good:
             print(f"{self._name}: not among the {name}: {detail[:300]}")
-
-
-def _compact(instance: Any) -> str:
-    return json.dumps(instance, ensure_ascii=False, separators=(",", ":"))
-
-
-def _whole(text: str) -> float:
-    return int(float(text)) if float(text).is_integer() else float(text)
-
-
-def _reordered(plan: Plan, nodes: list[int], value: Any) -> Any:
-    """With each object's properties in the order of the shape that declares most of them."""
-    shapes = [shape for node in nodes for shape in plan.nodes[node]]
-    if isinstance(value, list):
-        items = ([shape.item(index) for shape in shapes if isinstance(shape, Array)] for index in range(len(value)))
-        return [_reordered(plan, inner, item) for inner, item in zip(items, value, strict=True)]
-    if not isinstance(value, dict) or not (objects := [shape for shape in shapes if isinstance(shape, Object)]):
-        return value
-    best = max(objects, key=lambda shape: (value.keys() >= set(shape.required), len(value.keys() & shape.properties)))
-    keys = dict.fromkeys([*(key for key in best.properties if key in value), *value])
-    return {key: _reordered(plan, [shape.value(key) for shape in objects], value[key]) for key in keys}
 
 
 if __name__ == "__main__":
