@@ -29,7 +29,8 @@ SCHEMA = {
     "required": ["name", "age", "occupation", "events"],
     "additionalProperties": False,
 }
-_TASK = "Extract the person's name, age and occupation, and the events of their life, as JSON."
+# With the schema in it already, Endstop adds nothing to the prompt, so every contender reads the same one.
+_TASK = f"Extract the person's name, age, occupation and life events, as JSON with this schema:\n{json.dumps(SCHEMA)}"
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def workloads(model: str, tokenizer: Any, seed: int) -> list[Workload]:
 
     def extraction() -> Body:
         response_format = {"type": "json_schema", "json_schema": {"name": "person", "schema": SCHEMA}}
-        return chat(160, user=f"{next(texts)}\n\n{_TASK}") | {"response_format": response_format}
+        return chat(160, system=_TASK, user=next(texts)) | {"response_format": response_format}
 
     def workload(name: str, body: Callable[[], Body], at_1: int, at_16: int) -> Workload:
         counts = {WARM_UP: 1, 1: at_1, 16: at_16}

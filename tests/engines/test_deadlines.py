@@ -1,4 +1,4 @@
-"""`deadline_ms`, on a clock that the test moves. tests/engines/test_contract.py has it on each engine."""
+"""`deadline_ms`, on a clock that the test moves. contract/test_guided.py has it on each engine."""
 
 import json
 from dataclasses import replace

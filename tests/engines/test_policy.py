@@ -1,4 +1,4 @@
-"""The token policy by itself. test_contract.py has it under each engine."""
+"""The token policy by itself. The tests in contract/ have it under each engine."""
 
 from dataclasses import replace
 

@@ -23,11 +23,14 @@ pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 class LossyGraph(LocalGraph):
     losses = ()  # the counts of delivered tokens at which the model's replica is lost
+    is_stalled = False  # as when the replica's queue is long
 
     def stream(self, choice):
         return postprocess(choice, self.vocabularies[choice.model], self._token_by_token(choice.generation))
 
     async def _token_by_token(self, request):
+        if self.is_stalled:
+            await asyncio.Event().wait()
         count = len(request.output_ids)
         async with aclosing(self.models["model"].generate(request)) as chunks:
             async for chunk in chunks:
@@ -143,6 +146,25 @@ async def test_a_guided_stream_that_loses_its_replica_reads_as_if_it_had_not(gra
     resumed, graph.losses = await read(), []
     assert resumed == unbroken
     assert unbroken[1] == "stop"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_deadline_that_passes_in_the_queue_is_a_400(graph, monkeypatch, stream):
+    monkeypatch.setattr(graph, "is_stalled", True)
+    async with client_for(graph) as client:
+        response = await client.post("/v1/completions", json={"prompt": "one", "deadline_ms": 50, "stream": stream})
+    error = response.json()["error"]
+    assert (response.status_code, error["code"], error["param"]) == (400, "deadline_too_short", "deadline_ms")
+
+
+async def test_a_distant_deadline_changes_nothing_across_a_resume(graph):
+    async def read(**fields):
+        stream = await events(graph, prompt="one", max_tokens=30, seed=1, guided_regex=r"\d{25}", **fields)
+        return "".join(event["choices"][0]["text"] for event in stream)
+
+    unbroken = await read()
+    graph.losses = [7]
+    assert (await read(deadline_ms=600_000), graph.losses) == (unbroken, [])
 
 
 async def test_a_restarted_registry_builds_no_known_constraint(graph):
