@@ -52,6 +52,9 @@ def quiet_environment(home: Path) -> dict[str, str]:
         # HOME is replaced below, so these keep the caches and user packages of the real one within reach.
         "XDG_CACHE_HOME": user_cache,
         "PYTHONUSERBASE": site.getuserbase(),
+        "TRITON_HOME": str(Path.home()),
+        "FLASHINFER_WORKSPACE_BASE": str(Path.home()),
+        "CUDA_CACHE_PATH": str(Path.home() / ".nv/ComputeCache"),
         # HAProxy's ports and files are fixed by default, so a second server on the machine would take over the first's.
         **dict(zip(_PORTS, map(str, free_ports(len(_PORTS))), strict=True)),
         **{name: str(home / file) for name, file in _HAPROXY_FILES.items()},

@@ -25,9 +25,12 @@ def load(name):
 def launcher_example():
     cluster = load("cluster.yaml")
     validate_config(prepare_config(cluster))  # as `ray up` does
+    registry, _, image = cluster["docker"]["image"].partition("/")
+    assert cluster["initialization_commands"][0].endswith(f"--password-stdin {registry}")
+    assert all(node["node_config"]["ImageId"] for node in cluster["available_node_types"].values())
     (source,) = cluster["file_mounts"].values()
     nodes = [(node["resources"], node.get("max_workers", 0)) for node in cluster["available_node_types"].values()]
-    return yaml.safe_load((ROOT / source).read_text()), nodes, {cluster["docker"]["image"]}
+    return yaml.safe_load((ROOT / source).read_text()), nodes, {image}
 
 
 def kuberay_example():
@@ -36,6 +39,7 @@ def kuberay_example():
     assert f"ray=={cluster['rayVersion']}\n" in (ROOT / "constraints.txt").read_text()
     groups = [cluster["headGroupSpec"], *cluster["workerGroupSpecs"]]
     containers = [group["template"]["spec"]["containers"][0] for group in groups]
+    assert all("ENDSTOP_API_KEY" in [each["name"] for each in container["env"]] for container in containers)
     for group, container in zip(groups[1:], containers[1:], strict=True):
         resources = json.loads(json.loads(group["rayStartParams"]["resources"]))
         nodes.append(
@@ -48,6 +52,7 @@ def kuberay_example():
 def test_an_example_suits_ray_and_us_and_its_nodes_can_hold_its_replicas(example):
     document, nodes, images = example()
     (application,) = ServeDeploySchema.model_validate(document, extra="forbid").applications
+    assert application.args["require_api_key"]
     for placement in place_models(parse_config(application.args).models, cluster_gpus=0).values():
         assert placement.accelerator_type in vars(accelerators).values()
         suitable = [

@@ -4,9 +4,18 @@ The preprocess stage runs these checks first. An engine runs them again, since r
 """
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from endstop.protocol.errors import RequestError
 from endstop.protocol.messages import GenerationRequest, PoolingRequest
+
+
+def fit_budget(request: GenerationRequest, max_length: int) -> GenerationRequest:
+    """Lowers a budget that the client left open to what this replica has room for, if a whole reply still fits."""
+    room = max_length - len(request.prompt_ids)
+    if request.least_budget and len(request.output_ids) + request.least_budget <= room < request.sampling.max_tokens:
+        return replace(request, sampling=replace(request.sampling, max_tokens=room))
+    return request
 
 
 def check_request(

@@ -1,16 +1,18 @@
 """Reads a checkpoint's config to find its task, its transformers class and its context length."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Self
 
+from endstop.models import context
 from endstop.models.checkpoint import read_json
 from endstop.models.pooling import Classifier, Embedder, read_classifier, read_embedder
 from endstop.protocol.errors import ConfigError
 
 _LLAMA_FAMILY = {"llama", "mistral", "qwen2", "qwen3"}
+_ROPE_BASE = {"rope_theta", "partial_rotary_factor"}
 _CLASSIFIER = "ForSequenceClassification"
 _AUTO_CLASSES = {"": "AutoModel", "FOR_CAUSAL_LM_": "AutoModelForCausalLM"}
 # The defaults that generation_config.json may set, each with its range check and that range in words.
@@ -21,8 +23,6 @@ SAMPLING_FIELDS: dict[str, tuple[Callable[[float], bool], str]] = {
     "min_p": (lambda value: 0 <= value <= 1, "a number from 0 to 1"),
     "repetition_penalty": (lambda value: value > 0, "a number above 0"),
 }
-_CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "seq_length")
-_DEFAULT_CONTEXT_LENGTH = 2048
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +39,8 @@ class Architecture:
     classifier: Classifier | None = None
     commit: str | None = None  # the checkpoint's commit on the hub; None for a local folder
     draft_commit: str | None = None  # the same for the speculative draft model
+    long_context_length: int | None = None  # with LongRoPE, the most that `max_model_len` may ask for
+    context_overrides: dict[str, Any] = field(default_factory=dict)  # see the function of that name
 
     @classmethod
     def load(cls, fields: dict[str, Any]) -> Self:
@@ -52,8 +54,9 @@ class Architecture:
 
     def limit_context(self, max_model_len: int | None) -> int:
         """Returns `max_model_len`, or the model's context if it is None. Raises `ConfigError` if it is too long."""
-        if max_model_len is not None and max_model_len > self.context_length:
-            raise ConfigError(f"max_model_len is {max_model_len}, but the model's context is {self.context_length}.")
+        longest = self.long_context_length or self.context_length
+        if max_model_len is not None and max_model_len > longest:
+            raise ConfigError(f"max_model_len is {max_model_len}, but the model's context is {longest}.")
         return max_model_len or self.context_length
 
 
@@ -70,6 +73,14 @@ def resolve_architecture(
     """
     config = load_config(folder, trusts_code)
     _override(config, overrides or {})
+    return replace(
+        _architecture_for(folder, config, task, pooling),
+        long_context_length=context.long_context_length(config.get_text_config()),
+        context_overrides=context.context_overrides(config),
+    )
+
+
+def _architecture_for(folder: Path, config: Any, task: str, pooling: str | None) -> Architecture:
     text_config = config.get_text_config()
     generator = _generator_class(config)
     task = _infer_task(folder, config, generator) if task == "auto" else task
@@ -81,9 +92,10 @@ def resolve_architecture(
             raise ConfigError(f"The checkpoint is a {_saved_class(config)}, not a decoder that generates text.")
         is_llama_family = not generator.startswith("AutoModel") and _is_llama_family(text_config)
         sampling_defaults = _sampling_defaults(generation_settings(folder))
-        return Architecture(generator, _context_length(text_config), is_llama_family, sampling_defaults, takes_images)
+        context_length = context.context_length(text_config)
+        return Architecture(generator, context_length, is_llama_family, sampling_defaults, takes_images)
 
-    context_length = _context_length(text_config) if generator else _encoder_length(folder, text_config)
+    context_length = context.context_length(text_config) if generator else _encoder_length(folder, text_config)
     context_length = read_json(folder / "sentence_bert_config.json", {}).get("max_seq_length") or context_length
     if task == "embed":
         embedder = read_embedder(folder, text_config.hidden_size, pooling, "last" if generator else "mean")
@@ -102,6 +114,10 @@ def _override(config: Any, changes: dict[str, Any]) -> None:
     for name, value in changes.items():
         if name in config.sub_configs and isinstance(value, dict):
             _override(getattr(config, name), value)
+        elif name in ("rope_scaling", "rope_parameters") and isinstance(value, dict):
+            # Model cards give the scaling alone. Without the checkpoint's own base, the positions would all be wrong.
+            own = getattr(config, "rope_parameters", None) or {}
+            config.rope_parameters = {key: own[key] for key in own.keys() & _ROPE_BASE} | value
         else:
             setattr(config, name, value)
 
@@ -174,7 +190,7 @@ def _encoder_length(folder: Path, config: Any) -> int:
     RoBERTa and its kin number their positions from the padding id, and so have fewer than they state.
     """
     is_offset = "roberta" in config.model_type or config.model_type in ("camembert", "mpnet", "longformer")
-    length = _context_length(config) - (config.pad_token_id + 1 if is_offset else 0)
+    length = context.context_length(config) - (config.pad_token_id + 1 if is_offset else 0)
     return int(min(length, read_json(folder / "tokenizer_config.json", {}).get("model_max_length") or length))
 
 
@@ -217,14 +233,3 @@ def _sampling_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     if settings.get("do_sample") is False:
         defaults["temperature"] = 0.0
     return defaults
-
-
-def _context_length(config: Any) -> int:
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        # Past this, transformers changes the frequencies for the whole batch: one request would alter the others.
-        return int(rope.get("original_max_position_embeddings") or config.original_max_position_embeddings)
-    length = next(filter(None, (getattr(config, name, None) for name in _CONTEXT_FIELDS)), _DEFAULT_CONTEXT_LENGTH)
-    if rope.get("rope_type") == "yarn" and rope.get("factor"):
-        return int(max(length, rope["factor"] * rope.get("original_max_position_embeddings", length)))
-    return int(length)

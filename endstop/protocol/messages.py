@@ -74,6 +74,7 @@ class GenerationRequest:
     prompt_ids: tuple[int, ...]
     sampling: SamplingParams
     output_ids: tuple[int, ...] = ()  # already delivered; they count against max_tokens
+    least_budget: int | None = None  # if the client set no max_tokens: a replica may lower it this far, to fit
     chunk_interval_s: float = 0.0  # the least time between chunks, the first and the last aside
     constraint: Constraint | None = None
     closes_within_budget: bool = True  # or else a constrained reply is cut off

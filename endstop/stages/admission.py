@@ -30,13 +30,16 @@ class Admission:
         self._info = TokenizerInfo(model.vocabulary)
         self._compiled: LRUCache[Constraint, CompiledConstraint] = LRUCache(MAX_CONSTRAINTS)
 
-    async def check(self, request: GenerationRequest, given: GenerationInput) -> None:
-        """Raises `RequestError` for a bad constraint or a short budget, naming the fields of `given`."""
+    async def check(self, request: GenerationRequest, given: GenerationInput) -> int:
+        """Returns the budget that the reply needs.
+
+        Raises `RequestError` for a bad constraint or a short budget, naming the fields of `given`.
+        """
         params = {tool.arguments: tool.param for tool in request.tools}
         if request.constraint:
             params[request.constraint] = given.field_name("constraint")
         if not params:
-            return
+            return 0
         compiled = await self._compile_all(params)
         if request.prefill or any(each.may_quote for each in params):
             try:
@@ -56,6 +59,7 @@ class Admission:
             raise RequestError(message, param, "invalid_constraint")
         if request.closes_within_budget and request.sampling.max_tokens < required:
             raise _budget_error(request, given, int(required))
+        return int(required) if request.closes_within_budget else 0
 
     async def _compile_all(self, params: dict[Constraint, str]) -> dict[Constraint, CompiledConstraint]:
         """The first refusal cancels the other compiles, and so does the end of the request."""

@@ -159,6 +159,8 @@ async def _checked_choices(
     requests = [choice.generation for choice in choices[:: given.n]]
     if not any(each.may_quote for each in requests[0].constraints):  # then only their budgets differ
         requests = [min(requests, key=lambda request: request.sampling.max_tokens)]
-    for request in requests:
-        await model.admission.check(request, given)
-    return choices
+    required = [await model.admission.check(request, given) for request in requests]
+    if given.max_tokens is not None:
+        return choices
+    least_budget = max(1, requests[0].sampling.min_tokens, *required)
+    return [replace(each, generation=replace(each.generation, least_budget=least_budget)) for each in choices]

@@ -189,7 +189,7 @@ class PromptBuilder:
     def _encode(
         self, text: str, add_special_tokens: bool, images: Sequence[Image], param: str
     ) -> tuple[TokenIds, tuple[PlacedImage, ...]]:
-        self._check_characters(text, self._architecture.context_length, param)
+        self._check_characters(text, self._architecture.long_context_length or self._architecture.context_length, param)
         token_ids = self._encoder.encode(text, add_special_tokens)
         return self._placer.place(token_ids, images, param) if self._placer and images else (tuple(token_ids), ())
 

@@ -1,4 +1,5 @@
 # For KubeRay. Build examples/gpu/Dockerfile, push it to your registry, and name it below. Then:
+#   kubectl create secret generic endstop --from-literal=api-key=KEY
 #   kubectl apply -f examples/gpu/rayservice.yaml
 #   kubectl port-forward service/endstop-serve-svc 8000
 apiVersion: ray.io/v1
@@ -16,6 +17,7 @@ spec:
       - name: endstop
         import_path: graphs.server:build
         args:
+          require_api_key: true
           models:
             - id: Qwen/Qwen3-8B
               name: chat
@@ -33,8 +35,10 @@ spec:
           containers:
             - name: ray-head
               image: &image endstop:0.1.0
-              # Ray Serve's tuned data path. Every process of the cluster must agree on these.
-              env: &data_path
+              env: &environment
+                - name: ENDSTOP_API_KEY
+                  valueFrom: {secretKeyRef: {name: endstop, key: api-key}}
+                # Ray Serve's tuned data path. Every process of the cluster must agree on these.
                 - {name: RAY_SERVE_THROUGHPUT_OPTIMIZED, value: "1"}
                 - {name: RAY_SERVE_ENABLE_HA_PROXY, value: "1"}
                 - {name: RAY_SERVE_HAPROXY_NBTHREAD, value: "1"}
@@ -63,6 +67,6 @@ spec:
             containers:
               - name: ray-worker
                 image: *image
-                env: *data_path
+                env: *environment
                 resources:
                   limits: {cpu: "16", memory: 64Gi, nvidia.com/gpu: "2"}

@@ -106,6 +106,7 @@ def test_the_private_home_keeps_ray_from_the_cloud_metadata_addresses(tmp_path, 
     usage_lib.get_cluster_config_to_report(f"{tmp_path}/absent.yaml")
     assert lookups == ["lookup"]
     assert environment["HF_HOME"] == str(Path.home() / ".cache/huggingface")
+    assert environment["TRITON_HOME"] == environment["FLASHINFER_WORKSPACE_BASE"] == str(Path.home())
 
 
 def test_serve_run_works_by_itself_and_without_haproxy(tiny_folder, tmp_path, monkeypatch):

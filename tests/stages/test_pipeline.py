@@ -167,6 +167,14 @@ async def test_a_distant_deadline_changes_nothing_across_a_resume(graph):
     assert (await read(deadline_ms=600_000), graph.losses) == (unbroken, [])
 
 
+async def test_a_replica_that_is_smaller_than_preprocess_knows_still_closes_a_document(graph, monkeypatch):
+    monkeypatch.setattr(graph.models["model"].engine, "max_length", 24)
+    stream = await events(
+        graph, "chat/completions", messages=[{"role": "user", "content": "one"}], regex="[0-9]{18,99}!"
+    )
+    assert "".join(event["choices"][0]["delta"].get("content", "") for event in stream).endswith("!")
+
+
 async def test_a_restarted_registry_builds_no_known_constraint(graph):
     constraints = [{"guided_json": {"enum": ["restart"]}}, {"guided_regex": "restart[0-9]"}]
     for constraint in constraints:

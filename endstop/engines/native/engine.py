@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from queue import SimpleQueue
 
 from endstop.engines.interface import EngineStats
-from endstop.engines.limits import check_request
+from endstop.engines.limits import check_request, fit_budget
 from endstop.engines.native.core import EngineCore, is_last
 from endstop.engines.native.generation import Generation
 from endstop.engines.native.vision import ImageEncoder, no_images_error
@@ -57,6 +57,7 @@ class NativeEngine:
 
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[TokenChunk, None]:
         self.check_health()
+        request = fit_budget(request, self.max_length)
         check_request(request, self.max_length, self._vocabulary_size)
         policy = await self._new_policy(request) if self._new_policy else TokenPolicy(request, self._vocabulary_size)
         generation = Generation(request, self._vocabulary_size, policy)

@@ -62,10 +62,10 @@ def load_engine(
 
     Raises `ConfigError` if the model cannot be served or the pool does not fit.
     """
+    context_length = _context_length(architecture, options)
     torch.set_num_threads(options.threads)
     device = choose_device(options.device)
     runner, vision = load_runner(folder, architecture, device, options)
-    context_length = architecture.limit_context(options.max_model_len)
     num_tokens = options.kv_cache_tokens or min(
         _pool_bytes(device, options) // runner.kv_layout.bytes_per_token, options.max_num_seqs * context_length
     )
@@ -101,6 +101,17 @@ def load_engine(
     return NativeEngine(core, vocabulary_size, min(context_length, num_tokens), new_policy, encoder, interval_s)
 
 
+def _context_length(architecture: Architecture, options: NativeOptions) -> int:
+    length = architecture.limit_context(options.max_model_len)
+    # Past this, transformers changes LongRoPE's frequencies for the whole batch: one request would alter the others.
+    if length > architecture.context_length:
+        raise ConfigError(
+            f"max_model_len is {length}, but the native engine holds a LongRoPE model to its original context of "
+            f"{architecture.context_length}. Lower it, or set engine to vllm."
+        )
+    return length
+
+
 def load_pooler(
     folder: Path,
     architecture: Architecture,
@@ -124,7 +135,7 @@ def load_pooler(
     return NativePooler(
         pooling,
         vocabulary_size,
-        architecture.limit_context(options.max_model_len),
+        _context_length(architecture, options),
         max_step_tokens,
         options.max_num_seqs,
     )

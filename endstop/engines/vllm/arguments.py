@@ -7,7 +7,7 @@ from endstop.config import ModelConfig
 from endstop.models.architecture import Architecture
 from endstop.protocol.errors import ConfigError
 
-_GPU_MEMORY_SHARE = 0.9  # of the replica's share of each GPU
+_GPU_MEMORY_SHARE = 0.9  # of a replica's share of one GPU. On a whole GPU, vLLM measures what it can take.
 _FIT_TO_MEMORY = -1  # the model's context, or as much of it as the KV pool holds
 
 
@@ -24,18 +24,21 @@ def vllm_arguments(
         "dtype": config.dtype,
         "max_model_len": config.max_model_len or _FIT_TO_MEMORY,
         "enable_prefix_caching": None if config.prefix_cache else False,  # None: on, where the model allows it
+        # By default a sliding-window layer caches none of a reply's pages, so a refused token would cost them all.
+        "prefix_cache_retention_interval": None,
         "tensor_parallel_size": config.tensor_parallel_size,
     }
     if config.trust_remote_code:
         arguments["trust_remote_code"] = True
     if architecture.takes_images:
         arguments["mm_processor_kwargs"] = config.processor_args or None
+        arguments["tokenizer_mode"] = "hf"  # the one that preprocess uses, even for a Mistral checkpoint
     if architecture.task != "generate":
         arguments |= _pooling_arguments(architecture) | {"max_model_len": context}
     if config.num_workers > 1:  # inside a placement group vLLM would ask Ray for GPUs, but the replica holds them
         arguments["distributed_executor_backend"] = "mp"
-    if gpus:
-        arguments["gpu_memory_utilization"] = _GPU_MEMORY_SHARE * min(1.0, gpus)
+    if 0 < gpus < 1:
+        arguments["gpu_memory_utilization"] = _GPU_MEMORY_SHARE * gpus
     if "page_size" in config.model_fields_set or config.kv_cache_tokens != "auto":  # else the attention kernel's choice
         arguments["block_size"] = config.page_size
     if config.kv_cache_tokens != "auto":
@@ -43,12 +46,21 @@ def vllm_arguments(
         arguments["disable_hybrid_kv_cache_manager"] = True  # or a page would hold only some of the layers
         arguments["max_model_len"] = min(context, config.kv_cache_tokens)
     arguments |= config.vllm_args
+    if architecture.context_overrides:
+        arguments["hf_overrides"] = _merged(arguments.get("hf_overrides") or {}, architecture.context_overrides)
     if draft_folder:
         arguments["speculative_config"] = arguments["speculative_config"] | {
             "model": str(draft_folder),
             "revision": None,
         }
     return arguments
+
+
+def _merged(overrides: dict[str, Any], ours: dict[str, Any]) -> dict[str, Any]:
+    """Lays our overrides over the user's. Ours hold the user's `rope_scaling` already, under its newer name."""
+    if "text_config" in ours:
+        return overrides | {"text_config": _merged(overrides.get("text_config", {}), ours["text_config"])}
+    return {name: value for name, value in overrides.items() if name != "rope_scaling"} | ours
 
 
 def _pooling_arguments(architecture: Architecture) -> dict[str, Any]:

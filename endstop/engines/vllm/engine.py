@@ -10,7 +10,7 @@ import vllm
 from vllm.sampling_params import RequestOutputKind
 
 from endstop.engines.guide_cache import FetchCompiled, GuideCacheMissError
-from endstop.engines.limits import check_request
+from endstop.engines.limits import check_request, fit_budget
 from endstop.engines.output_collector import OutputCollector
 from endstop.engines.vllm import internals
 from endstop.engines.vllm.process import VllmProcess
@@ -31,6 +31,7 @@ class VllmEngine(VllmProcess):
 
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[TokenChunk, None]:
         self.check_health()
+        request = fit_budget(request, self.max_length)
         check_request(request, self.max_length, self._vocabulary_size, min_output_tokens=1)  # even to score a prompt
         if (count := len(request.sampling.logit_bias)) > internals.MAX_LOGIT_BIASES:
             message = f"logit_bias has {count} entries, but vLLM takes at most {internals.MAX_LOGIT_BIASES}."

@@ -22,6 +22,7 @@ from vllm.config import LoggingConfig
 from vllm.logger import DEFAULT_LOGGING_CONFIG
 from vllm.platforms import current_platform
 from vllm.sampling_params import StructuredOutputsParams
+from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.loggers import StatLoggerBase
 from vllm.v1.request import Request, RequestStatus
@@ -94,7 +95,7 @@ class Backend:
     """A running vLLM. Making one blocks until the model is loaded."""
 
     def __init__(self, args: AsyncEngineArgs, vocabulary: Vocabulary, tokenizer_folder: Path) -> None:
-        config = args.create_engine_config()
+        config = args.create_engine_config(UsageContext.OPENAI_API_SERVER)  # for the batch sizes of `vllm serve`
         scheduling = config.scheduler_config
         if config.model_config.runner_type == "generate":
             scheduling.scheduler_cls = _SchedulerFactory(scheduling.get_scheduler_cls(), vocabulary, tokenizer_folder)

@@ -26,8 +26,10 @@ class Processor:
         from transformers import AutoProcessor
 
         try:
-            self._processor = processor = AutoProcessor.from_pretrained(folder, trust_remote_code=trusts_code)
-            self.placeholder: str = getattr(processor, "boi_token", None) or processor.image_token
+            self._processor = processor = AutoProcessor.from_pretrained(
+                folder, trust_remote_code=trusts_code, mistral_format=False
+            )
+            self.placeholder: str = processor.image_token
             known = processor.image_processor.to_dict()
         except Exception as error:
             raise ConfigError(f"Cannot load the image processor in {folder}: {describe_load_error(error)}") from error

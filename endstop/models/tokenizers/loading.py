@@ -13,7 +13,8 @@ def load_tokenizer(folder: Path, trusts_code: bool = False) -> Any:
     from transformers import AutoTokenizer
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusts_code)
+        # vLLM installs mistral_common, whose tokenizer would be chosen for a tekken.json. It has no chat template.
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusts_code, mistral_format=False)
     except Exception as error:
         raise ConfigError(f"Cannot load the tokenizer in {folder}: {describe_load_error(error)}") from error
     if not hasattr(tokenizer, "backend_tokenizer"):

@@ -147,5 +147,12 @@ async def test_what_cannot_run_is_refused_at_once(engine, bad, param):
     assert (refusal.value.param, refusal.value.status) == (param, 400)
 
 
+async def test_a_budget_that_the_client_left_open_shrinks_to_this_replicas_room(engine):
+    open_ended = replace(request([1] * (POOL_TOKENS - 5), 500), least_budget=5)
+    assert len((await complete(engine, open_ended)).token_ids) == 5
+    with pytest.raises(RequestError, match="The longest request"):
+        await complete(engine, replace(open_ended, least_budget=6))
+
+
 async def test_the_longest_request_runs(engine):
     assert len((await complete(engine, request([1] * (POOL_TOKENS - 5), 5))).token_ids) == 5

@@ -28,9 +28,9 @@ async def model_info(tmp_path, shared_cache):
 @pytest.mark.parametrize(
     ("settings", "gpus", "expected"),
     [
-        ({}, 1, {"gpu_memory_utilization": 0.9, "max_model_len": -1, "block_size": None}),
+        ({}, 1, {"gpu_memory_utilization": None, "max_model_len": -1, "block_size": None}),
         ({"gpus": 0.5}, 0.5, {"gpu_memory_utilization": 0.45}),
-        ({"tensor_parallel_size": 4}, 4, {"gpu_memory_utilization": 0.9, "distributed_executor_backend": "mp"}),
+        ({"tensor_parallel_size": 4}, 4, {"gpu_memory_utilization": None, "distributed_executor_backend": "mp"}),
         ({"kv_cache_tokens": 100}, 1, {"num_gpu_blocks_override": 8, "block_size": 16, "max_model_len": 100}),
         ({"prefix_cache": False, "page_size": 64}, 1, {"enable_prefix_caching": False, "block_size": 64}),
         (
@@ -50,13 +50,6 @@ def test_vllm_gets_the_draft_that_the_registry_saw(model_info):
     config = ModelConfig(id="a", engine_args={"speculative_config": speculation})
     arguments = vllm_arguments(config, model_info.architecture, Path("target"), Path("pinned"), 1)
     assert arguments["speculative_config"] == speculation | {"model": "pinned", "revision": None}
-
-
-async def test_overrides_may_extend_the_context(tiny_folder, tmp_path):
-    rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256, "rope_theta": 1e4}
-    config = ModelConfig(id=str(tiny_folder), max_model_len=1024, engine_args={"hf_overrides": {"rope_scaling": rope}})
-    architecture = (await load_model_info(new_store(tmp_path).client, config)).architecture
-    assert vllm_arguments(config, architecture, tiny_folder, None, 1)["max_model_len"] == 1024
 
 
 def test_replicas_that_share_a_gpu_load_in_turn(monkeypatch, tmp_path):
