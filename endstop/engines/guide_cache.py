@@ -18,6 +18,7 @@ from endstop.guidance.guide import Guide
 from endstop.guidance.source_text import SourceText
 from endstop.guidance.tokenizer_info import TokenizerInfo
 from endstop.protocol.constraints import Constraint
+from endstop.protocol.errors import RequestError
 from endstop.protocol.messages import GenerationRequest
 
 FetchCompiled = Callable[[Constraint], Awaitable[CompilerOutput]]  # from the registry
@@ -33,13 +34,23 @@ class GuideCacheMissError(Exception):
 def for_request(
     request: GenerationRequest, compiled: Mapping[Constraint, CompiledConstraint]
 ) -> dict[Constraint, CompiledConstraint]:
-    """Fits each of a request's shared constraints to its own text and prefill."""
+    """Fits each of a request's shared constraints to its own text and prefill.
+
+    A tool that finds nothing to quote is left out, and cannot be called. That is an error only if no reply is left.
+    """
     source, sampling = SourceText(request.source_texts), request.sampling
     ends_run_ons = not sampling.ignore_eos and not sampling.min_tokens
-    return {
-        each: compiled[each].for_request(source, request.prefill if each == request.constraint else "", ends_run_ons)
-        for each in request.constraints
-    }
+    needs_call = request.reply_format and request.reply_format.calls and request.reply_format.calls.is_required
+    fitted: dict[Constraint, CompiledConstraint] = {}
+    for each in request.constraints:
+        is_content = each == request.constraint
+        try:
+            fitted[each] = compiled[each].for_request(source, request.prefill if is_content else "", ends_run_ons)
+        except RequestError:
+            is_last_hope = needs_call and not fitted and each == request.constraints[-1]
+            if is_content or is_last_hope:
+                raise
+    return fitted
 
 
 class GuideCache:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:  # the native engine can run unguided without the guidance lib
     from endstop.guidance.guide import Guide, Mask
 
 _MAX_REFUSALS = 64  # in a row. A sound guide needs under half as many, and an engine must never be held in a loop.
-_TOKENS_PER_JUMP = 2  # in an ending, for an engine that appends forced tokens without a step of their own
+_TOKENS_PER_JUMP = 2  # in a JSON ending, for an engine that appends forced tokens without a step of their own
 
 
 class TokenPolicy:
@@ -42,6 +42,7 @@ class TokenPolicy:
         self._max_tokens = sampling.max_tokens  # or fewer, if no more fit before the deadline
         self._deadline = request.deadline
         self._closes_in_time = self.is_guided and request.closes_within_budget
+        self._has_forced_text = any(each.kind == "schema" for each in request.constraints)
         self._pace = pace or Pace()
         self._step_time: float | None = None
         self._is_resumed = bool(request.output_ids)
@@ -87,7 +88,8 @@ class TokenPolicy:
         guide = self._guide if self._closes_in_time else None
         if is_first and left_s < 0:
             raise missed_deadline("it passed before the first token")
-        if is_first and guide and guide.required_tokens > (1 + num_later_steps) * (_TOKENS_PER_JUMP if may_jump else 1):
+        tokens_per_step = _TOKENS_PER_JUMP if may_jump and self._has_forced_text else 1
+        if is_first and guide and guide.required_tokens > (1 + num_later_steps) * tokens_per_step:
             needs = f"a valid reply needs {guide.required_tokens:g} tokens"
             raise missed_deadline(
                 f"{needs}, a step takes {1000 * (step_s or 0):.0f} ms, and {1000 * left_s:.0f} ms are left"

@@ -1,5 +1,6 @@
 """Links the phases of a reply format, and works out the least budget that gets through them."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -27,7 +28,7 @@ class PhaseGraph:
         compiled: Mapping[Constraint, CompiledConstraint],
         info: TokenizerInfo,
     ) -> None:
-        """`constraint` is the content's. `compiled` has that one and each tool's."""
+        """`constraint` is the content's. `compiled` has that one, and that of each tool that can be called."""
         self._compiled = compiled
         self._speller = shared_speller(info, reply_format.special_tokens, reply_format.skips_special_tokens)
         calls, thinking = reply_format.calls, reply_format.thinking
@@ -87,7 +88,8 @@ class PhaseGraph:
         return [self._call(calls, opening + tool.name + calls.format.middle, tool, index) for tool in calls.tools]
 
     def _call(self, calls: ToolCalling, text: str, tool: Tool, index: int) -> Transition:
-        compiled = self._compiled[tool.arguments]
+        if (compiled := self._compiled.get(tool.arguments)) is None:
+            return Transition(text.encode(), math.inf, lambda left: Phase())
 
         def begin(left: float) -> Phase:
             then = partial(self._after_call, calls, index + 1)

@@ -44,6 +44,7 @@ class CompiledConstraint:
         self._matcher = cache(partial(_load_matcher, output, info))
         self._plan = cache(partial(Plan.load, output.plan))
         self._start: Callable[[], ParserState] = cache(partial(_load_start, constraint, output, info, self._plan))
+        self._schema_text = SourceText([constraint.source] if output.plan else [])  # whose descriptions may ask too
         # These differ in those copies.
         self._witness = self._cheapest(output.documents)
         self._table_state = 0
@@ -96,7 +97,7 @@ class CompiledConstraint:
         Without `keeps_reserve`, no tokens are set aside for later values, which may then get only their placeholders.
         """
         is_watched = self._ends_run_ons and MIN_BUDGET <= budget < math.inf
-        run_on = RunOnDetector(self._source) if is_watched else None
+        run_on = RunOnDetector((self._source, self._schema_text)) if is_watched else None
         if self._output.table:
             return TableGuide(self._output.table, self.info, budget, self._table_state, run_on)
         matcher = self._matcher().fork()
@@ -104,7 +105,7 @@ class CompiledConstraint:
             matcher.consume(token_id)
         arguments = self.info, budget, matcher, self._start().for_reply(), self._witness, keeps_reserve, run_on
         if self._output.plan:
-            return JsonGuide(self._quotes() if self._quotes else None, *arguments)
+            return JsonGuide(*arguments, self._quotes() if self._quotes else None)
         return WitnessGuide(*arguments)
 
     def warm_up(self) -> None:

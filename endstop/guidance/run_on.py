@@ -19,7 +19,7 @@ _MAX_OWED = 0xFFFF
 class RunOnDetector:
     """A reply's history, as strings with a character for each token, so that searching it is quick."""
 
-    source: SourceText
+    sources: tuple[SourceText, ...]  # the texts that may have asked for repetition
     _tokens: str = ""
     _owed: str = ""  # the length of the shortest ending after each token
 
@@ -35,12 +35,15 @@ class RunOnDetector:
             return b""
         period = len(tokens) - _MATCHED_TOKENS - start
         length = max(_MIN_TOKENS, _MIN_REPEATS * period)
+        if not self._repeats_over(length, period):
+            return b""
         # Rounds that bring the ending nearer are the constraint's own doing, as with `minItems`.
-        if not self._repeats_over(length, period) or self._owed[-length] > self._owed[-length % period - period]:
+        same_place_in_last_round = -length % period - period
+        if self._owed[-length] > self._owed[same_place_in_last_round]:
             return b""
         text = b"".join(content[ord(each)] for each in tokens[-period:])
         unit = text[: (text + text).find(text, 1)]  # the token `000` is three rounds
-        num_asked = _ASKED_MARGIN * self.source.repeats_asked_for(unit)
+        num_asked = _ASKED_MARGIN * max(source.repeats_asked_for(unit) for source in self.sources)
         return text if text and self._repeats_over(int(num_asked * period * len(unit) / len(text)), period) else b""
 
     def _repeats_over(self, length: int, period: int) -> bool:

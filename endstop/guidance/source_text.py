@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
+from endstop.guidance.counts import largest_count
+
 _BOUNDARY = b"\xff"  # between two parts. UTF-8 has no such byte, so nothing is quoted across it.
 _CHARACTER = re.compile(rb"[\x00-\x7f]|[\xc0-\xf7][\x80-\xbf]+")
-_COUNT = re.compile(rb"(?<![\w.,:/-])(\d{2,3}|1,?000)(?:[ -][a-z]|x\b)")  # as in "300 zeros" and "50 times"
 _WORD = re.compile(rb"[\w\x80-\xf7]+")
 _MAX_WORDS = 16
 
@@ -41,4 +42,4 @@ class SourceText:
 
     @cached_property
     def _largest_count(self) -> int:
-        return max((int(digits.replace(b",", b"")) for digits in _COUNT.findall(self.data)), default=0)
+        return largest_count(self.data)

@@ -33,7 +33,9 @@ class Conversation:
 
     @property
     def texts(self) -> tuple[str, ...]:
-        return tuple(part["text"] for message in self.messages for part in message["content"] if "text" in part)
+        """The text of the messages, less a prefill, which is part of the reply."""
+        messages = self.messages[:-1] if self.continue_final_message else self.messages
+        return tuple(part["text"] for message in messages for part in message["content"] if "text" in part)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

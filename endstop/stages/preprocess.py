@@ -142,13 +142,14 @@ async def _admitted_choices(
             if given.max_tokens or choices[0].generation.sampling.max_tokens >= _LEAST_ROOM:
                 return choices
         except RequestError as error:
-            if (
-                not isinstance(error, BudgetError)
-                and error.code != "context_length_exceeded"
-                and error.param != "min_tokens"
-            ):
+            if not _may_be_for_want_of_room(error):
                 raise
     return await _checked_choices(model, replace(given, show_schema=False), request_id, images)
+
+
+def _may_be_for_want_of_room(error: RequestError) -> bool:
+    """Whether the prompt was too long for the context, or left too little of it for a document or for `min_tokens`."""
+    return error.code == "context_length_exceeded" or isinstance(error, BudgetError) or error.param == "min_tokens"
 
 
 async def _checked_choices(

@@ -71,7 +71,8 @@ async def test_requests_get_the_same_replies_over_its_registry_folder(release, t
     }
     checkpoint = save_checkpoint(tmp_path / "tiny", tiny_model("llama", max_position_embeddings=1024))
     template = "{% for message in messages %}{{ message.content }} {% endfor %}"
-    async with serving(checkpoint, tmp_path, chat_template=template) as local:
+    old_defaults = {"json_style": "compact", "show_schema": False}
+    async with serving(checkpoint, tmp_path, chat_template=template, **old_defaults) as local:
         for case in map(json.loads, (release / "exchanges.jsonl").read_text().splitlines()):
             response = await local.http.post(case["route"], json=case["body"])
             assert stable(response.json()) == stable(case["reply"]), case["body"]

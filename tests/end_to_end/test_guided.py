@@ -18,7 +18,8 @@ NUMBER = {"type": "object", "properties": {"n": {"type": "integer"}}, "required"
 ASK = [{"role": "user", "content": "Write a long review of a novel, as JSON."}]
 ROUTES = {"/v1/chat/completions": {"messages": ASK}, "/v1/completions": {"prompt": "A review:"}}
 LARK, GBNF = 'start: "<" /[0-9]+/ ">"', 'root ::= "<" [0-9]+ ">"'
-IS_NUMBER, IS_TAG = r'\{"n":-?\d+\}', r"<\d+>"
+IS_NUMBER, IS_TAG = r'\s*\{\s*"n"\s*:\s*-?\d+\s*\}\s*', r"<\d+>"
+IS_OBJECT = r"\s*\{.*\}\s*"
 
 
 class Person(pydantic.BaseModel):
@@ -55,9 +56,9 @@ def choice_of(response):
             IS_NUMBER,
         ),
         ({"response_format": {"type": "json_object", "schema": NUMBER}}, IS_NUMBER),
-        ({"response_format": {"type": "json_object"}}, r"\{.*\}"),
+        ({"response_format": {"type": "json_object"}}, IS_OBJECT),
         ({"structured_outputs": {"json": NUMBER}}, IS_NUMBER),
-        ({"structured_outputs": {"json_object": True}}, r"\{.*\}"),
+        ({"structured_outputs": {"json_object": True}}, IS_OBJECT),
         ({"structured_outputs": {"regex": IS_TAG}}, IS_TAG),
         ({"structured_outputs": {"choice": ["<1>", "<2>"]}}, "<[12]>"),
         ({"structured_outputs": {"grammar": LARK}}, IS_TAG),
@@ -165,15 +166,15 @@ def test_the_context_is_a_budget_too(http):
 
 @pytest.mark.parametrize(
     ("fields", "start"),
-    [({"guided_json": REVIEW, "on_budget": "truncate"}, '{"crit'), ({"grammar": 'start: "1 2 3 4"'}, "1 ")],
+    [({"guided_json": REVIEW, "json_style": "compact"}, '{"crit'), ({"grammar": 'start: "1 2 3 4"'}, "1 ")],
 )
 def test_a_reply_that_is_cut_off_says_length(ask, fields, start):
-    choice = choice_of(ask(**fields, max_tokens=2))
+    choice = choice_of(ask(**fields, max_tokens=2, on_budget="truncate"))
     assert (choice["text"], choice["finish_reason"], choice["closed_early"]) == (start, "length", False)
 
 
 def test_an_enum_of_chinese_words_is_plain_utf8(ask):
-    assert choice_of(ask(guided_json={"enum": ["北京", "上海"]}))["text"] in ('"北京"', '"上海"')
+    assert choice_of(ask(guided_json={"enum": ["北京", "上海"]}))["text"].strip() in ('"北京"', '"上海"')
 
 
 def test_forced_tokens_take_no_steps_and_change_no_token(ask, when_idle):
@@ -209,6 +210,31 @@ def test_a_bad_constraint_is_named(ask, fields, param, cause):
     error = error_of(ask(**fields))
     assert error["param"] == param
     assert cause in error["message"]
+
+
+QUOTING = {"type": "object", "properties": {"q": STRING | {"x-quote": True, "minLength": 18}}, "required": ["q"]}
+
+
+def test_a_prefill_is_no_source_for_a_quote(ask):
+    messages = [*ASK, {"role": "assistant", "content": '{"q":"The moon is made of cheese'}]
+    assert (
+        "begins that way"
+        in error_of(ask(messages=messages, continue_final_message=True, guided_json=QUOTING))["message"]
+    )
+
+
+@pytest.mark.parametrize("on_budget", ["close", "truncate"])
+def test_a_tool_with_nothing_to_quote_is_not_called_and_leaves_the_others(ask, on_budget):
+    cite, count = (
+        {"type": "function", "function": {"name": name, "parameters": schema}}
+        for name, schema in (("cite", QUOTING), ("count", NUMBER))
+    )
+    fields = {"messages": [{"role": "user", "content": "Cite!"}], "max_tokens": 60, "on_budget": on_budget}
+    fields |= {"temperature": 0, "parallel_tool_calls": False}
+    (call,) = choice_of(ask(**fields, tools=[cite, count], tool_choice="required"))["message"]["tool_calls"]
+    assert call["function"]["name"] == "count"
+    assert not choice_of(ask(**fields, tools=[cite]))["message"].get("tool_calls")
+    assert "no span" in error_of(ask(**fields, tools=[cite], tool_choice="required"))["message"]
 
 
 def check_racing_requests(ask, server, fields, models):

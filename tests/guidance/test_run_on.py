@@ -6,6 +6,7 @@ import re
 import pytest
 
 from endstop.guidance import compile_constraint
+from endstop.guidance.counts import largest_count
 from tests.guidance.driving import assert_valid, scripted_reply
 from tests.guidance.schema.test_keywords import INTEGER, STRING, record
 
@@ -62,10 +63,11 @@ def test_so_is_a_pattern_or_a_grammar(constraint, small_info):
     [
         (ZEROS | {"minItems": 300}, "", BUDGET),
         (ZEROS, "List 300 zeros.", BUDGET),
+        (ZEROS | {"description": "300 zeros"}, "", BUDGET),
         (ZEROS, "Copy these readings:\n" + "0\n" * 300, BUDGET),
         (ZEROS, "", 700),
     ],
-    ids=["schema", "count", "copy", "modest budget"],
+    ids=["schema", "count", "description", "copy", "modest budget"],
 )
 def test_repetition_that_was_asked_for_is_left_alone(schema, source, budget, small_info):
     text, guide = (
@@ -74,3 +76,18 @@ def test_repetition_that_was_asked_for_is_left_alone(schema, source, budget, sma
     )
     reply = scripted_reply(guide, small_info, budget, lambda written: text[len(written) :][:40])
     assert (reply.text, reply.closed_at) == (text, [])
+
+
+@pytest.mark.parametrize(
+    ("prompt", "count"),
+    [
+        ("An array of zeros with length 400.", 400),
+        ("Give 1,200 Zeros", 1200),
+        ("A 20x20 matrix.", 400),
+        ("Four hundred zeros.", 400),
+        ("Label each:\n" + "1. fine\n" * 150, 150),
+        ("In 2024 it cost $950 a month, or 31.25 a day, from 10:30 on 12/24 onwards.", 0),
+    ],
+)
+def test_a_count_is_found_as_people_write_it(prompt, count):
+    assert largest_count(prompt.encode()) == count

@@ -17,7 +17,7 @@ _LITERAL = r'"(?:[^"\\\n]|\\.)*"'
 _REGEX = r"/((?:[^/\\]|\\.)+)/([imslux]*)"
 _PARAMETER = r"::(?:\w+\([^)]*\)|\w+)"
 _COMMENT = r"(?://|#)[^\n]*"
-_RUST_CLASS_OPERATOR = re.compile(r"&&|--|~~|\[:\w+:\]")
+_RUST_CLASS_OPERATOR = re.compile(r"(?<!\\)\[(?:[^\]\\]|\\.|\](?=&&|--|~~))*?(?:&&|--|~~|\[:\w+:\])")
 _SOME_TEXT = terms.ANY_CHARACTER  # in the place of an extension, which is all that finding dead rules needs
 
 _DECIMAL, _EXPONENT = r"(?:[0-9]+\.[0-9]*|\.[0-9]+)", "[eE][+-]?[0-9]+"
@@ -119,6 +119,7 @@ class _LarkReader(Reader):
         if match := self._take(_REGEX):
             return self._extension() if _RUST_CLASS_OPERATOR.search(match[1]) else self._regex(match[1], match[2])
         if match := self._take(r"[(\[]"):
+            self._take(r"\s*")
             group = self._alternatives()
             self._expect(*((r"\s*\)", "a closing )") if match[0] == "(" else (r"\s*\]", "a closing ]")))
             return group if match[0] == "(" else terms.repeat(group, 0, 1)

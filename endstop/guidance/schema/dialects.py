@@ -6,11 +6,15 @@ from endstop.guidance.patterns.dialects import without_legacy_syntax
 
 _DATA = {"enum", "const", "default", "examples", "example"}  # keywords whose values are not schemas
 _SCHEMA_MAPS = {"properties", "patternProperties", "$defs", "definitions", "dependentSchemas", "dependencies"}
-_APPLICATORS = ("$ref", "allOf", "oneOf", "not")
+_SCHEMA_MAPS |= {"schemas"}  # of OpenAPI's `components`
+_APPLICATORS = ("$ref", "allOf", "oneOf", "not", "if", "then", "else")
 
 
 def standardise(schema: Any) -> Any:
-    """Returns a copy of the schema in which `nullable` admits null. Subschemas stay where a `$ref` expects them."""
+    """Returns a copy of the schema in which `nullable` admits null.
+
+    Subschemas stay where a `$ref` expects them, but for those of a nullable schema's own `allOf`, `not` and the like.
+    """
     if isinstance(schema, list):
         return [standardise(each) for each in schema]
     if not isinstance(schema, dict):

@@ -158,6 +158,7 @@ class Filler:
         """Yields arrays or objects of one shape, with every combination of their members' distinct values."""
         if isinstance(shape, Object):
             optional = [key for key in shape.properties if key not in shape.required]
+            optional += islice(self.free_keys(shape, tuple(shape.required), "", 1), 1)
             for size in range(shape.min_properties - len(shape.required), len(optional) + 1):
                 keys = [*shape.required, *optional[:size]]
                 if size < 0 or len(keys) > shape.max_properties:

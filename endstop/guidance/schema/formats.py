@@ -22,10 +22,14 @@ _IPV6 = "|".join(
         rf"{_GROUP}(?::{_GROUP}){{7}}",
         rf"::(?:{_GROUP}(?::{_GROUP}){{0,6}})?",
         *(rf"(?:{_GROUP}:){{{count}}}:(?:{_GROUP}(?::{_GROUP}){{0,{6 - count}}})?" for count in range(1, 7)),
+        rf"(?:(?:{_GROUP}:){{6}}|::(?:{_GROUP}:){{0,5}}|(?:{_GROUP}:){{1,3}}:(?:{_GROUP}:){{0,2}}){_IPV4}",
     ]
 )
-_LABEL = r"[A-Za-z0-9](?:-?[A-Za-z0-9]){0,19}"
-_HOST = rf"(?:{_LABEL}\.){{0,5}}[A-Za-z](?:-?[A-Za-z0-9]){{0,19}}"
+# A name has at most 253 characters. Validators that know of international names refuse most labels with `--`.
+_LABEL_REST = r"(?:[A-Za-z0-9-]{0,39}[A-Za-z0-9])?"
+_HOST = rf"(?:[A-Za-z0-9]{_LABEL_REST}\.){{0,5}}[A-Za-z]{_LABEL_REST}"
+_IDN_HOST = r"(?:[A-Za-z0-9](?:-?[A-Za-z0-9]){0,19}\.){0,5}[A-Za-z](?:-?[A-Za-z0-9]){0,19}"
+_LABEL = r"[A-Za-z0-9](?:-?[A-Za-z0-9]){0,30}"
 _ATOM = r"[A-Za-z0-9_%+'-]{1,30}"
 _EMAIL = rf"{_ATOM}(?:\.{_ATOM}){{0,3}}@(?:{_LABEL}\.){{1,4}}[A-Za-z]{{2,20}}"
 
@@ -51,7 +55,7 @@ FORMATS = {
         "email": _EMAIL,
         "idn-email": _EMAIL,
         "hostname": _HOST,
-        "idn-hostname": _HOST,
+        "idn-hostname": _IDN_HOST,
         "ipv4": _IPV4,
         "ipv6": _IPV6,
         "uuid": r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",

@@ -10,12 +10,17 @@ from typing import Any
 import numpy as np
 
 from endstop.guidance.guide import Mask
+from endstop.guidance.matcher import Matcher
+from endstop.guidance.parser_state import ParserState
+from endstop.guidance.run_on import RunOnDetector
 from endstop.guidance.schema import numbers
 from endstop.guidance.schema.forced import forced_text
 from endstop.guidance.schema.position import NUMBER_BYTES, Expecting, InKey, InNumber, InString, Position
 from endstop.guidance.schema.quotes import QuoteMasks, open_quote
 from endstop.guidance.schema.state import JsonState
 from endstop.guidance.schema.whitespace import WHITESPACE
+from endstop.guidance.spelling import Spelling
+from endstop.guidance.tokenizer_info import TokenizerInfo
 from endstop.guidance.witness import Refusal, WitnessGuide
 
 _PUNCTUATION = re.compile(rb'[":,\[\]{} ]*')
@@ -27,8 +32,18 @@ class JsonGuide(WitnessGuide):
 
     _state: JsonState
 
-    def __init__(self, quotes: QuoteMasks | None, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(
+        self,
+        info: TokenizerInfo,
+        budget: float,
+        matcher: Matcher,
+        state: ParserState,
+        witness: Spelling | None,
+        keeps_reserve: bool,
+        run_on: RunOnDetector | None,
+        quotes: QuoteMasks | None,
+    ) -> None:
+        super().__init__(info, budget, matcher, state, witness, keeps_reserve, run_on)
         self._quotes = quotes
         self._num_blanks_left = self._num_left / 2  # the tokens that may be nothing but whitespace
         self._forced: tuple[JsonState, bytes] | None = None
@@ -72,11 +87,20 @@ class JsonGuide(WitnessGuide):
         if (quotable := self._quote_mask()) is not None:
             mask &= quotable
         if forced := self._forced_punctuation():
-            # A model stops short in `":"` only to write a space next, and without that it may write an empty value.
-            speller, is_fitting = self._info.speller, np.zeros_like(mask)
-            is_fitting[speller.openings(forced.rstrip() or forced)[-1:] + speller.extensions(forced)] = True
-            is_fitting[speller.openings(forced)[-1:] + speller.extensions(b" " + forced[:1])] = True
-            mask &= is_fitting
+            mask &= self._tokens_that_finish(forced)
+        return mask
+
+    def _tokens_that_finish(self, punctuation: bytes) -> Mask:
+        """Returns the tokens that write as much of the punctuation as one token can, or more.
+
+        A model stops short in `":"` only to write a space next, and without that it may write an empty value.
+        """
+        speller, mask = self._info.speller, np.zeros(self._info.vocab_size, np.bool_)
+        for text in (punctuation, punctuation.rstrip()):  # a last space may be left to the value's own token
+            longest_opening = speller.openings(text)[-1:]
+            mask[longest_opening] = True
+        mask[speller.extensions(punctuation)] = True
+        mask[speller.extensions(b" " + punctuation[:1])] = True  # to be exchanged for their twins
         return mask
 
     def _judge(self, token_id: int) -> Any:
@@ -100,11 +124,7 @@ class JsonGuide(WitnessGuide):
             self._drop_whitespace(data)
         elif restyled and restyled != data and (twins := self._info.speller.openings(restyled)):
             mask[token_id] = False
-            if isinstance(verdict := self._judge(twins[-1]), Refusal):
-                super()._narrow(twins[-1], verdict)
-            else:
-                self._keep_only(np.arange(len(mask)) == twins[-1])
-                mask[twins[-1]] = True
+            self._offer_only(twins[-1])  # the longest
         else:
             if isinstance(number := self._state.position.scalar, InNumber) and refusal is Refusal.INVALID:
                 self._overrule_number(number, data)
@@ -112,27 +132,34 @@ class JsonGuide(WitnessGuide):
         if not mask.any():
             mask[self._witness_tokens()] = True
 
+    def _offer_only(self, twin_id: int) -> None:
+        """Narrows the mask to a refused token's twin, or as if the model had chosen the twin if that is refused too."""
+        if isinstance(verdict := self._judge(twin_id), Refusal):
+            super()._narrow(twin_id, verdict)
+        else:
+            self._keep_only(np.arange(self._info.vocab_size) == twin_id)
+            self.mask()[twin_id] = True
+
     def _drop_whitespace(self, data: bytes) -> None:
         """Refuses all bare whitespace here, and keeps to what this whitespace shows of the model's intent."""
         info, position = self._info, self._state.position
         self._keep_only(~info.is_blank)
         if isinstance(position.scalar, InNumber):
             self._end_number()
-        elif data == b" " and position.style == "compact" and position.container.expecting is Expecting.VALUE:
+        elif data == b" " and not position.space and position.container.expecting is Expecting.VALUE:
             # Where a token joins the space to the value's first character, the model would have chosen that token.
             joined = [byte for byte in b'"-[{tfn0123456789' if info.speller.token_for(b" %c" % byte) is not None]
             self._prefer(~np.isin(info.first_bytes, [*joined, *WHITESPACE]))
 
     def _overrule_number(self, number: InNumber, data: bytes) -> None:
-        """Handles a token that a number refuses although the masks offer it. Flags it if its size will be wrong."""
-        is_integer = all(shape.is_integer for shape in number.shapes)
-        if is_integer and data[:1] in b".eE":
+        """Handles a token that a number refuses although the masks offer it, and flags a value that may be changed.
+
+        That includes an integer's point: `5.0` loses nothing, but there is no telling it from `5.7` or `5.1e3`.
+        """
+        if data[:1] in b".eE" and all(shape.is_integer for shape in number.shapes):
             self._end_number()
-        is_cut = (is_integer and data[:1] in b"eE") or len(
-            number.text + data.decode("latin-1")
-        ) >= numbers.MAX_DIGITS - 1
-        is_ended = data[:1] not in NUMBER_BYTES
-        if is_cut or (is_ended and all(numbers.needs_exponent(shape, number.text) for shape in number.shapes)):
+        is_cut = data[:1] in NUMBER_BYTES
+        if is_cut or all(numbers.needs_exponent(shape, number.text) for shape in number.shapes):
             self._mark([self._state.position.container.member_pointer])
 
     def _end_number(self) -> None:

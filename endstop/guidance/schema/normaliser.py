@@ -6,6 +6,7 @@ through its `anyOf`, `if` and so on) is merged into shapes for the JSON types th
 
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import combinations, islice
 from typing import Any
 
@@ -40,7 +41,7 @@ class Normaliser:
         self.root = self._node([root])
         self.nodes: Nodes = []
         for branches in self._choices:  # the list grows during the loop, as children are found
-            self.nodes.append([shape for branch in branches for shape in self._shapes(branch)])
+            self.nodes.append(_with_points([shape for branch in branches for shape in self._shapes(branch)], branches))
 
     def _node(self, rules: Iterable[Rule]) -> int:
         """Returns the index of the node for values that meet all the rules, and adds the node if it is new."""
@@ -101,6 +102,7 @@ class Normaliser:
         declared = listed | required
         # A key that some other subschema requires, as a dependency or a `oneOf` may, is optional in its author's mind.
         ordered = {key for table in tables for key in table.get("required", ()) if key in table.get("properties", ())}
+        is_ordered = self._keeps_order and not values_of(branch, "isConstant")
         unevaluated = values_of(branch, "unevaluatedProperties")
         name_rules = values_of(branch, "propertyNames")
 
@@ -119,7 +121,7 @@ class Normaliser:
         return Object(
             {key: declared_node(key) for key in declared},
             [key for key in declared if key in required],
-            [key for key in listed if key in ordered] if self._keeps_order else [],
+            [key for key in listed if key in ordered] if is_ordered else [],
             any(values_of(branch, name) for name in open_keywords),
             {source: patterned_node(source) for table in values_of(branch, "patternProperties") for source in table},
             self._node(values_of(branch, "additionalProperties") or unevaluated),
@@ -130,6 +132,15 @@ class Normaliser:
     def _allows_key(self, rules: list[Rule], text: str) -> bool:
         branches = self._brancher.of_all([*rules, Rule({"enum": [text]})])
         return any("string" in types_of(branch) and any(_strings(branch, [text], [])) for branch in branches)
+
+
+def _with_points(shapes: list[Shape], branches: list[Branch]) -> list[Shape]:
+    """Lets a whole constant be written `1.0` where the node has fractions too, or `1.` could only go on as `1.5`."""
+    if all(shape.is_integer for shape in shapes if isinstance(shape, Number)):
+        return shapes
+    if any(types_of(branch) & {"integer", "number"} == {"integer"} for branch in branches):
+        return shapes  # draft 4 takes no 1.0 for an integer
+    return [replace(shape, is_integer=False) if isinstance(shape, Number) else shape for shape in shapes]
 
 
 def _placements(wanted: list[Rule], length: int, has_tail: bool) -> Iterator[tuple[dict[int, list[Rule]], list[Rule]]]:

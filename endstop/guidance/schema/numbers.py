@@ -81,7 +81,9 @@ def _extensions(shape: Number, text: str, count: int, exponent: int) -> list[str
     else:
         signs = [""]
     for sign in signs:
-        for run in islice(_runs(shape, sign, text.removeprefix("-"), exponent), _MAX_RUNS):
+        for run in islice(_runs(shape, sign, text.removeprefix("-"), exponent, len(str(count))), _MAX_RUNS):
+            if not text:  # an earlier run has had the value of `0.50`
+                run = (each for each in islice(run, 2 * (_TRIES + count)) if "." not in each or each[-1] != "0")
             candidates = (each + suffix for each in islice(run, _TRIES + count + len(shape.avoided)))
             found += islice(
                 (each for each in candidates if each not in (text, "-0") and is_complete(shape, each)), count
@@ -108,11 +110,11 @@ def _with_exponents(shape: Number, text: str) -> list[str]:
     return sorted((text + rest for rest in dict.fromkeys(rests) if is_complete(shape, text + rest)), key=len)
 
 
-def _runs(shape: Number, sign: str, digits: str, exponent: int) -> Iterator[Iterator[str]]:
+def _runs(shape: Number, sign: str, digits: str, exponent: int, spare_decimals: int) -> Iterator[Iterator[str]]:
     """Yields runs of numbers that start with `sign` and `digits` and are in range, each from the nearest to zero.
 
     There is one run for each count of digits before and after the point. The numbers are in range once they are
-    multiplied by ten to the power of `exponent`.
+    multiplied by ten to the power of `exponent`. They have up to `spare_decimals` more decimals than the shape's own.
     """
     if not re.fullmatch(r"(?:(?:0|[1-9]\d*)(?:\.\d*)?)?", digits):
         return
@@ -136,7 +138,8 @@ def _runs(shape: Number, sign: str, digits: str, exponent: int) -> Iterator[Iter
             return
         if end <= low:
             continue
-        for decimals in range(least_decimals, 1 if shape.is_integer else max(finest + 1, least_decimals) + 1):
+        most_decimals = 0 if shape.is_integer else max(finest + spare_decimals, least_decimals)
+        for decimals in range(least_decimals, most_decimals + 1):
             scale = 10**decimals
             stride = math.lcm(*((step * scale).numerator for step in steps))
             first = math.ceil(max(start, low) * scale / stride) * stride

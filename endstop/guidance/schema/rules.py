@@ -1,6 +1,8 @@
 """Reads a schema of any draft into rules: one spelling for each keyword, and references already followed."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 import referencing.jsonschema
@@ -24,6 +26,7 @@ _NUMBERS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multi
 _SUBSCHEMAS = {"additionalProperties", "propertyNames", "unevaluatedProperties", "items", "contains"}
 _SUBSCHEMAS |= {"unevaluatedItems", "not", "if", "then", "else"}
 _ANNOTATIONS = {"title", "description", "default", "examples", "$comment"}
+_CONDITIONS = ("contains", "not", "if")  # only the validator enforces these in full, and it has no text to quote
 _REFERENCES = {"$ref", "$dynamicRef", "$recursiveRef"}
 
 
@@ -34,6 +37,7 @@ class Rule:
     `keywords` are those of draft 2020-12, with rules for subschemas, and so possibly with cycles. They differ from the
     draft in these ways. `type` is a set, in which "number" brings "integer". `enum` has only scalars and stands for
     `const` too. `allOf` has references too, and `dependentSchemas` every kind of dependency. `format` is a pattern.
+    `isConstant` marks an object that stands for a value of an `enum`.
     """
 
     keywords: dict[str, Any] = field(default_factory=dict)
@@ -47,7 +51,10 @@ def read_rules(schema: Any, draft: str) -> Rule:
     """Returns the schema's root rule. Raises `RequestError` for a bad reference, pattern or minimum count."""
     specification = _SPECIFICATIONS[draft]
     resolver = METASCHEMAS.resolver_with_root(specification.create_resource(schema))
-    return _RuleReader(draft).read(schema, resolver, "#")
+    reader = _RuleReader(draft)
+    root = reader.read(schema, resolver, "#")
+    _check_quotes(reader.rules.values())
+    return root
 
 
 def pointer_to(path: str, *steps: str | int) -> str:
@@ -59,19 +66,20 @@ class _RuleReader:
     def __init__(self, draft: str) -> None:
         self._specification = _SPECIFICATIONS[draft]
         self._is_ref_alone = draft.startswith("draft")  # before 2019-09, a reference hides its siblings
-        self._rules: dict[int, Rule] = {}
+        self.rules: dict[int, Rule] = {}
 
     def read(self, schema: Any, resolver: Any, path: str) -> Rule:
         if not isinstance(schema, dict):
             return Rule({} if schema else {"type": set()}, path)
-        if id(schema) not in self._rules:
-            rule = self._rules[id(schema)] = Rule({"allOf": []}, path)
-            for name in ["$ref"] if self._is_ref_alone and "$ref" in schema else schema:
-                if name not in _ANNOTATIONS:
+        if id(schema) not in self.rules:
+            rule = self.rules[id(schema)] = Rule({"allOf": []}, path)
+            is_only_reference = self._is_ref_alone and "$ref" in schema
+            for name in schema:
+                if name in ("$ref", "x-quote") or not (is_only_reference or name in _ANNOTATIONS):
                     self._read_keyword(rule, schema, name, resolver)
             if not rule.keywords["allOf"]:
                 del rule.keywords["allOf"]
-        return self._rules[id(schema)]
+        return self.rules[id(schema)]
 
     def _read_keyword(self, rule: Rule, schema: dict[str, Any], name: str, resolver: Any) -> None:
         def read_child(child: Any, *steps: str | int) -> Rule:
@@ -138,6 +146,33 @@ class _RuleReader:
         return self.read(target.contents, target.resolver, reference)
 
 
+def _check_quotes(rules: Collection[Rule]) -> None:
+    """Refuses an `x-quote` that would not be enforced, since its user counts on it."""
+    quotes = {rule for rule in rules if "x-quote" in rule.keywords}
+    for rule in quotes:
+        if "string" not in rule.keywords.get("type", {"string"}):
+            raise bad_constraint(f"x-quote at {rule.path} is not on a string. Put it on the string's own schema.")
+    for rule, name in product(rules if quotes else (), _CONDITIONS):
+        if found := quotes & _reachable(rule.keywords.get(name)):
+            where = min(each.path for each in found)
+            raise bad_constraint(f"x-quote at {where} is under the {name} at {rule.path}, where it cannot be enforced.")
+
+
+def _reachable(start: Rule | None) -> set[Rule]:
+    found: set[Rule] = set()
+    pending: list[Any] = [start]
+    while pending:
+        match pending.pop():
+            case Rule() as rule if rule not in found:
+                found.add(rule)
+                pending += rule.keywords.values()
+            case dict(children):
+                pending += children.values()
+            case list(children):
+                pending += children
+    return found
+
+
 def _checked_pattern(source: str, where: str) -> str:
     try:
         parse(source, is_search=True)
@@ -157,6 +192,6 @@ def _enum_rule(values: list[Any], path: str) -> Rule:
             )
         elif isinstance(value, dict):
             members = {key: _enum_rule([member], path) for key, member in value.items()}
-            keywords = {"type": {"object"}, "properties": members, "required": list(value)}
+            keywords = {"type": {"object"}, "properties": members, "required": list(value), "isConstant": True}
             options.append(Rule(keywords | {"additionalProperties": NEVER}, path))
     return Rule({"anyOf": options}, path) if len(options) > 1 else options[0]

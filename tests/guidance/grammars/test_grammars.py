@@ -69,6 +69,7 @@ def test_replies_are_closed_and_parse(source, judge, sentence, info):
         ('root ::= pair+ "\\n"\npair ::= n ws n\nn ::= [0-9]{1,2}\nws ::= " "?', r"(\d{1,2} ?\d{1,2})+\n", "12 34\n"),
         ('root ::= start a-b a_b A-B\nstart ::= "w" | ""\na-b ::= "x"\na_b ::= "y"\nA-B ::= "é"*', "w?xyé*", "xyéé"),
         ('root ::= text ("," text)*\ntext ::= "\\"" [^"]* "\\""', '"[^"]*"(,"[^"]*")*', '"a,b",""'),
+        ('start: (\n "<!--" /.+/ /-->/\n)', r"<!--.+-->", "<!--a-->b-->"),
         ('start: "<why>" BODY "</why>" /[0-9]/\nBODY: /.+/', r"<why>.+</why>\d", "<why>a</why>b</why>8"),
         ("start: DIGIT~2..4\n%import common.DIGIT", r"\d{2,4}", "2024"),
         ('start: "yes" | "no" more\nmore: "," more', "yes", "yes"),

@@ -141,7 +141,10 @@ def test_a_tools_arguments_come_in_any_order(count, info):
 @pytest.mark.parametrize(
     ("schema", "wanted", "value", "closed_at"),
     [
-        (INTEGER, "5.0", 5, []),
+        (INTEGER, "1.5e3", 1, ["/n"]),
+        (NUMBER | {"enum": [0.5, 1, 1.5]}, "1.0", 1, []),
+        ({"anyOf": [{"const": 5}, {"const": 5.5}]}, "5.0", 5, []),
+        (NUMBER | {"multipleOf": 1}, "0.5e1", 0, ["/n"]),
         (INTEGER, "5e3", 5, ["/n"]),
         (NUMBER | {"minimum": 0, "maximum": 1}, "5e-4", 0.0005, []),
         (NUMBER | {"multipleOf": 0.01}, "19.99", 19.99, []),
@@ -151,6 +154,37 @@ def test_a_number_keeps_its_value_or_is_flagged(schema, wanted, value, closed_at
     guide, text = compile_constraint(small_info, json_schema=record(n=schema)).guide(50), f'{{"n": {wanted}}}'
     reply = scripted_reply(guide, small_info, 50, lambda written: text.removeprefix(written), second_wish="0")
     assert (json.loads(reply.text), reply.closed_at) == ({"n": value}, closed_at)
+
+
+def test_a_space_that_the_budget_denies_does_not_turn_a_digit_into_null(small_info):
+    maybe, value = {"type": ["number", "null"]}, {"a": 3, "b": 4, "c": 5}
+    compiled = compile_constraint(small_info, json_schema=record(a=maybe, b=maybe, c=maybe))
+    space, null = (small_info.speller.token_for(each) for each in (b" ", b" null"))
+    for budget in range(19, 34):
+        guide, text = compiled.guide(budget), b""
+        while not guide.is_finished:
+            scores = np.zeros(small_info.vocab_size)
+            scores[small_info.encode(compact(value).encode()[len(text.replace(b" ", b"")) :])[:1]] = 1
+            if text.endswith(b":"):
+                scores[[space, null]] = 3, 2
+            while not guide.accept(token_id := int(np.where(guide.mask(), scores, -1).argmax())):
+                pass
+            text += small_info.content[token_id]
+        assert json.loads(text) == value
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        (STRING | {"format": "ipv6"}, "::ffff:192.168.1.5"),
+        (STRING | {"format": "hostname"}, "web--01.internationalbusinessmachines.de"),
+        (STRING | {"format": "email"}, "a@internationalbusinessmachines.com"),
+        ({"enum": [{"a": 1, "b": 2}, {"a": 2, "b": 1}]}, {"b": 2, "a": 1}),
+    ],
+)
+def test_an_unusual_but_valid_value_passes(schema, value, small_info):
+    assert_valid(compact(value), schema)
+    assert passes_unchanged(compile_constraint(small_info, json_schema=schema), compact(value))
 
 
 def test_a_number_that_only_an_exponent_brings_into_range_is_flagged(small_info):
@@ -170,6 +204,7 @@ def test_a_number_that_only_an_exponent_brings_into_range_is_flagged(small_info)
         {"allOf": [{"$ref": "#/$defs/text"}], "nullable": True},
         {"$ref": "#/$defs/text", "nullable": True},
         {"anyOf": [STRING], "nullable": True},
+        {"if": True, "then": STRING, "nullable": True},
     ],
 )
 def test_nullable_admits_null_and_nothing_else(schema, small_info):

@@ -119,6 +119,14 @@ CASES = {
     ),
     "line anchors": (STRING | {"pattern": r"(?m)^a$\n^b+$", "minLength": 6}, "so\na\nbb\n"),
     "cents": ({"type": "number", "multipleOf": 0.01, "minimum": 0.07}, 19.99),
+    "unique free objects": (
+        {"type": "array", "items": {"type": "object"}, "uniqueItems": True, "minItems": 3},
+        [{}, {"a": 1}, {"a": 2}],
+    ),
+    "unique fractions": (
+        {"type": "array", "items": {"type": "number", "minimum": 0, "maximum": 1}, "uniqueItems": True, "minItems": 14},
+        [index / 20 for index in range(14)],
+    ),
     "unique recursion": ({"type": "array", "items": {"$ref": "#"}, "uniqueItems": True}, [[], [[]]]),
     "contains": (
         {"type": "array", "items": INTEGER, "contains": {"minimum": 50}, "minContains": 2, "maxContains": 2},

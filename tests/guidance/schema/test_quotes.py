@@ -63,6 +63,27 @@ def test_a_text_with_nothing_to_quote_and_a_misused_keyword_are_refused(small_in
         compile_constraint(small_info, json_schema=STRING | {"x-quote": "yes"})
 
 
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"type": "array", "items": STRING, "x-quote": True}, "x-quote at # is not on a string"),
+        ({"type": "array", "contains": {"$ref": "#/$defs/q"}, "$defs": {"q": QUOTE}}, "under the contains at #"),
+    ],
+)
+def test_a_quote_that_would_not_be_enforced_is_refused(schema, cause, small_info):
+    with pytest.raises(RequestError, match=cause):
+        compile_constraint(small_info, json_schema=schema)
+
+
+def test_a_quote_holds_beside_a_reference_in_an_old_draft(small_info):
+    schema = record(q={"$ref": "#/definitions/text", "x-quote": True}) | {"definitions": {"text": STRING}}
+    compiled = compile_constraint(
+        small_info, json_schema=schema | {"$schema": "http://json-schema.org/draft-07/schema#"}
+    )
+    reply = scripted_reply(compiled.guide(20, source="The cat."), small_info, 20, '{"q": "nope"}'.removeprefix)
+    assert json.loads(reply.text)["q"] in "The cat."
+
+
 def test_no_cache_keeps_a_requests_text(small_info):
     source = SourceText(TEXTS)
     kept = weakref.ref(source)
