@@ -72,7 +72,7 @@ def _is_valid(example: Example, document: Any) -> bool:
     return validator(example.schema, format_checker=validator.FORMAT_CHECKER).is_valid(document)
 
 
-async def _main(url: str, model: str, is_verbose: bool) -> None:
+async def _main(url: str, model: str, is_verbose: bool, is_peer: bool = False) -> None:
     cases = examples()
 
     async def score(title: str, is_guided: bool, quotes_schema: bool) -> list[Any]:
@@ -87,6 +87,9 @@ async def _main(url: str, model: str, is_verbose: bool) -> None:
         return documents
 
     await score("guided, with every default", is_guided=True, quotes_schema=False)
+    if is_peer:
+        await score("guided, with the schema in the prompt", is_guided=True, quotes_schema=True)
+        return
     free = await score("unguided, with the schema in the prompt", is_guided=False, quotes_schema=True)
     guided = await score("guided, with that same prompt", is_guided=True, quotes_schema=True)
     pairs = [(one, other) for each, one, other in zip(cases, free, guided, strict=True) if _is_valid(each, one)]
@@ -99,11 +102,14 @@ async def _main(url: str, model: str, is_verbose: bool) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--model", default=SMALL_MODEL)
-    parser.add_argument("--url", help="of a running server, ending in /v1. By default, Endstop is started in process.")
+    parser.add_argument(
+        "--url",
+        help="of a peer, ending in /v1, which gets only guided requests. By default, Endstop is started in process.",
+    )
     parser.add_argument("--verbose", action="store_true", help="list the replies that differ")
     args = parser.parse_args()
     if args.url:
-        asyncio.run(_main(args.url, args.model, args.verbose))
+        asyncio.run(_main(args.url, args.model, args.verbose, is_peer=True))
     else:
         with tempfile.TemporaryDirectory() as folder, endstop_serve(Path(folder), "--in-process", args.model) as server:
             asyncio.run(_main(f"{server.url}/v1", args.model, args.verbose))

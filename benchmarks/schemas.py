@@ -6,9 +6,11 @@ Each file is JSON with a `schema` and a list of `tests`, each with `data` and `v
 """
 
 import argparse
+import contextlib
 import json
 import time
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,21 +32,15 @@ class Trial:
         self._info = info
         self._is_verbose = is_verbose
         self.counts: Counter[str] = Counter()
-        self.first_mask_ms: list[float] = []
 
     def run(self, path: Path) -> None:
         case = json.loads(path.read_bytes())
         self._name = path.name
-        start = time.perf_counter()
         try:
             compiled = compile_constraint(self._info, json_schema=case["schema"])
         except RequestError as error:
             self._count("schemas admitted", False, error.message)
             return
-        guide = compiled.new_guide(_AMPLE)
-        guide.take_forced(_AMPLE)
-        guide.mask()
-        self.first_mask_ms.append(1000 * (time.perf_counter() - start))
         self._count("schemas admitted", True)
 
         judge = jsonschema.validators.validator_for(case["schema"])(case["schema"])
@@ -67,7 +63,7 @@ class Trial:
             self._count(f"valid instances written, {layout}", passes, text)
             if passes and layout == "compact":
                 passes = passes_unchanged(compiled, text, length, keeps_reserve=False)
-                self._count("  of those, also at their own length with no reserve", passes, text)
+                self._count("compact instances also written at their own length, with no reserve", passes, text)
 
     def _count(self, name: str, is_good: bool, detail: str = "") -> None:
         self.counts[name] += is_good
@@ -76,19 +72,29 @@ class Trial:
             print(f"{self._name}: not among the {name}: {detail[:300]}")
 
 
+def _first_mask_ms(info: TokenizerInfo, paths: list[Path]) -> Iterator[float]:
+    for schema in (json.loads(path.read_bytes())["schema"] for path in paths):
+        start = time.perf_counter()
+        with contextlib.suppress(RequestError):
+            guide = compile_constraint(info, json_schema=schema).new_guide(_AMPLE)
+            guide.take_forced(_AMPLE)
+            guide.mask()
+            yield 1000 * (time.perf_counter() - start)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default=SMALL_MODEL, help="for its vocabulary")
     parser.add_argument("--verbose", action="store_true", help="list each failure")
     args = parser.parse_args()
-    trial = Trial(TokenizerInfo.from_pretrained(args.model), args.verbose)
-    for file in sorted(args.folder.glob("*.json")):
+    info, files = TokenizerInfo.from_pretrained(args.model), sorted(args.folder.glob("*.json"))
+    times = list(_first_mask_ms(info, files))
+    p50, p99 = (percentile_of(times, percentile) for percentile in (50, 99))
+    print(f"from a new schema to its first mask, in one process: p50 {p50:.1f} ms, p99 {p99:.1f} ms", flush=True)
+    trial = Trial(info, args.verbose)
+    for file in files:
         trial.run(file)
     for name, count in trial.counts.items():
         if total := trial.counts[f"{name}/all"]:
             print(f"{name}: {count} of {total} ({count / total:.1%})")
-        elif not name.endswith("/all"):
-            print(f"{name}: {count}")
-    p50, p99 = (percentile_of(trial.first_mask_ms, percentile) for percentile in (50, 99))
-    print(f"from a new schema to its first mask, in one process: p50 {p50:.1f} ms, p99 {p99:.1f} ms")

@@ -103,6 +103,7 @@ def test_a_12_megapixel_photo_in_and_valid_json_out(client):
         max_tokens=12,
         temperature=0,
         stream=True,
+        extra_body={"show_schema": False},  # a model this small would copy the schema, and not look at the picture
     )
     assert json.loads("".join(chunk.choices[0].delta.content or "" for chunk in stream))["colour"] == "red"
 
