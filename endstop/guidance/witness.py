@@ -148,8 +148,8 @@ class WitnessGuide(Guide):
         data = self._info.content[token_id]
         if (state := self._state.extend_token(token_id, data)) is None:
             return Refusal.INVALID
-        if data and self._witness and self._witness.text.startswith(data):
-            witness = self._spell(self._witness.text[len(data) :])
+        if (rest := self._rest_of_witness(data)) is not None:
+            witness = self._spell(rest)
             if witness.is_possible and witness.num_tokens < self._num_left:
                 return state, witness
         refusal, num_bytes = Refusal.INVALID, 0
@@ -170,6 +170,12 @@ class WitnessGuide(Guide):
         # A failed search proves nothing, and far from the end of the budget a later one may well succeed.
         can_wait = refusal is Refusal.INVALID and self._num_left > _LAST_STRETCH
         return (state, None) if self._witness is None or can_wait else Refusal.TOO_LONG
+
+    def _rest_of_witness(self, data: bytes) -> bytes | None:
+        """Returns what is left of the witness after a token, or None if the token strays."""
+        if data and self._witness and self._witness.text.startswith(data):
+            return self._witness.text[len(data) :]
+        return None
 
     def _can_afford(self, token_id: int, state: ParserState, witness: Spelling | None) -> bool:
         """A token that shortens or follows the witness always passes. Any other must leave the reserve whole."""

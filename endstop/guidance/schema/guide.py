@@ -108,6 +108,16 @@ class JsonGuide(WitnessGuide):
             return Refusal.TOO_LONG
         return super()._judge(token_id)
 
+    def _rest_of_witness(self, data: bytes) -> bytes | None:
+        """Whitespace between values keeps to the witness too, which a new search might not find again."""
+        if (rest := super()._rest_of_witness(data)) is not None:
+            return rest
+        position = self._state.position
+        if position.style != "flexible" or position.scalar or not self._witness or data[:1] not in WHITESPACE:
+            return None
+        text = data.lstrip(WHITESPACE)
+        return self._witness.text[len(text) :] if self._witness.text.startswith(text) else None
+
     def _commit(self, token_id: int, step: Any) -> None:
         self._num_blanks_left -= self._is_layout(token_id)
         super()._commit(token_id, step)

@@ -187,6 +187,12 @@ def test_an_unusual_but_valid_value_passes(schema, value, small_info):
     assert passes_unchanged(compile_constraint(small_info, json_schema=schema), compact(value))
 
 
+def test_whitespace_does_not_lose_an_ending_that_was_hard_to_find(small_info):
+    some_key = {"type": "object", "not": {"patternProperties": {"k": {"not": STRING | {"pattern": "42"}}}}}
+    compiled = compile_constraint(small_info, json_schema=some_key)
+    assert passes_unchanged(compiled, json.dumps({"k": "42"}, indent=2))
+
+
 def test_a_number_that_only_an_exponent_brings_into_range_is_flagged(small_info):
     schema = record(n=NUMBER | {"minimum": 0, "maximum": 5})
     guide = compile_constraint(small_info, json_schema=schema).guide(20)
