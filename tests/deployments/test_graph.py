@@ -75,7 +75,7 @@ def test_a_huge_schema_is_stopped_and_holds_up_nobody(ask, replica):  # noqa: F8
     with ThreadPoolExecutor(1) as pool:
         slow = pool.submit(ask, guided_json=slow_schema())
         busy = eventually(lambda: next(each for each in workers if each.cpu_times().user > spent[each] + 0.2))
-        assert choice_of(ask(guided_json={"enum": ["cheap", "new"]}))["text"] in ('"cheap"', '"new"')
+        assert choice_of(ask(guided_json={"enum": ["cheap", "new"]}))["text"].strip() in ('"cheap"', '"new"')
         assert not slow.done()
         assert "was stopped: it took over 3 s" in error_of(slow.result())["message"]
     assert not busy.is_running()
