@@ -76,7 +76,7 @@ async def _decoding(url: str, model: str) -> None:
     ratios = []
     for *_, text in people()[::3]:
         messages = [{"role": "user", "content": f"{text}\n\nDescribe this person in JSON."}]
-        body: Body = {"model": model, "messages": messages, "temperature": 0}
+        body: Body = {"model": model, "messages": messages, "temperature": 0, "show_schema": False}
         await run_load(url, [body | {"max_tokens": 1}], 1)
         (guided,) = (await run_load(url, [body | {"max_tokens": 200, "guided_json": _EIGHT_FIELDS}], 1)).timings
         (free,) = (await run_load(url, [body | {"max_tokens": guided.num_tokens, "ignore_eos": True}], 1)).timings

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
+import jsonschema
 import pytest
 from ray.serve._private.build_app import build_app
 
@@ -75,9 +76,31 @@ async def test_requests_get_the_same_replies_over_its_registry_folder(release, t
     async with serving(checkpoint, tmp_path, chat_template=template, **old_defaults) as local:
         for case in map(json.loads, (release / "exchanges.jsonl").read_text().splitlines()):
             response = await local.http.post(case["route"], json=case["body"])
-            assert stable(response.json()) == stable(case["reply"]), case["body"]
             assert response.status_code == case["status"]
+            reply, schemas = response.json(), list(values_of(case["body"], "schema", "parameters"))
+            if not schemas:
+                assert stable(reply) == stable(case["reply"]), case["body"]
+                continue
+            # The guide now offers tokens that the release wrongly hid, so a random model writes other values.
+            assert field_types(reply) == field_types(case["reply"]), case["body"]
+            (document,) = values_of(reply, "content", "text", "arguments", kind=str)
+            jsonschema.validate(json.loads(document), schemas[0])
         assert all(each["builds"] and not each["disk_hits"] for each in local.store.counts().values())
+
+
+def values_of(data, *keys, kind=dict):
+    """The values of one kind that these keys have, at any depth."""
+    for key, value in data.items() if isinstance(data, dict) else enumerate(data if isinstance(data, list) else ()):
+        if key in keys and isinstance(value, kind):
+            yield value
+        else:
+            yield from values_of(value, *keys, kind=kind)
+
+
+def field_types(data):
+    if isinstance(data, dict):
+        return {key: type(value) if key == "closed_at" else field_types(value) for key, value in data.items()}
+    return list(map(field_types, data)) if isinstance(data, list) else type(data)
 
 
 def stable(data):

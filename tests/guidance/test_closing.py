@@ -99,9 +99,10 @@ def test_a_model_cannot_stop_halfway_through_forced_punctuation(schema, offered,
     """It would be after a space, and without one it writes an empty value."""
     guide = compile_constraint(small_info, json_schema=schema, json_style="compact").new_guide(100)
     guide.take_forced(100)
-    tokens = [small_info.content[token_id] for token_id in guide.mask().nonzero()[0]]
-    assert tokens
-    assert all(token.startswith(offered) for token in tokens)
+    for token_id in guide.mask().nonzero()[0]:
+        fork = guide.fork()
+        written = [token_id] if fork.accept(token_id) else fork.mask().nonzero()[0]  # or its twin with no space
+        assert {small_info.content[each][: len(offered)] for each in written} == {offered}
 
 
 def test_a_guide_that_replays_some_tokens_is_where_the_first_guide_was(small_info):

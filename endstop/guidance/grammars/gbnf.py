@@ -44,12 +44,6 @@ class _GbnfReader(Reader):
             options.append(self._sequence())
         return terms.either(options)
 
-    def _sequence(self) -> Term:
-        parts = []
-        while atom := self._atom():
-            parts.append(self._repeated(atom))
-        return terms.sequence(*parts)
-
     def _atom(self) -> Term | None:
         if self._take('"'):
             return self._literal()

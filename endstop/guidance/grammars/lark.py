@@ -102,13 +102,11 @@ class _LarkReader(Reader):
         return terms.either(options)
 
     def _sequence(self) -> Term:
-        parts = []
-        while atom := self._atom():
-            parts.append(self._repeated(atom))
+        sequence = super()._sequence()
         self._take(rf"->\s*{_NAME}")
         if self._take(r"%if[^|\n]*"):
             self._extension()
-        return terms.sequence(*parts)
+        return sequence
 
     def _atom(self) -> Term | None:
         if match := self._take(rf"({_LITERAL})\s*\.\.\s*({_LITERAL})"):

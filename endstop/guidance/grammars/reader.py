@@ -1,7 +1,8 @@
-"""What the readers of GBNF and Lark share: a cursor in the source, and the repetition operators."""
+"""What the readers of GBNF and Lark share: a cursor in the source, sequences, and the repetition operators."""
 
 import math
 import re
+from abc import ABC, abstractmethod
 from typing import NoReturn
 
 from endstop.guidance.patterns import terms
@@ -11,7 +12,7 @@ _OPERATORS = {"*": (0, math.inf), "+": (1, math.inf), "?": (0, 1)}
 _QUOTED_CHARACTERS = 20
 
 
-class Reader:
+class Reader(ABC):
     """Reads a grammar's source from left to right. `blank` is the pattern for what may stand between two items."""
 
     def __init__(self, source: str, blank: str) -> None:
@@ -36,6 +37,16 @@ class Reader:
         line = self._source.count("\n", 0, self._offset) + 1
         rest = self._source[self._offset : self._offset + _QUOTED_CHARACTERS]
         raise ValueError(f"{cause} on line {line}, " + (f"before {rest!r}" if rest else "at the end"))
+
+    @abstractmethod
+    def _atom(self) -> Term | None:
+        """Reads one item of a sequence, or returns None at the sequence's end."""
+
+    def _sequence(self) -> Term:
+        parts = []
+        while atom := self._atom():
+            parts.append(self._repeated(atom))
+        return terms.sequence(*parts)
 
     def _repeated(self, term: Term) -> Term:
         """Applies any repetition operators that come next."""
