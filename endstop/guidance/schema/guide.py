@@ -100,7 +100,7 @@ class JsonGuide(WitnessGuide):
             longest_opening = speller.openings(text)[-1:]
             mask[longest_opening] = True
         mask[speller.extensions(punctuation)] = True
-        mask[speller.extensions(b" " + punctuation[:1])] = True  # to be exchanged for their twins
+        mask[speller.extensions(b" " + punctuation)] = True  # to be exchanged for their twins
         return mask
 
     def _judge(self, token_id: int) -> Any:
