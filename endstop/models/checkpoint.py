@@ -47,10 +47,7 @@ class Checkpoint:
         """Returns a folder with at least the configs and the tokenizer, and downloads those if need be."""
         folder = self._fetch(self._metadata, lambda found: self._has_metadata(found) and self._has_code(found))
         if not self._has_metadata(folder):
-            missing = "tokenizer" if (folder / "config.json").exists() else "config.json"
-            raise ConfigError(
-                f"The model {self.id} has no {missing}. Endstop serves checkpoints that transformers saved."
-            )
+            raise self._lacks("tokenizer" if (folder / "config.json").exists() else "config.json")
         return folder
 
     def weights_folder(self) -> Path:
@@ -92,6 +89,21 @@ class Checkpoint:
         has_tokenizer = any(any(folder.glob(pattern)) for pattern in _TOKENIZERS)
         return (folder / "config.json").exists() and (has_tokenizer or not self.needs_tokenizer)
 
+    def _lacks(self, what: str) -> ConfigError:
+        return ConfigError(f"The model {self.id} has no {what}. Endstop serves checkpoints that transformers saved.")
+
+    def _commit_of_config(self) -> str:
+        """Returns the commit of the cached config.json, and downloads that file if need be.
+
+        Every other file is fetched at this commit, since a branch may move between one download and the next.
+        """
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+        path = try_to_load_from_cache(self.id, "config.json", revision=self.revision)
+        if not isinstance(path, str):
+            path = hf_hub_download(self.id, "config.json", revision=self.revision)
+        return Path(path).parent.name
+
     def _fetch(self, patterns: list[str], is_enough: Callable[[Path], bool]) -> Path:
         """Returns the checkpoint's folder. It downloads `patterns` unless the cached snapshot passes `is_enough`."""
         if self.is_local:
@@ -101,6 +113,7 @@ class Checkpoint:
             return folder
 
         from huggingface_hub import snapshot_download
+        from huggingface_hub.errors import RemoteEntryNotFoundError
 
         try:
             folder = Path(
@@ -111,7 +124,9 @@ class Checkpoint:
         except (OSError, ValueError):
             pass
         try:
-            return Path(snapshot_download(self.id, revision=self.revision, allow_patterns=patterns))
+            return Path(snapshot_download(self.id, revision=self._commit_of_config(), allow_patterns=patterns))
+        except RemoteEntryNotFoundError as error:
+            raise self._lacks("config.json") from error
         except Exception as error:
             # Offline, a snapshot that transformers downloaded counts as incomplete, since it skips needless files.
             if (partial := getattr(error, "snapshot_path", None)) and is_enough(Path(partial)):
