@@ -27,7 +27,12 @@ _MAX_TOKENS = 160
 def _body(model: str, example: Example, is_guided: bool, quotes_schema: bool) -> Body:
     prompt = example.prompt
     if quotes_schema:
-        prompt = f"Reply with only a JSON object that follows this schema:\n{json.dumps(example.schema)}\n\n{prompt}"
+        # Without the last paragraph, SmolLM2-1.7B's unguided reply is a copy of the schema.
+        keys = ", ".join(example.schema["properties"])
+        prompt = (
+            f"The answer must follow this schema:\n{json.dumps(example.schema)}\n\n{prompt}\n\n"
+            f"Reply with only one JSON object, with the keys {keys}. Give values, not the schema."
+        )
     body = {
         "model": model,
         "messages": [{"role": "user", "content": prompt}],
