@@ -69,6 +69,31 @@ def test_exactly_the_values_that_differ_from_the_models_are_flagged(info):
         assert closed_at == [f"/{key}" for key in ADA if person[key] != ADA[key]], person
 
 
+def test_a_number_keeps_the_space_before_it_or_is_flagged(small_info):
+    """Without its space, this model writes another number, as real ones do."""
+    schema = {
+        "type": "object",
+        "properties": {"summary": {"type": "string"}, "age": {"type": "integer"}},
+        "required": ["summary", "age"],
+        "additionalProperties": False,
+    }
+    whole = json.dumps({"summary": ADA["summary"], "age": 7})
+
+    def wish(text):
+        _, key, age = text.partition('"age":')
+        if key:
+            return " 7}".removeprefix(age) if " 7}".startswith(age) else "}"
+        return whole.removeprefix(text) if whole.startswith(text) else '","age":'
+
+    compiled = compile_constraint(small_info, json_schema=schema)
+    for num_spare in range(30):
+        budget = compiled.required_tokens + num_spare
+        reply = scripted_reply(compiled.new_guide(budget), small_info, budget, wish, second_wish='","')
+        age, is_flagged = json.loads(reply.text)["age"], "/age" in reply.closed_at
+        assert is_flagged == (age != 7), reply.text
+        assert age == 7 or num_spare < 7, reply.text  # with less, closing the summary takes all of the age's share
+
+
 def test_a_list_that_is_cut_is_flagged_and_gets_no_empty_item(small_info):
     document = {"criteria": ["clear and simple"] * 30, "a/b": "It is good " * 30}
     for budget in range(24, 44):

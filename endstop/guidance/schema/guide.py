@@ -104,9 +104,25 @@ class JsonGuide(WitnessGuide):
         return mask
 
     def _judge(self, token_id: int) -> Any:
-        if self._is_layout(token_id) and self._num_blanks_left < 1:
+        if self._is_layout(token_id) and self._num_blanks_left < 1 and not self._is_space_before_number(token_id):
             return Refusal.TOO_LONG
         return super()._judge(token_id)
+
+    def _can_afford(self, token_id: int, state: ParserState, witness: Spelling | None) -> bool:
+        """The space before a number is paid for from that number's own share of the reserve."""
+        is_part_of_value = self._is_space_before_number(token_id) and self._stuck_depth is None
+        return is_part_of_value or super()._can_afford(token_id, state, witness)
+
+    def _is_space_before_number(self, token_id: int) -> bool:
+        """Whether the token is a lone space where a number may follow. Denied it, a model may write other digits."""
+        position = self._state.position
+        return (
+            self._info.content[token_id] == b" "
+            and position.style == "flexible"
+            and position.container.expecting is Expecting.VALUE
+            and not (position.scalar or position.space)
+            and any(position.after(b"%d" % digit) for digit in range(10))
+        )
 
     def _rest_of_witness(self, data: bytes) -> bytes | None:
         """Whitespace between values keeps to the witness too, which a new search might not find again."""
@@ -130,6 +146,8 @@ class JsonGuide(WitnessGuide):
     def _narrow(self, token_id: int, refusal: Refusal) -> None:
         data, mask = self._info.content[token_id], self.mask()
         restyled = _restyled(self._state.position, data)
+        if refusal is Refusal.TOO_LONG and self._is_space_before_number(token_id):
+            self._mark([self._state.position.container.member_pointer])
         if restyled == b"" and data:
             self._drop_whitespace(data)
         elif restyled and restyled != data and (twins := self._info.speller.openings(restyled)):

@@ -41,9 +41,10 @@ def write_as_wanted(guide, info, text, jumps=False):
     """Returns the reply of a model that wants `text`, and follows it on past whatever whitespace it is given or denied.
 
     Where it cannot have the token that it wants, it takes the one that does the most harm: a digit or an empty string.
+    If the mask has none of those, it takes the shortest token.
     """
     wanted, written = text.encode(), b""
-    harm = np.zeros(info.vocab_size)
+    harm = -info.lengths / 1000
     harm[[each for data in (b"1", b'""', b'",', b",") for each in info.speller.openings(data)]] = 1
     while not guide.is_finished:
         token_ids = guide.take_forced(1000) if jumps else []
