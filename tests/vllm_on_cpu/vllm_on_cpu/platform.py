@@ -13,6 +13,8 @@ class Platform(CpuPlatform):
 
     @classmethod
     def import_kernels(cls):
+        # On a CPU with AMX, vLLM would choose compiled kernels that have no twin here.
+        torch.cpu._is_amx_tile_supported = lambda: False
         for name, function in inspect.getmembers(kernels, inspect.isfunction):
             if not name.startswith("_"):
                 setattr(torch.ops._C, name, function)
