@@ -61,7 +61,7 @@ class GuideCache:
 
     def __init__(self, info: TokenizerInfo) -> None:
         self.info = info
-        _ = info.llguidance  # built now, so that no request waits for it
+        _ = info.llguidance, info.llguidance_for_json  # built now, so that no request waits for them
         self._pace = Pace()
         self._lock = Lock()
         self._loadings: LRUCache[Constraint, Future[CompiledConstraint]] = LRUCache(MAX_CONSTRAINTS)

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Self, cast
 import numpy as np
 
 from endstop.engines.pace import Pace
+from endstop.protocol.bitmask import Bitmask, Mask, pack, set_bits
 from endstop.protocol.errors import RequestError, missed_deadline
 from endstop.protocol.messages import FinishReason, GenerationRequest, TokenChunk
 
 if TYPE_CHECKING:  # the native engine can run unguided without the guidance libraries
     from endstop.formats.guide import ReplyGuide
-    from endstop.guidance.guide import Guide, Mask
+    from endstop.guidance.guide import Guide
 
 _MAX_REFUSALS = 64  # in a row. A sound guide needs under half as many, and an engine must never be held in a loop.
 _TOKENS_PER_JUMP = 2  # in a JSON ending, for an engine that appends forced tokens without a step of their own
@@ -98,7 +99,7 @@ class TokenPolicy:
             num_left = min(self._sampling.max_tokens - self.num_tokens, 1 + num_later_steps)
             self._max_tokens = self.num_tokens + int(guide.set_budget(num_left) if guide else num_left)
 
-    def mask(self) -> "Mask":
+    def mask(self) -> Mask:
         """Returns the tokens worth sampling next. Do not change it."""
         if self._forced_id is not None:
             mask = np.zeros(self._vocab_size, np.bool_)
@@ -110,6 +111,16 @@ class TokenPolicy:
         going_on = mask.copy()
         going_on[self._stop_ids] = False
         return going_on if going_on.any() else mask  # a guide may leave nothing but the end
+
+    def write_mask(self, words: Bitmask) -> None:
+        """Writes `mask` as bits, into exactly as many words as the vocabulary needs."""
+        if self._forced_id is not None:
+            words.fill(0)
+            set_bits(words, [self._forced_id])
+        elif self._guide and self.is_guided and not self._holds_off_end:
+            self._guide.write_mask(words)
+        else:
+            words[:] = pack(self.mask())
 
     def allows(self, token_id: int) -> bool:
         """A quick test of one token. True means that the mask has it; after False, ask the mask."""

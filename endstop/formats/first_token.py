@@ -6,8 +6,8 @@ from typing import Self
 import numpy as np
 
 from endstop.formats.phases import THINKING_POINTER, Document, Phase, TokenEffects
-from endstop.guidance.guide import Mask
 from endstop.guidance.tokenizer_info import TokenizerInfo
+from endstop.protocol.bitmask import Mask
 
 
 @dataclass

@@ -4,8 +4,9 @@ from typing import Self
 
 from endstop.formats.phase_graph import PhaseGraph
 from endstop.formats.phases import BetweenCalls, Document, FreeText, TokenEffects
-from endstop.guidance.guide import Guide, Mask
+from endstop.guidance.guide import Guide
 from endstop.guidance.tokenizer_info import TokenizerInfo
+from endstop.protocol.bitmask import Bitmask, Mask
 from endstop.protocol.messages import Segment
 
 _FEW_REFUSALS = 4  # in free text. After more, tokens that begin as a refused one did are left out too.
@@ -66,6 +67,12 @@ class ReplyGuide(Guide):
                 mask &= info.first_bytes != first_byte
         mask[info.end_ids] = self.is_complete
         return mask
+
+    def write_mask(self, words: Bitmask) -> None:
+        if self._refused:
+            super().write_mask(words)
+        else:
+            self._phase.write_mask(words, self._info, self._num_left)
 
     def allows(self, token_id: int) -> bool:
         return not self._refused and not self._info.is_end(token_id) and self._phase.allows(token_id)

@@ -3,6 +3,9 @@
 import math
 from functools import cached_property, lru_cache
 
+import numpy as np
+from numpy.typing import NDArray
+
 from endstop.guidance.tokenizer_info import TokenizerInfo
 
 
@@ -71,6 +74,12 @@ class FormatSpeller:
                 if data[cut - 1 : cut + 1] == b"}}" and (inside := self.info.speller.token_for(data[:cut])) is not None:
                     table.setdefault(token_id, []).append((inside, data[cut:]))
         return table
+
+    @cached_property
+    def exit_pairs(self) -> NDArray[np.intp]:
+        """`exits` as two rows: each such token, once for each cut, and the token inside the arguments."""
+        pairs = [(token_id, inside) for token_id, cuts in self.exits.items() for inside, _ in cuts]
+        return np.array(pairs, np.intp).reshape(-1, 2).T
 
 
 shared_speller = lru_cache(maxsize=32)(FormatSpeller)

@@ -13,8 +13,9 @@ import numpy as np
 
 from endstop.formats.literals import FormatSpeller
 from endstop.formats.markers import SPACE, MarkerScanner, Match, without_space
-from endstop.guidance.guide import Guide, Mask
+from endstop.guidance.guide import Guide
 from endstop.guidance.tokenizer_info import TokenizerInfo
+from endstop.protocol.bitmask import Bitmask, Mask, has_bits, pack, set_bits
 from endstop.protocol.messages import ReplyPart, Segment
 
 _TELLING_SHARE = 0.75  # of a marker, from which the model is taken to be starting a call
@@ -48,6 +49,12 @@ class Phase:
         """Returns a new mask, whatever the end tokens. After a refusal it has only tokens that are sure to pass."""
         return np.zeros(info.vocab_size, np.bool_)
 
+    def write_mask(self, words: Bitmask, info: TokenizerInfo, left: float) -> None:
+        """Writes `mask` as bits, before any refusal, with the end tokens if they are allowed."""
+        mask = self.mask(info, left, has_refused=False)
+        mask[info.end_ids] = self.may_end
+        words[:] = pack(mask)
+
     def allows(self, token_id: int) -> bool:
         return False
 
@@ -71,6 +78,21 @@ class Phase:
 
     def fork(self) -> Self:
         return self
+
+
+class _Unmasked(Phase):
+    """A phase in which the model may sample any token."""
+
+    def mask(self, info: TokenizerInfo, left: float, has_refused: bool) -> Mask:
+        return np.ones(info.vocab_size, np.bool_)
+
+    def write_mask(self, words: Bitmask, info: TokenizerInfo, left: float) -> None:
+        words[:] = info.all_bits
+        if not self.may_end:
+            words ^= info.end_bits
+
+    def allows(self, token_id: int) -> bool:
+        return True
 
 
 class Transition(NamedTuple):
@@ -141,7 +163,7 @@ class Literal(Phase):
 
 
 @dataclass(frozen=True)
-class FreeText(Phase):
+class FreeText(_Unmasked):
     """Thinking or content that the model writes freely, until a marker."""
 
     part: ReplyPart
@@ -154,12 +176,6 @@ class FreeText(Phase):
     gap: bytes = b""  # is dropped from the start, as far as the model writes it
     drops_space: bool = False  # and so is white space
     is_final = is_whole = False
-
-    def mask(self, info: TokenizerInfo, left: float, has_refused: bool) -> Mask:
-        return np.ones(info.vocab_size, np.bool_)
-
-    def allows(self, token_id: int) -> bool:
-        return True
 
     def step(self, token_id: int, left: float, effects: TokenEffects) -> Phase | None:
         return self.read(self.speller.text_of(token_id), left - 1, effects)
@@ -232,19 +248,13 @@ class FreeText(Phase):
 
 
 @dataclass(frozen=True)
-class BetweenCalls(Phase):
+class BetweenCalls(_Unmasked):
     """Follows a call. The model is free, so that no mask pushes it into another call. Any other text ends the reply."""
 
     speller: FormatSpeller
     scanner: MarkerScanner
     transitions: list[Transition]
     is_final = False
-
-    def mask(self, info: TokenizerInfo, left: float, has_refused: bool) -> Mask:
-        return np.ones(info.vocab_size, np.bool_)
-
-    def allows(self, token_id: int) -> bool:
-        return True
 
     def step(self, token_id: int, left: float, effects: TokenEffects) -> Phase:
         return self.read(self.speller.text_of(token_id), left - 1)
@@ -289,6 +299,12 @@ class Document(Phase):
             for token_id, cuts in self.speller.exits.items():
                 mask[token_id] = mask[token_id] or any(mask[inside] for inside, _ in cuts)
         return mask
+
+    def write_mask(self, words: Bitmask, info: TokenizerInfo, left: float) -> None:
+        self.guide.write_mask(words)
+        if self.then:
+            exit_ids, inside_ids = self.speller.exit_pairs
+            set_bits(words, exit_ids[has_bits(words, inside_ids)].tolist())
 
     def allows(self, token_id: int) -> bool:
         return self.guide.allows(token_id)

@@ -97,7 +97,7 @@ class CompiledConstraint:
         Without `keeps_reserve`, no tokens are set aside for later values, which may then get only their placeholders.
         """
         is_watched = self._ends_run_ons and MIN_BUDGET <= budget < math.inf
-        run_on = RunOnDetector((self._source, self._schema_text)) if is_watched else None
+        run_on = RunOnDetector((self._source, self._schema_text), self.info.content) if is_watched else None
         if self._output.table:
             return TableGuide(self._output.table, self.info, budget, self._table_state, run_on)
         matcher = self._matcher().fork()
@@ -120,7 +120,7 @@ class CompiledConstraint:
         shared = self._start()
         assert isinstance(shared, JsonState)
         self._quotes = cache(partial(QuoteMasks, self.info, source))
-        if not self._start_from(quoting(self._plan(), source).start(shared.validator)):
+        if not self._start_from(quoting(self._plan(), source).start(shared.tools.validator)):
             raise bad_constraint("Found no span of the request's text that a required x-quote string could hold.")
 
     def _begin_with(self, prefill: str) -> None:
@@ -154,7 +154,7 @@ class CompiledConstraint:
 def _load_matcher(output: CompilerOutput, info: TokenizerInfo) -> Matcher:
     if output.fallback:
         logger.warning("A schema's masks fall back: %s. Its tokens are still checked.", output.fallback)
-    return Matcher(info.llguidance, output.grammar, output.fallback)
+    return Matcher(info.llguidance_for_json if output.plan else info.llguidance, output.grammar, output.fallback)
 
 
 def _load_start(

@@ -6,19 +6,9 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from endstop.guidance.tokenizer_info import TokenizerInfo
-
-Mask = NDArray[np.bool_]  # [vocabulary]; True where a token may be sampled
-
-
-def pack_mask(mask: Mask, row: NDArray[np.int32]) -> None:
-    """Sets bit `i % 32` of word `i // 32` for each token `i` of the mask, and clears the rest of the row."""
-    bits = np.packbits(mask, bitorder="little")
-    words = np.zeros(len(row), "<i4")
-    words.view(np.uint8)[: len(bits)] = bits
-    row[:] = words
+from endstop.protocol.bitmask import Bitmask, Mask, pack
 
 
 class Guide(ABC):
@@ -83,10 +73,20 @@ class Guide(ABC):
 
         Once the reply is finished, only the end tokens are set.
         """
-        words, num_words = np.asarray(row), -(-self._info.vocab_size // 32)
+        words, num_words = np.asarray(row), self._info.num_words
         if words.dtype != np.int32 or words.ndim != 1 or len(words) < num_words:
             raise ValueError(f"The row is {words.dtype}{list(words.shape)}, but must be int32[{num_words}] or longer.")
-        pack_mask(self._info.end_mask if self.is_finished else self.mask(), words)
+        if len(words) > num_words:
+            words[num_words:] = 0
+            words = words[:num_words]
+        if self.is_finished:
+            words[:] = self._info.end_bits
+        else:
+            self.write_mask(words)
+
+    def write_mask(self, words: Bitmask) -> None:
+        """Writes `mask` into exactly as many words as it needs. A subclass may get there without the booleans."""
+        words[:] = pack(self.mask())
 
     @abstractmethod
     def allows(self, token_id: int) -> bool:

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from endstop.guidance.guide import Mask
+from endstop.protocol.bitmask import Bitmask, num_words
 
 logger = logging.getLogger(__name__)
 
@@ -56,20 +56,31 @@ class Matcher:
     def __init__(self, tokenizer: LLTokenizer, grammar: str, fallback: str | None = None) -> None:
         self.fallback = fallback
         self._matcher = new_matcher(tokenizer, grammar)
-        self._size = tokenizer.vocab_size - 1  # without the end token that was added for llguidance
+        self._vocab_size = tokenizer.vocab_size  # with the end token that was added for llguidance
         self._is_failure_logged = False
+        self._allocate()
+
+    def _allocate(self) -> None:
+        words = np.zeros(num_words(self._vocab_size), np.int32)
+        self._buffer = words.ctypes.data, words.nbytes
+        self._words = words[: num_words(self._vocab_size - 1)]  # a view, which keeps the buffer alive
 
     def fork(self) -> Self:
         """Returns an independent matcher at the same position, without compiling the grammar again."""
         other = copy.copy(self)
         other._matcher = self._matcher.deep_copy()
+        other._allocate()
         return other
 
-    def mask(self) -> Mask:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+    def write_mask(self, words: Bitmask, among: Bitmask) -> bool:
+        """Writes which of the tokens in `among` may come next. Returns False if the result may be empty."""
+        self._matcher.unsafe_compute_mask_ptr(*self._buffer)  # `compute_bitmask` takes 7 µs more, to make its bytes
+        np.bitwise_and(self._words, among, words)
+        if not self._matcher.is_stopped():
+            return True
         if self._has_failed():
-            return np.ones(self._size, np.bool_)
-        return np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
+            words[:] = among
+        return False
 
     def allows(self, token_id: int) -> bool:
         # Where bytes are forced, the mask has fewer tokens than the grammar would take.

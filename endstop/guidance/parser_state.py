@@ -17,6 +17,9 @@ class ParserState(ABC):
     named_tokens: ClassVar[
         Sequence[int]
     ] = ()  # those that a grammar takes next by their ids, even if they have no text
+    exact_ending: bytes | None = (
+        None  # one that is known without a search or a check, though it may not be the shortest
+    )
 
     @property
     @abstractmethod
@@ -61,6 +64,10 @@ class ParserState(ABC):
     def pending_values(self, ending: bytes) -> PendingValues:
         """Returns the values that `ending` would fill in with placeholders."""
         return PendingValues()
+
+    def most_wanted(self, ending: bytes) -> int:
+        """Returns a quick upper bound on the tokens that a guide would keep in reserve for `pending_values`."""
+        return 0
 
     def overruled(self, wanted: bytes, written: bytes) -> list[str]:
         """Returns the pointers of the values that change if `written` comes next in place of the model's `wanted`."""

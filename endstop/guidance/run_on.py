@@ -1,8 +1,5 @@
 """Notices a model that has got stuck repeating itself, so that it need not spend a large budget first."""
 
-from dataclasses import dataclass, replace
-from typing import Self
-
 from endstop.guidance.source_text import SourceText
 
 MIN_BUDGET = 1024  # a reply with less is left to its budget
@@ -15,23 +12,31 @@ _MATCHED_TOKENS = 64  # the end of the reply that is searched for, to find a per
 _MAX_OWED = 0xFFFF
 
 
-@dataclass(frozen=True, slots=True)
 class RunOnDetector:
     """A reply's history, as strings with a character for each token, so that searching it is quick."""
 
-    sources: tuple[SourceText, ...]  # the texts that may have asked for repetition
-    _tokens: str = ""
-    _owed: str = ""  # the length of the shortest ending after each token
+    def __init__(self, sources: tuple[SourceText, ...], content: list[bytes]) -> None:
+        """`sources` are the texts that may have asked for repetition. `content` has each token's bytes."""
+        self._sources = sources
+        self._content = content
+        self._tokens = ""
+        self._owed = ""  # the length of the ending after each token
+        self._new_tokens = self._new_owed = ""  # since the last check, so that a token copies no long string
 
-    def after(self, token_id: int, num_owed: int) -> Self:
-        return replace(self, _tokens=self._tokens + chr(token_id), _owed=self._owed + chr(min(num_owed, _MAX_OWED)))
-
-    def repeated_text(self, content: list[bytes]) -> bytes:
-        """Returns the text that the model is stuck on, or none. `content` has each token's bytes."""
-        tokens = self._tokens
-        if len(tokens) < _MIN_TOKENS or len(tokens) % _CHECK_INTERVAL:
+    def add(self, token_id: int, num_owed: int) -> bytes:
+        """Notes the next token. Returns the text that the model is stuck on, or none."""
+        self._new_tokens += chr(token_id)
+        self._new_owed += chr(num_owed if num_owed < _MAX_OWED else _MAX_OWED)
+        if len(self._new_tokens) < _CHECK_INTERVAL:
             return b""
-        if (start := tokens.rfind(tokens[-_MATCHED_TOKENS:], 0, -1)) < 0:
+        self._tokens, self._owed = self._tokens + self._new_tokens, self._owed + self._new_owed
+        self._new_tokens = self._new_owed = ""
+        return self._repeated_text() if len(self._tokens) >= _MIN_TOKENS else b""
+
+    def _repeated_text(self) -> bytes:
+        tokens, content = self._tokens, self._content
+        earliest = len(tokens) - _MATCHED_TOKENS - len(tokens) // _MIN_REPEATS
+        if (start := tokens.rfind(tokens[-_MATCHED_TOKENS:], earliest, -1)) < 0:
             return b""
         period = len(tokens) - _MATCHED_TOKENS - start
         length = max(_MIN_TOKENS, _MIN_REPEATS * period)
@@ -43,7 +48,7 @@ class RunOnDetector:
             return b""
         text = b"".join(content[ord(each)] for each in tokens[-period:])
         unit = text[: (text + text).find(text, 1)]  # the token `000` is three rounds
-        num_asked = _ASKED_MARGIN * max(source.repeats_asked_for(unit) for source in self.sources)
+        num_asked = _ASKED_MARGIN * max(source.repeats_asked_for(unit) for source in self._sources)
         return text if text and self._repeats_over(int(num_asked * period * len(unit) / len(text)), period) else b""
 
     def _repeats_over(self, length: int, period: int) -> bool:

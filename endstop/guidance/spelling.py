@@ -12,6 +12,7 @@ SHORT_TEXT = 128  # bytes. Endings and forced texts this short recur from token 
 _UNSPELLABLE = 1 << 40
 _LONGEST_PIECE = 64
 _MAX_CACHED_PIECES = 1 << 15
+_MAX_CACHED_BACKS = 1 << 10
 _MARK = b"\xff"  # no text has this byte
 
 
@@ -48,11 +49,22 @@ class Speller:
         joined = np.frombuffer(_MARK.join(self._ids), np.uint8)
         self._is_cut = np.ones((256, 256), np.bool_)
         self._is_cut[joined[:-1], joined[1:]] = False
+        self._single_bytes = b"".join(data for data in self._ids if len(data) == 1)
         self._count = lru_cache(_MAX_CACHED_PIECES)(lambda piece: self._count_suffixes(piece)[-1])
+        self._count_back = lru_cache(_MAX_CACHED_BACKS)(lambda text: self.spell(text).num_tokens)
         self._spell_short = lru_cache(_MAX_CACHED_PIECES)(self._spell)
 
     def spell(self, text: bytes) -> Spelling:
         return self._spell_short(text) if len(text) <= SHORT_TEXT else self._spell(text)
+
+    def at_most(self, text: bytes) -> int:
+        """Returns an upper bound on the tokens of `spell`, quickly for texts that differ only in their first bytes."""
+        front, back = text[: len(text) % _LONGEST_PIECE], text[len(text) % _LONGEST_PIECE :]
+        return len(front) + self._count_back(back) if self.has_each_byte(front) else _UNSPELLABLE
+
+    def has_each_byte(self, text: bytes) -> bool:
+        """Whether each of the text's bytes is a token, so that it takes at most as many tokens as it has bytes."""
+        return not text.translate(None, self._single_bytes)
 
     def tokens(self, text: bytes) -> Iterator[int]:
         """Yields the tokens of the text's spelling. A piece that the vocabulary cannot spell is skipped."""

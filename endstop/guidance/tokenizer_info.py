@@ -10,10 +10,12 @@ import numpy as np
 from llguidance import LLTokenizer, TokenizerWrapper
 from tokenizers import Tokenizer
 
+from endstop.guidance.json_tokens import may_be_in_json
 from endstop.guidance.patterns import utf8
 from endstop.guidance.pretrained import read_pretrained
 from endstop.guidance.spelling import SHORT_TEXT, Speller
 from endstop.guidance.vocabulary import Vocabulary
+from endstop.protocol.bitmask import num_words, pack
 
 _MAX_CACHED_TEXTS = 1 << 12
 
@@ -27,9 +29,12 @@ class TokenizerInfo:
         self.vocab_size = vocabulary.size
         self.content = vocabulary.content_bytes
         self.end_ids = sorted(vocabulary.end_ids)
-        self.end_mask = np.isin(np.arange(self.vocab_size), self.end_ids)
+        self.num_words = num_words(self.vocab_size)  # in a bitmask
+        self.all_bits = pack(np.ones(self.vocab_size, np.bool_))
+        self.end_bits = pack(np.isin(np.arange(self.vocab_size), self.end_ids))
         self.lengths = np.array([len(data) for data in self.content], np.int32)
         self.is_content = self.lengths > 0
+        self.content_bits = pack(self.is_content)
         self.first_bytes = np.array([data[0] if data else 0xFF for data in self.content], np.uint8)
         self.is_blank = np.array([bool(data) and not data.strip(b" \t\r\n") for data in self.content], np.bool_)
         self.speller = Speller(self.content)
@@ -55,6 +60,11 @@ class TokenizerInfo:
     @cached_property
     def llguidance(self) -> LLTokenizer:
         return llguidance_tokenizer(self.content, self.encode)
+
+    @cached_property
+    def llguidance_for_json(self) -> LLTokenizer:
+        """The same without the tokens that no JSON text has, such as `;\\n`, which each mask would try."""
+        return llguidance_tokenizer([data if may_be_in_json(data) else b"" for data in self.content], self.encode)
 
     def is_end(self, token_id: int) -> bool:
         return token_id in self.end_ids

@@ -2,21 +2,28 @@
 
 A token is taken only if there is a witness after it too. The witness's own next token always passes, so the guide is
 never stuck. The check runs at every token, because one token can open a large required subtree.
+
+Far from the end of the budget, that check is cheap: if the parser knows an ending that is sure to fit and to leave the
+whole reserve, nothing is searched for or counted. That ending becomes the witness when one is needed.
 """
 
+import copy
 import math
 import os
 from enum import Enum, auto
 from itertools import accumulate
 from typing import Self
 
-from endstop.guidance.guide import Guide, Mask
+import numpy as np
+
+from endstop.guidance.guide import Guide
 from endstop.guidance.matcher import Matcher
 from endstop.guidance.parser_state import ParserState
 from endstop.guidance.reserve import TokenReserve
 from endstop.guidance.run_on import RunOnDetector
 from endstop.guidance.spelling import Spelling
 from endstop.guidance.tokenizer_info import TokenizerInfo
+from endstop.protocol.bitmask import Bitmask, Mask, set_bits, unpack
 from endstop.protocol.errors import bad_constraint
 
 _MAX_REFUSALS = 24  # refusals at one position, before the choice narrows to the witness
@@ -27,6 +34,9 @@ _MAX_SEARCHED_BYTES = 32 << 10  # of candidate endings for one token: other requ
 _BYTES_PER_CANDIDATE = 256  # the fixed cost of trying a candidate, counted on top of its length
 _LAST_STRETCH = 128  # with this few tokens left, a grammar that has a witness refuses any token that would lose it
 _MAX_BLIND_REFUSALS = 60  # at one position with no witness, before the reply is given up
+_MOST_PER_BYTE = 7  # of an ending: a token to write it, and its part of `ParserState.most_wanted`
+_MARGIN = 24  # tokens, for a value that has yet to begin
+_NO_RESERVE = TokenReserve()
 
 
 class Refusal(Enum):
@@ -35,7 +45,8 @@ class Refusal(Enum):
     RESPELT = auto()  # the same values may be written, but not with this token
 
 
-_Step = tuple[ParserState, Spelling | None]  # the state after a token, and its witness; only a grammar may have none
+# The state after a token, and its witness. There is none while the budget is ample, or if a grammar lacks one.
+Step = tuple[ParserState, Spelling | None]
 
 
 class WitnessGuide(Guide):
@@ -61,7 +72,7 @@ class WitnessGuide(Guide):
         self._keeps_reserve = keeps_reserve
         self._run_on = run_on
         self._stuck_depth: int | None = None  # the model has run on, and values that deep are being closed
-        self._reserve = TokenReserve()
+        self._reserve = _NO_RESERVE
         self._most_reserved = math.inf  # lower while a deadline cuts the budget
         self._update_reserve(budget)
         self._mask: Mask | None = None
@@ -78,6 +89,7 @@ class WitnessGuide(Guide):
 
     @property
     def required_tokens(self) -> float:
+        self._spell_out_witness()
         return self._witness.num_tokens if self._witness else 0
 
     def set_budget(self, num_left: float) -> float:
@@ -87,11 +99,22 @@ class WitnessGuide(Guide):
 
     def mask(self) -> Mask:
         if self._mask is None:
-            self._mask = self._new_mask()
-            self._mask[self._info.end_ids] = self.is_complete
-            if not self._mask.any():
-                self._mask[self._witness_tokens()] = True
+            self.write_mask(words := np.empty(self._info.num_words, np.int32))
+            self._mask = unpack(words, self._info.vocab_size)
         return self._mask
+
+    def write_mask(self, words: Bitmask) -> None:
+        if self._mask is not None:  # a refusal may have narrowed it
+            super().write_mask(words)
+            return
+        candidates = self._candidate_tokens()
+        has_tokens = self._matcher.write_mask(words, candidates) and candidates is self._info.content_bits
+        if self._state.named_tokens:
+            set_bits(words, (each for each in self._state.named_tokens if not self._info.is_end(each)))
+        if self.is_complete:
+            words |= self._info.end_bits
+        if not (has_tokens or words.any()):
+            set_bits(words, self._witness_tokens())
 
     def allows(self, token_id: int) -> bool:
         return not self._refusals and bool(self._info.content[token_id]) and self._matcher.allows(token_id)
@@ -99,6 +122,7 @@ class WitnessGuide(Guide):
     def fork(self) -> Self:
         other = super().fork()
         other._matcher, other._refusals = self._matcher.fork(), list(self._refusals)
+        other._run_on = copy.copy(self._run_on)
         other._mask = None if self._mask is None else self._mask.copy()
         return other
 
@@ -112,10 +136,9 @@ class WitnessGuide(Guide):
     def likely_tokens(self) -> list[int]:
         return self._info.encode(self._forced_text())
 
-    def _new_mask(self) -> Mask:
-        mask = self._matcher.mask() & self._info.is_content
-        mask[list(self._state.named_tokens)] = True
-        return mask
+    def _candidate_tokens(self) -> Bitmask:
+        """Returns the tokens from which the matcher chooses."""
+        return self._info.content_bits
 
     def _forced_text(self) -> bytes:
         return self._matcher.forced_bytes()
@@ -130,6 +153,7 @@ class WitnessGuide(Guide):
     def _offer(self, token_id: int) -> bool:
         step = self._judge(token_id)
         if isinstance(step, Refusal):
+            self._spell_out_witness()
             self._narrow(token_id, step)
             return False
         written = self._info.content[token_id]
@@ -138,16 +162,21 @@ class WitnessGuide(Guide):
         self._commit(token_id, step)
         return True
 
-    def _judge(self, token_id: int) -> _Step | Refusal:
+    def _judge(self, token_id: int) -> Step | Refusal:
         """Like `_try`, for the model's own choice, which must also spare the reserve and not run on."""
         step = self._try(token_id)
-        return step if isinstance(step, Refusal) or self._can_afford(token_id, *step) else Refusal.TOO_LONG
+        if isinstance(step, Refusal) or step[1] is None or self._can_afford(token_id, *step):
+            return step
+        return Refusal.TOO_LONG
 
-    def _try(self, token_id: int) -> _Step | Refusal:
+    def _try(self, token_id: int) -> Step | Refusal:
         """Returns the state and the witness after the token, or the reason to refuse it. Changes nothing."""
         data = self._info.content[token_id]
         if (state := self._state.extend_token(token_id, data)) is None:
             return Refusal.INVALID
+        if self._is_budget_ample(state):
+            return state, None
+        self._spell_out_witness()
         if (rest := self._rest_of_witness(data)) is not None:
             witness = self._spell(rest)
             if witness.is_possible and witness.num_tokens < self._num_left:
@@ -170,6 +199,22 @@ class WitnessGuide(Guide):
         # A failed search proves nothing, and far from the end of the budget a later one may well succeed.
         can_wait = refusal is Refusal.INVALID and self._num_left > _LAST_STRETCH
         return (state, None) if self._witness is None or can_wait else Refusal.TOO_LONG
+
+    def _is_budget_ample(self, state: ParserState) -> bool:
+        """Whether a token that leads to this state is sure to leave enough for an ending and the whole reserve."""
+        ending = state.exact_ending
+        if not ending or self._stuck_depth is not None:
+            return False
+        speller = self._info.speller
+        if _MOST_PER_BYTE * len(ending) + _MARGIN < self._num_left and speller.has_each_byte(ending):
+            return True
+        return speller.at_most(ending) + state.most_wanted(ending) + _MARGIN < self._num_left
+
+    def _spell_out_witness(self) -> None:
+        """Works out the witness and the reserve, if the last token was taken without them."""
+        if self._witness is None and (ending := self._state.exact_ending):
+            self._witness, self._reserve = self._info.speller.spell(ending), _NO_RESERVE
+            self._update_reserve(self._num_left)
 
     def _rest_of_witness(self, data: bytes) -> bytes | None:
         """Returns what is left of the witness after a token, or None if the token strays."""
@@ -194,10 +239,10 @@ class WitnessGuide(Guide):
         """Has the value in which the model repeats itself closed. The model is free again after that value."""
         if self._stuck_depth is not None and self._state.depth < self._stuck_depth:
             self._stuck_depth = None
-        if self._run_on is None or self._witness is None:
+        ending = self._witness.text if self._witness else self._state.exact_ending
+        if self._run_on is None or ending is None:
             return
-        self._run_on = self._run_on.after(token_id, len(self._witness.text))
-        if self._stuck_depth is None and (text := self._run_on.repeated_text(self._info.content)):
+        if (text := self._run_on.add(token_id, len(ending))) and self._stuck_depth is None:
             states = accumulate(text, lambda state, byte: state.extend(bytes([byte])) or state, initial=self._state)
             self._stuck_depth = min(state.depth for state in states)
 
@@ -206,14 +251,16 @@ class WitnessGuide(Guide):
             pending = self._state.pending_values(self._witness.text)
             self._reserve = self._reserve.after(pending, num_left - self._witness.num_tokens)
 
-    def _commit(self, token_id: int, step: _Step) -> None:
+    def _commit(self, token_id: int, step: Step) -> None:
         self._matcher.consume(token_id)
         self._state, self._witness = step
         self._update_reserve(self._num_left - 1)
         self._watch_for_run_on(token_id)
         self._mask, self._refusals = None, []
+        if self._wanted is None:
+            return
         # A token may be only the start of the one wanted, as `}` is of `},`. Then it is the next that overrules.
-        wanted, written = self._wanted or b"", self._info.content[token_id]
+        wanted, written = self._wanted, self._info.content[token_id]
         if wanted.startswith(written):
             self._wanted = wanted[len(written) :] or None
         else:
@@ -245,6 +292,7 @@ class WitnessGuide(Guide):
 
     def _witness_tokens(self) -> list[int]:
         """Returns the tokens that begin the witness and leave enough budget for the rest of it."""
+        self._spell_out_witness()
         if self._witness is None:
             raise bad_constraint("The grammar has reached a point where no token of this model's can continue it.")
         text = self._witness.text

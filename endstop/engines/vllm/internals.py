@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from vllm import AsyncEngineArgs, RequestOutput
 from vllm.config import LoggingConfig
 from vllm.logger import DEFAULT_LOGGING_CONFIG
@@ -32,9 +31,9 @@ from endstop.engines.guide_cache import GuideCache
 from endstop.engines.interface import EngineStats, KVStats
 from endstop.engines.vllm.request_state import RequestPayload, RequestState
 from endstop.engines.vllm.startup import ErrorLog
-from endstop.guidance.guide import pack_mask
 from endstop.guidance.vocabulary import Vocabulary
 from endstop.models.tokenizers.loading import load_tokenizer_info
+from endstop.protocol.bitmask import Bitmask, num_words
 from endstop.protocol.messages import TokenChunk
 
 MAX_LOGIT_BIASES = 1024  # vLLM's workers raise past this, which would end every request
@@ -167,17 +166,18 @@ class _SchedulerFactory:
 class _MaskProvider:
     """Takes the place of vLLM's `StructuredOutputManager`."""
 
-    def __init__(self, states: dict[str, RequestState], config: Any) -> None:
+    def __init__(self, states: dict[str, RequestState], config: Any, vocab_size: int) -> None:
         self._states = states
-        self._rows_per_request = 1 + config.num_speculative_tokens
-        self._words_per_row = -(-config.model_config.get_vocab_size() // 32)
+        self._shape = 1 + config.num_speculative_tokens, num_words(config.model_config.get_vocab_size())
+        self._num_words = num_words(vocab_size)  # the model may have more logits than there are tokens
 
-    def grammar_bitmask(self, _: Any, request_ids: list[str], drafts: dict[str, list[int]]) -> NDArray[np.int32]:
-        words = np.full((len(request_ids), self._rows_per_request, self._words_per_row), -1, np.int32)
-        for rows, request_id in zip(words, request_ids, strict=True):
-            for row, mask in zip(rows, self._states[request_id].masks(drafts.get(request_id, ())), strict=False):
-                pack_mask(mask, row)
-        return words.reshape(-1, self._words_per_row)
+    def grammar_bitmask(self, _: Any, request_ids: list[str], drafts: dict[str, list[int]]) -> Bitmask:
+        words = np.zeros((len(request_ids), *self._shape), np.int32)
+        known = words[:, :, : self._num_words]
+        known.fill(-1)
+        for rows, request_id in zip(known, request_ids, strict=True):
+            self._states[request_id].write_masks(rows, drafts.get(request_id, ()))
+        return words.reshape(-1, words.shape[-1])
 
     def accept_tokens(self, request: Request, token_ids: list[int]) -> bool:
         return True  # the request's policy has seen them
@@ -198,7 +198,7 @@ class _GuidedScheduler(_Scheduler):  # type: ignore[misc]
         self._guides = guides
         self._states: dict[str, RequestState] = {}
         self._num_preemptions = 0  # for want of pages
-        self.structured_output_manager = _MaskProvider(self._states, self.vllm_config)
+        self.structured_output_manager = _MaskProvider(self._states, self.vllm_config, guides.info.vocab_size)
 
     def add_request(self, request: Request) -> None:
         # The payload is taken out, or it would be sent on to every worker.

@@ -1,13 +1,13 @@
 """Fits a request's `TokenPolicy` to vLLM's scheduler, which samples first and cannot be allowed to fail."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
 from endstop.engines.guide_cache import GuideCache
 from endstop.engines.policy import TokenPolicy
 from endstop.guidance.compiler import CompilerOutput
-from endstop.guidance.guide import Mask
+from endstop.protocol.bitmask import Bitmask
 from endstop.protocol.constraints import Constraint
 from endstop.protocol.messages import GenerationRequest, TokenChunk
 
@@ -37,26 +37,27 @@ class RequestState:
 
     @property
     def needs_mask(self) -> bool:
-        """Whether vLLM must sample under `masks`. An unguided request needs none until a token has been refused."""
+        """Whether vLLM must sample under a mask. An unguided request needs none until a token has been refused."""
         if self._error:
             return False
         return self._policy.is_guided or self._has_seen_surplus_id or (self._has_refused and self._policy.is_restricted)
 
-    def masks(self, draft_ids: Sequence[int] = ()) -> Iterator[Mask]:
-        """Yields the next token's mask, and then the mask after each draft token, as far as the drafts would pass."""
+    def write_masks(self, rows: Bitmask, draft_ids: Sequence[int]) -> None:
+        """Writes the next token's mask, and then the mask after each draft token, as far as the drafts would pass."""
         if self.is_over:
             return
         policy = self._policy
         try:
-            for draft_id in (*draft_ids, -1):
-                yield (mask := policy.mask())
-                if not (0 <= draft_id < len(mask) and mask[draft_id]):
+            policy.write_mask(rows[0])
+            for index, draft_id in enumerate(draft_ids):
+                if not (0 <= draft_id < self._vocab_size and rows[index, draft_id >> 5] >> (draft_id & 31) & 1):
                     return
                 if policy is self._policy:
                     policy = policy.fork()
                 if not policy.accept(draft_id) or policy.finish_reason:
                     return
                 policy.force_next()
+                policy.write_mask(rows[index + 1])
         except Exception as error:
             if policy is self._policy:  # a draft's failure matters only if the model samples that draft too
                 self._error = error

@@ -1,13 +1,18 @@
 """Guides a reply through a pattern's token table, which is a state machine over tokens."""
 
+import copy
+from typing import Self
+
 import numpy as np
 
-from endstop.guidance.guide import Guide, Mask
+from endstop.guidance.guide import Guide
 from endstop.guidance.patterns.table import TokenTable
 from endstop.guidance.run_on import RunOnDetector
 from endstop.guidance.tokenizer_info import TokenizerInfo
+from endstop.protocol.bitmask import Bitmask, Mask
 
 _MAX_FORCED_BYTES = 256
+_MAX_BITMASKS = 16
 
 
 class TableGuide(Guide):
@@ -24,6 +29,7 @@ class TableGuide(Guide):
         self._table = table
         self._state = state
         self._run_on = run_on
+        self._bitmasks: dict[int, Bitmask] = {}  # by state, since a reply often stays in one
         self._is_stuck = False  # the model has run on, so every token must now bring the end nearer
         self._is_closing = False  # a token has been refused at this position
 
@@ -44,8 +50,24 @@ class TableGuide(Guide):
         mask[self._info.end_ids] = self.is_complete
         return mask
 
+    def write_mask(self, words: Bitmask) -> None:
+        if self._is_closing:
+            super().write_mask(words)
+            return
+        if self._state not in self._bitmasks:
+            if len(self._bitmasks) >= _MAX_BITMASKS:
+                self._bitmasks.clear()
+            super().write_mask(words)
+            self._bitmasks[self._state] = words.copy()
+        words[:] = self._bitmasks[self._state]
+
     def allows(self, token_id: int) -> bool:
         return not self._is_closing and self._table.target(self._state, token_id) is not None
+
+    def fork(self) -> Self:
+        other = super().fork()
+        other._run_on = copy.copy(self._run_on)
+        return other
 
     @property
     def _is_final(self) -> bool:
@@ -65,8 +87,7 @@ class TableGuide(Guide):
             return False
         self._state, self._is_closing = target, False
         if self._run_on and not self._is_stuck:
-            self._run_on = self._run_on.after(token_id, int(self.required_tokens))
-            self._is_stuck = bool(self._run_on.repeated_text(self._info.content))
+            self._is_stuck = bool(self._run_on.add(token_id, int(self.required_tokens)))
         return True
 
     @property

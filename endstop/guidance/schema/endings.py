@@ -1,7 +1,6 @@
 """Finds the texts that would close a document from a position, working outwards from its innermost open value."""
 
 import heapq
-import json
 from collections.abc import Iterator
 from itertools import islice
 
@@ -9,6 +8,7 @@ from endstop.guidance.patterns import search, terms
 from endstop.guidance.patterns.syntax import parse
 from endstop.guidance.schema import numbers, strings
 from endstop.guidance.schema.filler import Filler, cheapest, string_endings
+from endstop.guidance.schema.items import canonical
 from endstop.guidance.schema.position import Container, Expecting, InKey, InKeyword, InNumber, InString, Position
 from endstop.guidance.schema.shapes import Array, Object, Shape
 
@@ -24,13 +24,14 @@ class EndingSearch:
     lacks, and its closing bracket.
     """
 
-    def __init__(self, filler: Filler, document: bytes, width: int) -> None:
+    def __init__(self, filler: Filler, position: Position, width: int) -> None:
         self._filler = filler
-        self._document = document
+        self._position = position
         self._width = width
 
-    def run(self, position: Position) -> list[bytes]:
-        """Returns texts that may close the document from `position`. They have yet to be validated."""
+    def run(self) -> list[bytes]:
+        """Returns texts that may close the document. They have yet to be validated."""
+        position = self._position
         container = position.container
         if container.parent is None and container.expecting is Expecting.COMMA:
             return [b""]
@@ -96,18 +97,22 @@ class EndingSearch:
         """Returns texts that close the container after `size` members, or none if `head` repeats a unique item."""
         if isinstance(shape, Object):
             return self._filler.object_endings(shape, container.keys, self._width)
-        taken = json.loads(self._document[container.offset :] + head + b"]") if shape.is_unique else []
-        if taken and any(
-            item == taken[-1] and isinstance(item, bool) == isinstance(taken[-1], bool) for item in taken[:-1]
-        ):
-            return []
+        if not shape.is_unique:
+            return self._filler.array_endings(shape, size, frozenset(), self._width)
+        current = []
+        if size > container.size:
+            current.append(canonical(self._position.text_from(container.member_offset) + head))
+            if container.items.has(current[0]):
+                return []
+        may_add = size < shape.min_items or self._width > 1 or shape.contains
+        taken = frozenset([*container.items.listed(), *current] if may_add else [])
         return self._filler.array_endings(shape, size, taken, self._width)
 
-    def _key_endings(self, shape: Object, keys: tuple[str, ...], begun: InKey, lead: bytes) -> Iterator[bytes]:
+    def _key_endings(self, shape: Object, keys: frozenset[str], begun: InKey, lead: bytes) -> Iterator[bytes]:
         """Yields texts that finish the key that has `begun`, give it a value and close the object."""
         filler, missing = self._filler, set(shape.missing(keys))
-        declared = shape.next_declared(keys)
-        declared = [key for key in declared if key.startswith(begun.text) and filler.examples[shape.properties[key]]]
+        allowed = set(shape.next_declared(keys, begun.text))
+        declared = [key for key, node in shape.properties.items() if key in allowed and filler.examples[node]]
 
         def length(key: str) -> int:
             return 0 if key in missing else len(key) + len(filler.examples[shape.properties[key]] or b"")
@@ -128,7 +133,7 @@ class EndingSearch:
             for key in candidates:
                 label = lead + lacking + strings.escape(key[len(start) :]) + b'"' + filler.colon
                 heads = [label + text for text in filler.values(shape.value(key), self._width)]
-                yield from _combined(heads, filler.object_endings(shape, (*keys, key), self._width))
+                yield from _combined(heads, filler.object_endings(shape, keys | {key}, self._width))
 
 
 def _combined(heads: list[bytes], tails: list[bytes]) -> list[bytes]:

@@ -4,7 +4,6 @@ Each method gives up to `width` texts or so, the cheapest first. The later ones 
 for when the validator refuses the first or the vocabulary spells another in fewer tokens.
 """
 
-import json
 import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
@@ -13,6 +12,7 @@ from itertools import chain, islice, product
 from endstop.guidance.patterns import search, terms
 from endstop.guidance.patterns.syntax import parse
 from endstop.guidance.schema import numbers, strings
+from endstop.guidance.schema.items import canonical
 from endstop.guidance.schema.position import may_follow
 from endstop.guidance.schema.shapes import Array, Keyword, Nodes, Number, Object, Shape, String
 
@@ -86,14 +86,14 @@ class Filler:
             case String():
                 return [b'"' + ending for ending in string_endings(shape.term, b"", width)]
             case Array():
-                return [b"[" + ending for ending in self.array_endings(shape, 0, [], width, levels)]
+                return [b"[" + ending for ending in self.array_endings(shape, 0, frozenset(), width, levels)]
             case Object():
-                return [b"{" + ending for ending in self.object_endings(shape, (), width, levels)]
+                return [b"{" + ending for ending in self.object_endings(shape, frozenset(), width, levels)]
 
     def array_endings(
-        self, shape: Array, size: int, taken: list[object], width: int, levels: int = _VARIED_LEVELS
+        self, shape: Array, size: int, taken: frozenset[str], width: int, levels: int = _VARIED_LEVELS
     ) -> list[bytes]:
-        """Returns texts that close an array after `size` items. `taken` has their values, if they must be unique."""
+        """Returns texts that close an array after `size` items. `taken` has them, `canonical`, if they must differ."""
         if not size and not all(self.examples[node] for node in shape.contains):
             return []
         needed = [shape.item(index) for index in range(size, shape.min_items)]
@@ -110,7 +110,7 @@ class Filler:
         return self._joined(fillings, size, b"]", width)
 
     def object_endings(
-        self, shape: Object, keys: tuple[str, ...], width: int, levels: int = _VARIED_LEVELS
+        self, shape: Object, keys: frozenset[str], width: int, levels: int = _VARIED_LEVELS
     ) -> list[bytes]:
         """Returns texts that close an object after the members with these keys."""
         chosen = shape.missing(keys)
@@ -120,7 +120,7 @@ class Filler:
             optional = [key for key in undecided if key not in required and self.examples[shape.properties[key]]]
             optional.sort(key=lambda key: cost(key.encode() + (self.examples[shape.properties[key]] or b"")))
             num_lacking = max(0, shape.min_properties - len(keys) - len(chosen))
-            optional += islice(self.free_keys(shape, (*keys, *chosen), "", num_lacking + 1), num_lacking + 1)
+            optional += islice(self.free_keys(shape, keys | required, "", num_lacking + 1), num_lacking + 1)
             if len(optional) < num_lacking:
                 return []
             extras = [
@@ -139,7 +139,7 @@ class Filler:
         ]
         return self._joined(fillings, len(keys), b"}", width)
 
-    def free_keys(self, shape: Object, keys: tuple[str, ...], start: str, count: int) -> Iterator[str]:
+    def free_keys(self, shape: Object, keys: frozenset[str], start: str, count: int) -> Iterator[str]:
         """Yields undeclared keys that begin with `start` and may come next: about `count`, if there are as many."""
         names = terms.either(name.term for name in self.nodes[shape.names] if isinstance(name, String))
         kinds = [(parse(source, is_search=True).term, node) for source, node in shape.patterned.items()]
@@ -154,17 +154,21 @@ class Filler:
                         found.add(key)
                         yield key
 
+    def label(self, key: str) -> bytes:
+        """Returns a member's text up to its value."""
+        return b'"%s"%s' % (strings.escape(key), self.colon)
+
     def _combinations(self, shape: Shape, count: int, levels: int) -> Iterator[bytes]:
         """Yields arrays or objects of one shape, with every combination of their members' distinct values."""
         if isinstance(shape, Object):
             optional = [key for key in shape.properties if key not in shape.required]
-            optional += islice(self.free_keys(shape, tuple(shape.required), "", 1), 1)
+            optional += islice(self.free_keys(shape, frozenset(shape.required), "", 1), 1)
             for size in range(shape.min_properties - len(shape.required), len(optional) + 1):
                 keys = [*shape.required, *optional[:size]]
                 if size < 0 or len(keys) > shape.max_properties:
                     continue
                 for values in product(*(self.distinct_values(shape.value(key), count, levels) for key in keys)):
-                    yield b"{%s}" % self.comma.join(map(bytes.__add__, map(self._label, keys), values))
+                    yield b"{%s}" % self.comma.join(map(bytes.__add__, map(self.label, keys), values))
         elif isinstance(shape, Array) and not shape.contains:
             for size in range(shape.min_items, int(min(shape.max_items, shape.min_items + count)) + 1):
                 options = [self.distinct_values(shape.item(index), count + size, levels) for index in range(size)]
@@ -174,26 +178,25 @@ class Filler:
                     if not shape.is_unique or len(set(items)) == size:
                         yield b"[%s]" % self.comma.join(items)
 
-    def _label(self, key: str) -> bytes:
-        return b'"%s"%s' % (strings.escape(key), self.colon)
-
     def _members(self, shape: Object, keys: list[str], width: int, levels: int) -> Iterator[list[bytes]]:
-        labels = [self._label(key) for key in keys]
+        labels = [self.label(key) for key in keys]
         for values in _single_variations([self.values(shape.value(key), width, levels) for key in keys]):
             yield [label + value for label, value in zip(labels, values, strict=True)]
 
-    def _items(self, nodes: list[int], taken: list[object] | None, width: int, levels: int) -> Iterator[list[bytes]]:
+    def _items(self, nodes: list[int], taken: frozenset[str] | None, width: int, levels: int) -> Iterator[list[bytes]]:
         """Returns lists of one value for each node. With `taken`, the values differ from those and from each other."""
         if sum(len(self.examples[node] or b"") for node in nodes) > MAX_DOCUMENT_BYTES:
             return iter(())
         if taken is None:
             return _single_variations([self.values(node, width, levels) for node in nodes])
-        taken, items, count = list(taken), [], len(taken) + len(nodes)
+        used, items, count = set(taken), [], len(taken) + len(nodes)
+        options = {
+            node: iter(self.distinct_values(node, count) if levels else self.values(node, 1)) for node in {*nodes}
+        }
         for node in nodes:
-            options = self.distinct_values(node, count) if levels else self.values(node, 1)
-            if (item := next((text for text in options if json.loads(text) not in taken), None)) is None:
+            if (item := next((text for text in options[node] if canonical(text) not in used), None)) is None:
                 return iter(())
-            taken.append(json.loads(item))
+            used.add(canonical(item))
             items.append(item)
         return iter([items])
 

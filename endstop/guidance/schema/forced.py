@@ -5,19 +5,20 @@ model has itself written in such places. Where the model has yet to show that, t
 """
 
 import os
+from collections.abc import Iterator
 
 from endstop.guidance.patterns import search, terms
 from endstop.guidance.schema import numbers, strings
 from endstop.guidance.schema.position import Container, Expecting, InKey, InKeyword, InString, Position, may_close
 from endstop.guidance.schema.shapes import Array, Keyword, Nodes, Number, Object, Shape, String
 
-_MAX_FORCED_BYTES = 256
+MAX_FORCED_BYTES = 256
 _OPENERS = {String: b'"', Array: b"[", Object: b"{"}
 
 
 def forced_text(position: Position) -> bytes:
     text = b""
-    while len(text) < _MAX_FORCED_BYTES and (piece := _next_piece(position)):
+    while len(text) < MAX_FORCED_BYTES and (piece := _next_piece(position)):
         if (following := position.after(piece)) is None:
             break
         text, position = text + piece, following
@@ -32,7 +33,7 @@ def _next_piece(position: Position) -> bytes:
             return rest
         case InKey(text=begun, partial=b""):
             return _rest_of_key(position.nodes, position.container, begun)
-        case InString(rests=rests, partial=b""):
+        case InString(rests=rests, partial=b"") if terms.ANYTHING not in rests.values():
             term = terms.either(rests.values())
             return b'"' if term is terms.EMPTY else strings.escape(search.forced_start(term))
     return b""
@@ -85,27 +86,30 @@ def _starts(shape: Shape) -> list[bytes]:
 def _may_grow(nodes: Nodes, shape: Array | Object, container: Container) -> bool:
     if isinstance(shape, Array):
         return bool(nodes[shape.item(container.size)])
-    has_key = _takes_others(nodes, shape, container) or _declared_keys(nodes, shape, container)
-    return container.size < shape.max_properties and bool(has_key)
+    has_key = _takes_others(nodes, shape, container) or next(_declared_keys(nodes, shape, container), None) is not None
+    return container.size < shape.max_properties and has_key
 
 
 def _takes_others(nodes: Nodes, shape: Object, container: Container) -> bool:
-    has_value = any(nodes[node] for node in (shape.additional, *shape.patterned.values()))
-    return has_value and shape.takes_others(container.keys)
+    has_value = nodes[shape.additional] or (shape.patterned and any(nodes[node] for node in shape.patterned.values()))
+    return bool(has_value) and shape.takes_others(container.keys)
 
 
-def _declared_keys(nodes: Nodes, shape: Object, container: Container) -> list[str]:
-    return [key for key in shape.next_declared(container.keys) if nodes[shape.properties[key]]]
+def _declared_keys(nodes: Nodes, shape: Object, container: Container, begun: str = "") -> Iterator[str]:
+    return (key for key in shape.next_declared(container.keys, begun) if nodes[shape.properties[key]])
 
 
 def _rest_of_key(nodes: Nodes, container: Container, begun: str) -> bytes:
     """Returns what all the keys that start with `begun` go on with, and the closing quote if only one does."""
-    shapes = [shape for shape in container.shapes if isinstance(shape, Object)]
-    if any(_takes_others(nodes, shape, container) for shape in shapes):
-        return b""
-    keys = {key for shape in shapes for key in _declared_keys(nodes, shape, container) if key.startswith(begun)}
-    shared = strings.escape(os.path.commonprefix(list(keys))[len(begun) :])
-    return shared + b'"' if len(keys) == 1 else shared
+    keys: set[str] = set()
+    for shape in container.shapes:
+        assert isinstance(shape, Object)
+        if _takes_others(nodes, shape, container):
+            return b""
+        keys.update(_declared_keys(nodes, shape, container, begun))
+    if len(keys) == 1:
+        return strings.escape(keys.pop()[len(begun) :]) + b'"'
+    return strings.escape(os.path.commonprefix(list(keys))[len(begun) :])
 
 
 def _space_before(position: Position, byte: bytes) -> bytes | None:

@@ -72,3 +72,6 @@ FORMATS = {
         "regex": rf"{_REGEX_RUN}(?:\({_REGEX_RUN}\){_REGEX_COUNT}{_REGEX_RUN})*",
     }.items()
 }
+# These patterns allow a few strings that the validator does not, such as an address whose first part is too long.
+INEXACT_FORMATS = {FORMATS[name] for name in ("email", "hostname", "idn-hostname", "regex")}
+EMAIL, LONGEST_EXACT_EMAIL = FORMATS["email"], 64

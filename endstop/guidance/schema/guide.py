@@ -5,26 +5,25 @@ the token for the same text without it. So a model that wants ` -62` gets `-62`,
 """
 
 import re
-from typing import Any
+from functools import lru_cache
 
 import numpy as np
 
-from endstop.guidance.guide import Mask
 from endstop.guidance.matcher import Matcher
 from endstop.guidance.parser_state import ParserState
 from endstop.guidance.run_on import RunOnDetector
 from endstop.guidance.schema import numbers
-from endstop.guidance.schema.forced import forced_text
+from endstop.guidance.schema.forced import MAX_FORCED_BYTES, forced_text
 from endstop.guidance.schema.position import NUMBER_BYTES, Expecting, InKey, InNumber, InString, Position
 from endstop.guidance.schema.quotes import QuoteMasks, open_quote
-from endstop.guidance.schema.state import JsonState
+from endstop.guidance.schema.state import LAYOUT_TOKENS, JsonState
 from endstop.guidance.schema.whitespace import WHITESPACE
 from endstop.guidance.spelling import Spelling
 from endstop.guidance.tokenizer_info import TokenizerInfo
-from endstop.guidance.witness import Refusal, WitnessGuide
+from endstop.guidance.witness import Refusal, Step, WitnessGuide
+from endstop.protocol.bitmask import Bitmask, Mask, pack, set_bits
 
 _PUNCTUATION = re.compile(rb'[":,\[\]{} ]*')
-_LAYOUT_TOKENS = 3  # the most that whitespace usually adds to a member
 
 
 class JsonGuide(WitnessGuide):
@@ -46,7 +45,11 @@ class JsonGuide(WitnessGuide):
         super().__init__(info, budget, matcher, state, witness, keeps_reserve, run_on)
         self._quotes = quotes
         self._num_blanks_left = self._num_left / 2  # the tokens that may be nothing but whitespace
-        self._forced: tuple[JsonState, bytes] | None = None
+        self._forced: bytes | None = None  # the forced text, once it has been worked out
+
+    def set_budget(self, num_left: float) -> float:
+        self._forced = None
+        return super().set_budget(num_left)
 
     def allows(self, token_id: int) -> bool:
         return not self._forced_punctuation() and self._quote_mask() is None and super().allows(token_id)
@@ -54,24 +57,24 @@ class JsonGuide(WitnessGuide):
     def forced_tokens(self) -> list[int]:
         if not (text := self._forced_text()):
             return []
-        state = self._state.extend(text)
         # Left to join the colon to the value, a model that is used to a space there chooses the value's type blindly.
         is_before_choice = self._state.position.style == "compact" and text.endswith(b'":')
-        return (
-            self._info.encode(text)
-            if is_before_choice or (state and state.is_final)
-            else self._info.settled_tokens(text)
-        )
+        may_be_last = not self._state.position.container.depth or text.endswith((b"]", b"}"))
+        if is_before_choice or (may_be_last and (state := self._state.extend(text)) and state.is_final):
+            return self._info.encode(text)
+        return self._info.settled_tokens(text)
 
     def _forced_text(self) -> bytes:
-        if self._forced is None or self._forced[0] is not self._state:
+        if self._forced is None:
             position = self._state.position
-            self._forced = self._state, forced_text(position if self._can_afford_layout() else _plain(position))
-        return self._forced[1]
+            self._forced = forced_text(position if self._can_afford_layout() else _plain(position))
+        return self._forced
 
     def _can_afford_layout(self) -> bool:
+        if self._witness is None:  # the budget is ample
+            return True
         shares = self._reserve.shares
-        return self._num_left - self.required_tokens >= sum(shares) + _LAYOUT_TOKENS * (len(shares) + 1)
+        return self._num_left - self.required_tokens >= sum(shares) + LAYOUT_TOKENS * (len(shares) + 1)
 
     def _forced_punctuation(self) -> bytes:
         """Returns the punctuation that a fixed style writes next."""
@@ -82,28 +85,14 @@ class JsonGuide(WitnessGuide):
         quoted = open_quote(self._state.position) if self._quotes else None
         return self._quotes.after(quoted) if self._quotes and quoted is not None else None
 
-    def _new_mask(self) -> Mask:
-        mask = super()._new_mask()
-        if (quotable := self._quote_mask()) is not None:
-            mask &= quotable
-        if forced := self._forced_punctuation():
-            mask &= self._tokens_that_finish(forced)
-        return mask
+    def _candidate_tokens(self) -> Bitmask:
+        forced = self._forced_punctuation()
+        tokens = _tokens_that_finish(self._info, forced) if forced else self._info.content_bits
+        if self._quotes and (quotable := self._quote_mask()) is not None:
+            return tokens & pack(quotable) & self._info.content_bits
+        return tokens
 
-    def _tokens_that_finish(self, punctuation: bytes) -> Mask:
-        """Returns the tokens that write as much of the punctuation as one token can, or more.
-
-        A model stops short in `":"` only to write a space next, and without that it may write an empty value.
-        """
-        speller, mask = self._info.speller, np.zeros(self._info.vocab_size, np.bool_)
-        for text in (punctuation, punctuation.rstrip()):  # a last space may be left to the value's own token
-            longest_opening = speller.openings(text)[-1:]
-            mask[longest_opening] = True
-        mask[speller.extensions(punctuation)] = True
-        mask[speller.extensions(b" " + punctuation)] = True  # to be exchanged for their twins
-        return mask
-
-    def _judge(self, token_id: int) -> Any:
+    def _judge(self, token_id: int) -> Step | Refusal:
         if self._is_layout(token_id) and self._num_blanks_left < 1 and not self._is_space_before_number(token_id):
             return Refusal.TOO_LONG
         return super()._judge(token_id)
@@ -134,14 +123,21 @@ class JsonGuide(WitnessGuide):
         text = data.lstrip(WHITESPACE)
         return self._witness.text[len(text) :] if self._witness.text.startswith(text) else None
 
-    def _commit(self, token_id: int, step: Any) -> None:
+    def _commit(self, token_id: int, step: Step) -> None:
         self._num_blanks_left -= self._is_layout(token_id)
+        forced, data, was_ample = self._forced, self._info.content[token_id], self._witness is None
         super()._commit(token_id, step)
+        # The rest of a forced text is still forced, unless it was cut off or the budget may now change its whitespace.
+        if forced and was_ample and self._witness is None and len(data) < len(forced) < MAX_FORCED_BYTES:
+            self._forced = forced[len(data) :] if forced.startswith(data) else None
+        else:
+            self._forced = None
 
     def _is_layout(self, token_id: int) -> bool:
+        if not self._info.is_blank[token_id]:
+            return False
         position = self._state.position
-        is_text = isinstance(position.scalar, InString | InKey)
-        return bool(self._info.is_blank[token_id]) and position.style == "flexible" and not is_text
+        return position.style == "flexible" and not isinstance(position.scalar, InString | InKey)
 
     def _narrow(self, token_id: int, refusal: Refusal) -> None:
         data, mask = self._info.content[token_id], self.mask()
@@ -203,6 +199,20 @@ class JsonGuide(WitnessGuide):
     def _keep_only(self, tokens: Mask) -> None:
         self.mask()[~tokens] = False
         self._refusals.append(Refusal.RESPELT)
+
+
+@lru_cache(maxsize=1 << 8)
+def _tokens_that_finish(info: TokenizerInfo, punctuation: bytes) -> Bitmask:
+    """Returns the tokens that write as much of the punctuation as one token can, or more.
+
+    A model stops short in `":"` only to write a space next, and without that it may write an empty value.
+    """
+    speller, words = info.speller, np.zeros(info.num_words, np.int32)
+    for text in (punctuation, punctuation.rstrip()):  # a last space may be left to the value's own token
+        set_bits(words, speller.openings(text)[-1:])
+    set_bits(words, speller.extensions(punctuation))
+    set_bits(words, speller.extensions(b" " + punctuation))  # to be exchanged for their twins
+    return words
 
 
 def _plain(position: Position) -> Position:

@@ -70,7 +70,8 @@ class _LarkWriter:
         while unwritten := list(self._referenced)[num_written:]:
             num_written += len(unwritten)
             for node in unwritten:
-                options = [self._shape(shape, f"n{node}_{index}") for index, shape in enumerate(self._nodes[node])]
+                shapes = [it for it in self._nodes[node] if not (isinstance(it, String) and it.is_subset)]
+                options = [self._shape(it, f"n{node}_{index}") for index, it in enumerate(shapes or self._nodes[node])]
                 self._lines.append(f"n{node}: {' | '.join(dict.fromkeys(options))}")
         return "\n".join([*self._lines, *(f"{name}: {text}" for text, name in self._terminals.items())])
 

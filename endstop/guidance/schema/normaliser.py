@@ -12,7 +12,8 @@ from typing import Any
 
 from endstop.guidance.patterns.syntax import parse
 from endstop.guidance.schema import numbers
-from endstop.guidance.schema.branches import Branch, Brancher, enum_of, types_of, values_of
+from endstop.guidance.schema.branches import Branch, Brancher, enum_of, member_rules, types_of, values_of
+from endstop.guidance.schema.exactness import exact_subsets, mark_inexact
 from endstop.guidance.schema.rules import NEVER, Rule
 from endstop.guidance.schema.shapes import ANY_VALUE, NO_VALUE, Array, Keyword, Nodes, Number, Object, Shape, String
 
@@ -24,11 +25,11 @@ _MAX_PLACEMENTS = 32  # of the items that `contains` asks for, among `prefixItem
 class Normaliser:
     """Builds the table `nodes` from a root rule. `root` is the index of the document's node."""
 
-    def __init__(self, root: Rule, keeps_order: bool, is_thorough: bool, implies_types: bool) -> None:
+    def __init__(self, root: Rule, keeps_order: bool, is_inexact: bool, is_thorough: bool, implies_types: bool) -> None:
         """With `implies_types`, a schema that has `properties` and no `type` is an object, as its author meant.
 
         `is_thorough` makes `oneOf` more exact and allows more branches, at the price of a larger table. With
-        `keeps_order`, required properties come in the schema's order.
+        `keeps_order`, required properties come in the schema's order. With `is_inexact`, no shape is exact.
         """
         self._brancher = Brancher(is_thorough)
         self._implies_types = implies_types
@@ -39,9 +40,13 @@ class Normaliser:
         self._node([])  # ANY_VALUE
         self._node([NEVER])  # NO_VALUE
         self.root = self._node([root])
-        self.nodes: Nodes = []
+        nodes: Nodes = []
+        branch_of: dict[Shape, Branch] = {}
         for branches in self._choices:  # the list grows during the loop, as children are found
-            self.nodes.append(_with_points([shape for branch in branches for shape in self._shapes(branch)], branches))
+            found = {shape: branch for branch in branches for shape in self._shapes(branch)}
+            nodes.append(_with_points(list(found), branches))
+            branch_of.update(zip(nodes[-1], found.values(), strict=True))
+        self.nodes = mark_inexact(nodes, self._choices, branch_of, is_inexact)
 
     def _node(self, rules: Iterable[Rule]) -> int:
         """Returns the index of the node for values that meet all the rules, and adds the node if it is new."""
@@ -109,7 +114,7 @@ class Normaliser:
         def declared_node(key: str) -> int:
             if name_rules and not self._allows_key(name_rules, key):
                 return NO_VALUE
-            return self._node([rule for table in tables for rule in _member_rules(table, key)] or unevaluated)
+            return self._node([rule for table in tables for rule in member_rules(table, key)] or unevaluated)
 
         def patterned_node(source: str) -> int:
             """Returns the node for keys that match `source`, from the rules that hold whatever else they match."""
@@ -158,15 +163,6 @@ def _placements(wanted: list[Rule], length: int, has_tail: bool) -> Iterator[tup
                 yield {index: [rule] for index, rule in zip(indexes, wanted, strict=False)}, wanted[count:]
 
 
-def _member_rules(keywords: dict[str, Any], key: str) -> list[Rule]:
-    """Returns the rules that one subschema's keywords put on the value of the property `key`."""
-    patterned = keywords.get("patternProperties", {})
-    rules = [rule for source, rule in patterned.items() if parse(source, is_search=True).accepts(key)]
-    if key in keywords.get("properties", ()):
-        return [keywords["properties"][key], *rules]
-    return rules or ([keywords["additionalProperties"]] if "additionalProperties" in keywords else [])
-
-
 def _bounds(branch: Branch, what: str) -> tuple[int, float]:
     return max(values_of(branch, f"min{what}"), default=0), min(values_of(branch, f"max{what}"), default=math.inf)
 
@@ -178,7 +174,9 @@ def _strings(branch: Branch, enum: list[Any] | None, avoided: list[Any]) -> Iter
     if enum is None:
         avoided = [value for value in avoided if isinstance(value, str)]
         if least <= most:
-            yield String(None, least, most, patterns + values_of(branch, "format"), avoided_patterns, avoided, is_quote)
+            patterns += values_of(branch, "format")
+            yield (shape := String(None, least, most, patterns, avoided_patterns, avoided, is_quote))
+            yield from exact_subsets(shape)
         return
     options = [
         value

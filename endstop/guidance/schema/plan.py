@@ -4,10 +4,11 @@ import json
 from dataclasses import dataclass, fields
 from typing import Any, Self, get_args
 
+from endstop.guidance.schema.exact_endings import ExactEndings
 from endstop.guidance.schema.filler import Filler
 from endstop.guidance.schema.position import Position
 from endstop.guidance.schema.shapes import Nodes, Shape
-from endstop.guidance.schema.state import JsonState
+from endstop.guidance.schema.state import JsonState, SchemaTools
 from endstop.guidance.schema.validator import Validator
 from endstop.protocol.constraints import JsonStyle
 
@@ -24,14 +25,17 @@ class Plan:
     nodes: Nodes
     root: int
     examples: list[bytes | None]  # each node's cheapest value
+    exact_examples: list[bytes | None]  # the same, among the values that have exact shapes throughout
 
     def start(self, validator: Validator | None = None) -> JsonState:
         """Returns the parser state before any text. A validator is built unless one is given."""
-        return JsonState(
-            Filler(self.nodes, self.examples, self.style == "spaced"),
+        is_spaced = self.style == "spaced"
+        tools = SchemaTools(
+            Filler(self.nodes, self.examples, is_spaced),
             validator or Validator(self.schema, self.draft),
-            Position.at_start(self.nodes, self.root, self.style),
+            ExactEndings(self.nodes, self.exact_examples, is_spaced),
         )
+        return JsonState(tools, Position.at_start(self.nodes, self.root, self.style))
 
     def dump(self) -> str:
         """Returns the plan as JSON, which unlike msgpack can hold a schema's integers of any size."""
@@ -41,8 +45,8 @@ class Plan:
     def load(cls, text: str) -> Self:
         data = json.loads(text)
         nodes = [[_SHAPES[kind](*values) for kind, *values in shapes] for shapes in data["nodes"]]
-        examples = [example and example.encode() for example in data["examples"]]
-        return cls(**data | {"nodes": nodes, "examples": examples})
+        examples = {name: [text and text.encode() for text in data[name]] for name in ("examples", "exact_examples")}
+        return cls(**data | examples | {"nodes": nodes})
 
 
 def _as_data(value: Shape | bytes) -> Any:

@@ -26,11 +26,11 @@ def plan_schema(schema: Any, style: JsonStyle, keeps_order: bool) -> tuple[Plan,
         raise bad_constraint("The schema is wrapped, and as it stands would allow anything. Send what is at #/schema.")
     try:
         schema, draft, validator = _choose_draft(standardise(schema))
-        rules = read_rules(schema, draft)
+        rules, has_ignored_keywords = read_rules(schema, draft)
         for attempt in _ATTEMPTS:
-            table = Normaliser(rules, keeps_order, *attempt)
+            table = Normaliser(rules, keeps_order, has_ignored_keywords, *attempt)
             nodes, examples = find_examples(table.nodes, style == "spaced")
-            plan = Plan(schema, draft, style, nodes, table.root, examples)
+            plan = Plan(schema, draft, style, nodes, table.root, examples, exact_examples(nodes, examples, style))
             if document := next(plan.start(validator).endings(), None):
                 return plan, document
     except RecursionError:
@@ -86,6 +86,12 @@ def find_examples(nodes: Nodes, is_spaced: bool) -> tuple[Nodes, list[bytes | No
                 if (best := examples[node]) is None or (text != best and cost(text) < cost(best)):
                     examples[node], has_changed = text, True
     return [[shape for shape in shapes if shape in possible] for shapes in nodes], examples
+
+
+def exact_examples(nodes: Nodes, examples: list[bytes | None], style: JsonStyle) -> list[bytes | None]:
+    """Returns each node's cheapest value among those that have exact shapes throughout."""
+    exact = [[shape for shape in shapes if shape.is_exact] for shapes in nodes]
+    return examples if exact == nodes else find_examples(exact, style == "spaced")[1]
 
 
 def _impossible(table: Normaliser, examples: list[bytes | None]) -> RequestError:

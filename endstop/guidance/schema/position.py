@@ -1,16 +1,19 @@
 """Parses a document as its bytes arrive, keeping the shapes that each open value could still have."""
 
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple, Self
 
 from endstop.guidance.patterns import terms
 from endstop.guidance.patterns.terms import Term
 from endstop.guidance.schema import numbers, strings
+from endstop.guidance.schema.items import NO_ITEMS, Items, canonical
 from endstop.guidance.schema.shapes import NO_VALUE, Array, Keyword, Nodes, Number, Object, Shape, String
 from endstop.guidance.schema.whitespace import WHITESPACE, Habits, is_bounded
 from endstop.protocol.constraints import JsonStyle
 
 NUMBER_BYTES = b"0123456789+-.eE"
+_MAX_RECENT_BYTES = 2048
 
 
 class Expecting(Enum):
@@ -23,25 +26,54 @@ class Expecting(Enum):
     COMMA = auto()  # a comma, or the closing bracket
 
 
-class Container(NamedTuple):
-    """An open array or object. The outermost stands for the document: an array of one item, with no brackets."""
+FIRST, KEY, COLON, VALUE, COMMA = Expecting  # in the parser's loop, looking them up on the class takes too long
+
+
+@dataclass(slots=True)
+class Container:
+    """An open array or object. The outermost stands for the document: an array of one item, with no brackets.
+
+    Positions share containers, so only a fresh copy may be changed.
+    """
 
     parent: "Container | None"
     shapes: tuple[Array | Object, ...]
     expecting: Expecting
-    offset: int = 0  # of its opening bracket
+    is_object: bool = False
     depth: int = 0
+    is_within_unique: bool = False  # it, or an array around it, may have `uniqueItems`
     size: int = 0  # the number of finished members
-    keys: tuple[str, ...] = ()  # an object's keys so far, with that of the current member
+    keys: frozenset[str] = frozenset()  # an object's keys so far, with that of the current member
+    key: str = ""  # of the current member
+    items: Items = NO_ITEMS  # an array's finished items, if it may have `uniqueItems`
+    member_offset: int = 0  # where an array's current item begins, or the whitespace before it
     opening_space: bytes = b""  # between its opening bracket and its first member
+    # `ExactEndings` keeps texts here, by shape: those that follow the closing bracket, and the current member.
+    outsides: dict[Shape, bytes | None] = field(default_factory=dict)
+    tails: dict[Shape, bytes | None] = field(default_factory=dict)
 
-    @property
-    def is_object(self) -> bool:
-        return isinstance(self.shapes[0], Object)
+    def then(self, expecting: Expecting) -> "Container":
+        """Returns a copy that expects something else. This is spelt out since `replace` takes ten times as long."""
+        return Container(
+            self.parent,
+            self.shapes,
+            expecting,
+            self.is_object,
+            self.depth,
+            self.is_within_unique,
+            self.size,
+            self.keys,
+            self.key,
+            self.items,
+            self.member_offset,
+            self.opening_space,
+            self.outsides,
+            self.tails,
+        )
 
     def member_node(self, shape: Array | Object) -> int:
         """Returns the node for the current member's value, if the container has this shape."""
-        return shape.value(self.keys[-1]) if isinstance(shape, Object) else shape.item(self.size)
+        return shape.value(self.key) if isinstance(shape, Object) else shape.item(self.size)
 
     @property
     def pointer(self) -> str:
@@ -49,7 +81,7 @@ class Container(NamedTuple):
 
     @property
     def member_pointer(self) -> str:
-        step = self.keys[-1].replace("~", "~0").replace("/", "~1") if self.is_object else self.size
+        step = self.key.replace("~", "~0").replace("/", "~1") if self.is_object else self.size
         return f"{self.pointer}/{step}" if self.parent else ""
 
 
@@ -83,6 +115,9 @@ class InKeyword(NamedTuple):
 
 Scalar = InString | InKey | InNumber | InKeyword
 
+_NEW_KEY = InKey()
+_ANY_TEXT = [terms.ANYTHING]
+
 
 class _MismatchError(Exception):
     """Raised inside `Position.after` at a byte that no shape allows."""
@@ -91,7 +126,18 @@ class _MismatchError(Exception):
 class Position:
     """A point in a partly written JSON document: the innermost open container, and the open scalar if there is one."""
 
-    __slots__ = ("container", "habits", "nodes", "num_values", "offset", "scalar", "space", "style")
+    __slots__ = (
+        "_earlier",
+        "_recent",
+        "container",
+        "habits",
+        "nodes",
+        "num_doubts",
+        "num_values",
+        "scalar",
+        "space",
+        "style",
+    )
 
     def __init__(self, nodes: Nodes, container: Container, style: JsonStyle, habits: Habits) -> None:
         self.nodes = nodes
@@ -100,34 +146,43 @@ class Position:
         self.habits = habits
         self.scalar: Scalar | None = None
         self.space = b""  # the whitespace since the last value or punctuation
-        self.offset = 0
         self.num_values = 0  # the values that have begun, finished or not
+        self.num_doubts = 0  # the finished values that only the validator can vouch for
+        self._earlier = self._recent = b""  # the text, in two parts so that a token copies only the short one
 
     @classmethod
     def at_start(cls, nodes: Nodes, root: int, style: JsonStyle) -> Self:
-        return cls(nodes, Container(None, (Array([root], NO_VALUE, 1, 1),), Expecting.VALUE), style, Habits())
+        return cls(nodes, Container(None, (Array([root], NO_VALUE, 1, 1),), VALUE), style, Habits())
 
     @property
     def is_after_separator(self) -> bool:
         """Whether a comma or a colon is the last thing but whitespace."""
         container = self.container
-        return not self.scalar and container.depth > 0 and container.expecting in (Expecting.KEY, Expecting.VALUE)
+        return not self.scalar and container.depth > 0 and container.expecting in (KEY, VALUE)
 
     @property
     def is_space_due(self) -> bool:
         return self.style == "spaced" and not self.space and self.is_after_separator
 
+    def text_from(self, offset: int) -> bytes:
+        """Returns the document's text so far, from a byte offset on."""
+        return self._earlier[offset:] + self._recent[max(0, offset - len(self._earlier)) :]
+
     def in_style(self, style: JsonStyle) -> Self:
         """Returns a copy that reads whatever follows in this style."""
-        other = type(self)(self.nodes, self.container, style, self.habits)
-        other.scalar, other.space, other.num_values = self.scalar, self.space, self.num_values
-        other.offset = self.offset
+        other = object.__new__(type(self))
+        other.nodes, other.container, other.style = self.nodes, self.container, style
+        other.habits, other.scalar, other.space = self.habits, self.scalar, self.space
+        other.num_values, other.num_doubts = self.num_values, self.num_doubts
+        other._earlier, other._recent = self._earlier, self._recent
         return other
 
     def after(self, data: bytes) -> Self | None:
         """Returns a new position after more bytes, or None if no shape allows them. This one is unchanged."""
         other = self.in_style(self.style)
-        other.offset += len(data)
+        if len(self._recent) > _MAX_RECENT_BYTES:
+            other._earlier, other._recent = self._earlier + self._recent, b""
+        other._recent += data
         try:
             while data:
                 data = other._continue_scalar(other.scalar, data) if other.scalar else other._read_structure(data)
@@ -139,53 +194,66 @@ class Position:
         """Adds bytes to the open scalar, and returns those that lie past its end."""
         if isinstance(scalar, InKeyword):
             _require(scalar.rest.startswith(data[: len(scalar.rest)]))
-            self.scalar = InKeyword(scalar.shapes, scalar.rest[len(data) :])
+            self.scalar, rest = InKeyword(scalar.shapes, scalar.rest[len(data) :]), data[len(scalar.rest) :]
             if len(data) >= len(scalar.rest):
-                self._end_value([*scalar.shapes])
-            return data[len(scalar.rest) :]
+                self._end_value([*scalar.shapes], rest)
+            return rest
         if isinstance(scalar, InNumber):
             rest = data.lstrip(NUMBER_BYTES)
             text = scalar.text + data[: len(data) - len(rest)].decode()
-            self.scalar = InNumber(scalar.shapes, text)
             if rest:
-                self._end_value([shape for shape in scalar.shapes if numbers.is_complete(shape, text)])
+                self._end_value([shape for shape in scalar.shapes if numbers.is_complete(shape, text)], rest)
+            else:
+                self.scalar = InNumber(scalar.shapes, text)
             return rest
 
         if (result := strings.read(scalar.partial + data)) is None:
             raise _MismatchError
         text, partial, beyond = result
         if isinstance(scalar, InKey):
-            self.scalar = InKey(scalar.text + text, partial)
-            if beyond is not None:
+            if beyond is None:
+                self.scalar = InKey(scalar.text + text, partial)
+            else:
                 self._end_key(scalar.text + text)
-        else:
-            rests = {shape: terms.after(term, text) for shape, term in scalar.rests.items()}
+            return beyond or b""
+        rests = scalar.rests
+        if text and [*rests.values()] != _ANY_TEXT:
+            rests = {shape: terms.after(term, text) for shape, term in rests.items()}
             _require(any(term is not terms.NOTHING for term in rests.values()))
+        if beyond is not None:
+            self._end_value([shape for shape, term in rests.items() if term.matches_empty], beyond)
+        elif rests is not scalar.rests or partial != scalar.partial:
             self.scalar = InString(rests, partial)
-            if beyond is not None:
-                self._end_value([shape for shape, term in rests.items() if term.matches_empty])
         return beyond or b""
 
     def _read_structure(self, data: bytes) -> bytes:
         """Reads whitespace, or one other byte outside any scalar, and returns the rest."""
         if data[0] in WHITESPACE:
             return self._read_space(data)
-        _require(not self.is_space_due)
+        if self.style == "spaced":
+            _require(not self.is_space_due)
         self._end_space()
-        byte, container = data[:1], self.container
+        byte, rest, container = data[:1], data[1:], self.container
         expecting, is_object = container.expecting, container.is_object
-        if expecting in (Expecting.FIRST, Expecting.COMMA) and byte == (b"}" if is_object else b"]"):
-            self._close()
-        elif expecting in (Expecting.COLON, Expecting.COMMA):
-            _require(byte == (b":" if expecting is Expecting.COLON else b",") and container.parent is not None)
-            is_key_next = is_object and expecting is Expecting.COMMA
-            self.container = container._replace(expecting=Expecting.KEY if is_key_next else Expecting.VALUE)
-        elif is_object and expecting is not Expecting.VALUE:
+        if byte == (b"}" if is_object else b"]") and (expecting is FIRST or expecting is COMMA):
+            self._close(rest)
+        elif expecting is COLON:
+            _require(byte == b":")
+            self.container = container.then(VALUE)
+        elif expecting is COMMA:
+            _require(byte == b"," and container.parent is not None)
+            self.container = container = container.then(KEY if is_object else VALUE)
+            container.tails, container.member_offset = {}, self._offset_of(rest)
+        elif is_object and expecting is not VALUE:
             _require(byte == b'"')
-            self.scalar = InKey()
+            self.scalar = _NEW_KEY
         else:
-            self._begin_value(byte, self.offset - len(data))
-        return data[1:]
+            self._begin_value(byte, rest)
+        return rest
+
+    def _offset_of(self, rest: bytes) -> int:
+        """Returns where the bytes that have yet to be parsed begin in the text."""
+        return len(self._earlier) + len(self._recent) - len(rest)
 
     def _read_space(self, data: bytes) -> bytes:
         rest = data.lstrip(WHITESPACE)
@@ -199,31 +267,37 @@ class Position:
 
     def _end_space(self) -> None:
         """Notes what the whitespace that ends here, or its absence, shows of the model's habits."""
-        container, space = self.container, self.space
-        self.space = b""
-        if container.expecting is Expecting.FIRST:
-            self.container = container._replace(opening_space=space)
-            self.habits = self.habits.with_opening(container.depth, container.is_object, space)
-        elif container.expecting is Expecting.COLON:
-            self.habits = self.habits._replace(before_colon=space)
-        elif container.expecting is Expecting.VALUE and container.is_object:
-            self.habits = self.habits._replace(after_colon=space)
-        elif self.is_after_separator and b"\n" not in container.opening_space:
-            self.habits = self.habits._replace(after_comma=space)
+        container, space, habits = self.container, self.space, self.habits
+        expecting, self.space = container.expecting, b""
+        if expecting is FIRST:
+            if space:
+                self.container = container.then(FIRST)
+                self.container.opening_space = space
+            self.habits = habits.with_opening(container.depth, container.is_object, space)
+        elif expecting is COLON:
+            if space != habits.before_colon:
+                self.habits = habits._replace(before_colon=space)
+        elif expecting is VALUE and container.is_object:
+            if space != habits.after_colon:
+                self.habits = habits._replace(after_colon=space)
+        elif space != habits.after_comma and self.is_after_separator and b"\n" not in container.opening_space:
+            self.habits = habits._replace(after_comma=space)
 
-    def _begin_value(self, byte: bytes, offset: int) -> None:
-        self.container = outer = self.container._replace(expecting=Expecting.VALUE)
-        nodes = dict.fromkeys(map(outer.member_node, outer.shapes))
-        shapes = [shape for node in nodes for shape in self.nodes[node]]
+    def _begin_value(self, byte: bytes, rest: bytes) -> None:
+        outer = self.container
+        if outer.expecting is FIRST:
+            self.container = outer = outer.then(VALUE)
+            outer.tails = {}
+        if len(outer.shapes) == 1:
+            shapes = self.nodes[outer.member_node(outer.shapes[0])]
+        else:
+            shapes = [it for node in dict.fromkeys(map(outer.member_node, outer.shapes)) for it in self.nodes[node]]
         self.num_values += 1
-        if byte in (b"{", b"["):
-            kind = Object if byte == b"{" else Array
-            inner = tuple(shape for shape in shapes if isinstance(shape, kind))
-            self.container = Container(outer, inner, Expecting.FIRST, offset, outer.depth + 1)
-            _require(inner)
-            return
         if byte == b'"':
             self.scalar = InString({shape: shape.term for shape in shapes if isinstance(shape, String)})
+        elif byte in b"{[":
+            self._open(shapes, byte == b"{", rest)
+            return
         elif byte == b"-" or byte.isdigit():
             self.scalar = InNumber([shape for shape in shapes if isinstance(shape, Number)], byte.decode())
         else:
@@ -231,36 +305,55 @@ class Position:
             self.scalar = InKeyword(words, words[0].text[1:].encode() if words else b"")
         _require(self.scalar[0])
 
+    def _open(self, shapes: list[Shape], is_object: bool, rest: bytes) -> None:
+        outer, kind = self.container, Object if is_object else Array
+        inner = tuple([shape for shape in shapes if isinstance(shape, kind)])
+        _require(inner)
+        is_within_unique = outer.is_within_unique or (not is_object and any(map(_is_unique, inner)))
+        self.container = Container(outer, inner, FIRST, is_object, outer.depth + 1, is_within_unique)
+        self.container.member_offset = self._offset_of(rest)
+
     def _end_key(self, key: str) -> None:
-        container = self.container
-        shapes = tuple(
-            shape
-            for shape in container.shapes
-            if isinstance(shape, Object) and may_follow(self.nodes, shape, container.keys, key)
+        self.container = container = self.container.then(COLON)
+        keys = container.keys
+        container.shapes = tuple(
+            [it for it in container.shapes if isinstance(it, Object) and may_follow(self.nodes, it, keys, key)]
         )
-        _require(shapes)
-        self.container = container._replace(shapes=shapes, expecting=Expecting.COLON, keys=(*container.keys, key))
+        _require(container.shapes)
+        container.keys, container.key, container.tails = keys | {key}, key, {}
         self.scalar = None
 
-    def _end_value(self, matched: list[Shape]) -> None:
+    def _end_value(self, matched: list[Shape], rest: bytes) -> None:
         """Finishes the current member, keeping the container's shapes that allow one of the `matched` shapes there."""
-        container, found = self.container, set(matched)
-        shapes = tuple(
-            shape for shape in container.shapes if not found.isdisjoint(self.nodes[container.member_node(shape)])
-        )
-        _require(shapes)
-        self.container = container._replace(shapes=shapes, expecting=Expecting.COMMA, size=container.size + 1)
+        _require(matched)
+        self.container = container = self.container.then(COMMA)
+        if len(container.shapes) > 1:
+            found = set(matched)
+            container.shapes = tuple(
+                shape for shape in container.shapes if not found.isdisjoint(self.nodes[container.member_node(shape)])
+            )
+            _require(container.shapes)
+        shape = container.shapes[0]  # only a container's sole shape can be exact in spite of its members
+        is_exact = matched[0].is_exact or any(each.is_exact for each in matched)
+        if isinstance(shape, Object):
+            is_exact = is_exact and shape.is_exact_for(container.key)
+        elif container.is_within_unique and any(map(_is_unique, container.shapes)):
+            item = canonical(self.text_from(container.member_offset).removesuffix(rest))
+            is_exact = is_exact and not container.items.has(item)
+            container.items = container.items.plus(item)
+        self.num_doubts += not is_exact
+        container.size += 1
         self.scalar = None
 
-    def _close(self) -> None:
+    def _close(self, rest: bytes) -> None:
         inner = self.container
         if inner.parent is None:
             raise _MismatchError
         self.container = inner.parent
-        self._end_value([shape for shape in inner.shapes if may_close(shape, inner)])
+        self._end_value([shape for shape in inner.shapes if may_close(shape, inner)], rest)
 
 
-def may_follow(nodes: Nodes, shape: Object, keys: tuple[str, ...], key: str) -> bool:
+def may_follow(nodes: Nodes, shape: Object, keys: frozenset[str], key: str) -> bool:
     """Whether `key` may come after `keys` in an object: its name and place are allowed, and it can have a value."""
     is_name_allowed = key in shape.properties or any(
         isinstance(name, String) and terms.after(name.term, key).matches_empty for name in nodes[shape.names]
@@ -272,7 +365,11 @@ def may_close(shape: Array | Object, container: Container) -> bool:
     """Whether the container, if it has this shape, has enough members to end."""
     if isinstance(shape, Array):
         return container.size >= shape.min_items
-    return shape.min_properties <= container.size <= shape.max_properties and not shape.missing(container.keys)
+    return shape.min_properties <= container.size <= shape.max_properties and container.keys.issuperset(shape.required)
+
+
+def _is_unique(shape: Shape) -> bool:
+    return isinstance(shape, Array) and shape.is_unique
 
 
 def _require(condition: object) -> None:

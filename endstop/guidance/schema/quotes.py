@@ -9,15 +9,15 @@ from functools import lru_cache
 
 import numpy as np
 
-from endstop.guidance.guide import Mask
 from endstop.guidance.patterns import charsets, terms
 from endstop.guidance.schema.plan import Plan
-from endstop.guidance.schema.planner import find_examples
+from endstop.guidance.schema.planner import exact_examples, find_examples
 from endstop.guidance.schema.position import InString, Position
 from endstop.guidance.schema.shapes import Shape, String
 from endstop.guidance.schema.strings import ESCAPED_ASCII
 from endstop.guidance.source_text import SourceText
 from endstop.guidance.tokenizer_info import TokenizerInfo
+from endstop.protocol.bitmask import Mask
 
 
 def has_quotes(plan: Plan) -> bool:
@@ -33,7 +33,7 @@ def quoting(plan: Plan, source: SourceText) -> Plan:
     nodes, examples = find_examples(
         [[held(shape) for shape in shapes] for shapes in plan.nodes], plan.style == "spaced"
     )
-    return replace(plan, nodes=nodes, examples=examples)
+    return replace(plan, nodes=nodes, examples=examples, exact_examples=exact_examples(nodes, examples, plan.style))
 
 
 def open_quote(position: Position) -> bytes | None:

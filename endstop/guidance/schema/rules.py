@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import product
 from typing import Any
 
@@ -28,6 +29,12 @@ _SUBSCHEMAS |= {"unevaluatedItems", "not", "if", "then", "else"}
 _ANNOTATIONS = {"title", "description", "default", "examples", "$comment"}
 _CONDITIONS = ("contains", "not", "if")  # only the validator enforces these in full, and it has no text to quote
 _REFERENCES = {"$ref", "$dynamicRef", "$recursiveRef"}
+# The keywords that rules apply in every draft, although the validator ignores them in this one.
+_IGNORED: dict[str, set[str]] = {"2020-12": set(), "2019-09": {"prefixItems"}}
+_IGNORED["draft-07"] = _IGNORED["2019-09"] | {"dependentRequired", "dependentSchemas", "minContains", "maxContains"}
+_IGNORED["draft-07"] |= {"unevaluatedProperties", "unevaluatedItems"}
+_IGNORED["draft-06"] = _IGNORED["draft-07"] | {"if"}
+_IGNORED["draft-04"] = _IGNORED["draft-06"] | {"const", "contains", "propertyNames"}
 
 
 @dataclass(eq=False)
@@ -37,7 +44,7 @@ class Rule:
     `keywords` are those of draft 2020-12, with rules for subschemas, and so possibly with cycles. They differ from the
     draft in these ways. `type` is a set, in which "number" brings "integer". `enum` has only scalars and stands for
     `const` too. `allOf` has references too, and `dependentSchemas` every kind of dependency. `format` is a pattern.
-    `isConstant` marks an object that stands for a value of an `enum`.
+    `isConstant` marks an object that stands for a value of an `enum`. `inexactTypes` comes from `inexact`.
     """
 
     keywords: dict[str, Any] = field(default_factory=dict)
@@ -47,14 +54,27 @@ class Rule:
 NEVER = Rule({"type": set()})
 
 
-def read_rules(schema: Any, draft: str) -> Rule:
-    """Returns the schema's root rule. Raises `RequestError` for a bad reference, pattern or minimum count."""
+def inexact(types: Collection[str]) -> Rule:
+    """Returns a rule that rules nothing out, but notes that values of these types must go to the validator."""
+    return _inexact(frozenset(types))
+
+
+@cache
+def _inexact(types: frozenset[str]) -> Rule:
+    return Rule({"inexactTypes": types})
+
+
+def read_rules(schema: Any, draft: str) -> tuple[Rule, bool]:
+    """Returns the schema's root rule, and whether the validator may read some keyword differently.
+
+    Raises `RequestError` for a bad reference, pattern or minimum count.
+    """
     specification = _SPECIFICATIONS[draft]
     resolver = METASCHEMAS.resolver_with_root(specification.create_resource(schema))
     reader = _RuleReader(draft)
     root = reader.read(schema, resolver, "#")
     _check_quotes(reader.rules.values())
-    return root
+    return root, reader.has_ignored_keywords
 
 
 def pointer_to(path: str, *steps: str | int) -> str:
@@ -66,7 +86,9 @@ class _RuleReader:
     def __init__(self, draft: str) -> None:
         self._specification = _SPECIFICATIONS[draft]
         self._is_ref_alone = draft.startswith("draft")  # before 2019-09, a reference hides its siblings
+        self._ignored = _IGNORED[draft] | _REFERENCES - {"$ref"}  # a dynamic reference is followed as a plain one
         self.rules: dict[int, Rule] = {}
+        self.has_ignored_keywords = False
 
     def read(self, schema: Any, resolver: Any, path: str) -> Rule:
         if not isinstance(schema, dict):
@@ -89,6 +111,7 @@ class _RuleReader:
             return self.read(child, inner, pointer_to(rule.path, *steps))
 
         keywords, where = rule.keywords, pointer_to(rule.path, name)
+        self.has_ignored_keywords |= name in self._ignored
         match name, schema[name]:
             case _, str(reference) if name in _REFERENCES:
                 keywords["allOf"].append(self._follow(reference, resolver, where))
@@ -134,6 +157,8 @@ class _RuleReader:
                     for key, child in children.items()
                 }
                 keywords["allOf"].append(Rule({"dependentSchemas": dependents}, rule.path))
+            case "contentEncoding" | "contentMediaType", _:
+                keywords["allOf"].append(inexact({"string"}))
             case "maxContains", value:
                 keywords[name] = value
 

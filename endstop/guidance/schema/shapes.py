@@ -1,12 +1,15 @@
 """The data that a schema compiles to: a table of nodes, each a list of the shapes that a value may have.
 
 A shape is one JSON type with its limits, and names its children by their indexes in the table. The shapes may allow
-more than the schema does, since a JSON Schema validator checks each document too.
+more than the schema does. Those that do have `is_exact` cleared, and a JSON Schema validator checks their values too.
 """
 
 import math
+from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 
 from endstop.guidance.patterns import terms
 from endstop.guidance.patterns.syntax import parse
@@ -20,6 +23,7 @@ class Keyword:
     """One of the literals `true`, `false` and `null`."""
 
     text: str
+    is_exact: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +36,7 @@ class Number:
     steps: list[float] = field(default_factory=list)  # the number is a multiple of each of these
     avoided_steps: list[float] = field(default_factory=list)  # and of none of these
     avoided: list[float] = field(default_factory=list)  # an exclusive bound is here too
+    is_exact: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +51,8 @@ class String:
     avoided: list[str] = field(default_factory=list)
     is_quote: bool = False  # it has `x-quote`
     source: Term | None = None  # for a quote, the spans of one request's text. A shared plan has None.
+    is_subset: bool = False  # of another shape of its node, so the masks can leave it out
+    is_exact: bool = True
 
     @cached_property
     def term(self) -> Term:
@@ -78,6 +85,7 @@ class Array:
     max_items: float = math.inf
     is_unique: bool = False
     contains: list[int] = field(default_factory=list)  # items to add, if the others do not satisfy `contains`
+    is_exact: bool = True
 
     def item(self, index: int) -> int:
         if index >= self.max_items:
@@ -100,6 +108,15 @@ class Object:
     names: int = ANY_VALUE  # the node that an undeclared key must itself satisfy
     min_properties: int = 0
     max_properties: float = math.inf
+    is_exact: bool = True
+
+    @cached_property
+    def _sorted_keys(self) -> list[str]:
+        return sorted(self.properties)
+
+    @cached_property
+    def _predecessors(self) -> dict[str, str]:
+        return {key: before for before, key in pairwise(self.ordered)}
 
     def value(self, key: str) -> int:
         """Returns the node for the value of the property `key`."""
@@ -114,31 +131,41 @@ class Object:
                 return node
         return self.additional
 
-    def unused(self, keys: tuple[str, ...]) -> list[str]:
+    def is_exact_for(self, key: str) -> bool:
+        """Whether `value(key)` is all that the schema asks of this property's value."""
+        if key in self.properties or not self.patterned:
+            return True
+        num_matches = sum(terms.after(parse(each, is_search=True).term, key).matches_empty for each in self.patterned)
+        return num_matches <= 1 and key.isascii() and key.isprintable()  # on other keys, regex dialects disagree
+
+    def unused(self, keys: frozenset[str]) -> list[str]:
         """Returns the declared properties that are not among these keys."""
-        used = set(keys)
-        return [key for key in self.properties if key not in used]
+        return [key for key in self.properties if key not in keys]
 
-    def missing(self, keys: tuple[str, ...]) -> list[str]:
+    def missing(self, keys: frozenset[str]) -> list[str]:
         """Returns the required properties that are not among these keys."""
-        used = set(keys)
-        return [key for key in self.required if key not in used]
+        return [key for key in self.required if key not in keys]
 
-    def next_declared(self, keys: tuple[str, ...]) -> list[str]:
-        """Returns the declared properties that may come next after these keys."""
-        used = set(keys)
-        waiting = set([key for key in self.ordered if key not in used][1:])
-        return [key for key in self.properties if key not in used and key not in waiting]
+    def next_declared(self, keys: frozenset[str], start: str = "") -> Iterator[str]:
+        """Yields the declared properties that begin with `start` and may come next after these keys, sorted."""
+        declared = self._sorted_keys
+        for index in range(bisect_left(declared, start), len(declared)):
+            if not (key := declared[index]).startswith(start):
+                return
+            if self.admits(keys, key):
+                yield key
 
-    def takes_others(self, keys: tuple[str, ...]) -> bool:
+    def takes_others(self, keys: frozenset[str]) -> bool:
         """Whether an undeclared key may come next after these keys, as far as order goes."""
-        return self.invites_others or not self.missing(keys)
+        return self.invites_others or keys.issuperset(self.required)
 
-    def admits(self, keys: tuple[str, ...], key: str) -> bool:
+    def admits(self, keys: frozenset[str], key: str) -> bool:
         """Whether `key` may come next after these keys, as far as order goes."""
-        if key in self.properties:
-            return key in self.next_declared(keys)
-        return key not in keys and self.takes_others(keys)
+        if key in keys:
+            return False
+        if key in self._predecessors:
+            return self._predecessors[key] in keys
+        return key in self.properties or self.takes_others(keys)
 
 
 Shape = Keyword | Number | String | Array | Object

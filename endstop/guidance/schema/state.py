@@ -4,16 +4,18 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Self
+from typing import NamedTuple, Self
 
 from endstop.guidance.parser_state import ParserState
 from endstop.guidance.reserve import PendingValues
 from endstop.guidance.schema.endings import EndingSearch
+from endstop.guidance.schema.exact_endings import ExactEndings
 from endstop.guidance.schema.filler import Filler
 from endstop.guidance.schema.position import NUMBER_BYTES, Expecting, InKey, InKeyword, InNumber, InString, Position
 from endstop.guidance.schema.validator import Validator
 
 MAX_DEPTH = 64  # parsers and validators recurse, and many give up not far past this
+LAYOUT_TOKENS = 3  # the most that whitespace usually adds to a member
 _WIDE_SEARCH = 12  # alternatives for each value, if the cheapest ending will not do
 _SHORT_NUMBER = 12  # characters; a number up to this long may use the reserve, since cutting it changes its meaning
 
@@ -21,16 +23,24 @@ _VALUE = re.compile(rb'"(?:[^"\\]|\\.)*+":?|\[\]|\{\}|[\[{]|[^\]},: ]+', re.S)
 # For each placeholder in an ending, the extra tokens to reserve so that the model can write a real value there.
 _WANTS = {b'""': 12, b"[]": 12, b"{}": 12, b"null": 8, b"true": 1, b"false": 1, b"[": 0, b"{": 0}
 _DEFAULT_WANT = 6  # a number, or a string that a pattern, a length or an enum has already given some tokens
+_MOST_WANT = max(_WANTS.values())
+
+
+class SchemaTools(NamedTuple):
+    """What all the states under one schema share."""
+
+    filler: Filler  # proposes endings,
+    validator: Validator  # which this checks
+    exact: ExactEndings
 
 
 @dataclass(slots=True)
 class JsonState(ParserState):
-    """A JSON document so far. `position` parses it, `filler` proposes endings, and `validator` checks them."""
+    """A JSON document so far."""
 
-    filler: Filler
-    validator: Validator
+    tools: SchemaTools
     position: Position
-    text: bytes = b""
+    exact_ending: bytes | None = None
     _first_ending: bytes | None = None  # the cached result of the search of width 1, not yet validated
 
     @property
@@ -46,29 +56,47 @@ class JsonState(ParserState):
         """The client's own whitespace stands, whatever the style."""
         if (position := self.position.in_style("flexible").after(data)) is None:
             return None
-        return type(self)(self.filler, self.validator, position.in_style(self.position.style), self.text + data)
+        return type(self)(self.tools, position.in_style(self.position.style))
 
     def extend(self, data: bytes) -> Self | None:
-        if (position := self.position.after(data)) is None:
+        before, tools, ending = self.position, self.tools, self.exact_ending
+        if (position := before.after(data)) is None:
             return None
-        # Most tokens add to a free string, which changes nothing about how the document could end.
-        is_same = position.container is self.position.container and position.scalar == self.position.scalar
-        ending = self._first_ending if is_same and isinstance(position.scalar, InString) else None
-        return type(self)(self.filler, self.validator, position, self.text + data, ending)
+        if ending is not None and ending.startswith(data):
+            return type(self)(tools, position, ending[len(data) :])
+        # Many tokens add to a free string, which can then end just as it could before.
+        is_same = position.scalar is before.scalar and position.container is before.container
+        if is_same and position.scalar and not position.container.is_within_unique:
+            return type(self)(tools, position, ending or self._exact_ending_at(position), self._first_ending)
+        return type(self)(tools, position, self._exact_ending_at(position))
+
+    def _exact_ending_at(self, position: Position) -> bytes | None:
+        """Returns an exact ending for a later position, unless the validator has yet to see a value on the way."""
+        if position.num_doubts > self.position.num_doubts or position.container.depth > MAX_DEPTH:
+            return None
+        return self.tools.exact.ending_at(position)
 
     def candidates(self) -> Iterator[bytes]:
         if self.position.container.depth > MAX_DEPTH:
             return
         if self._first_ending is None:
-            self._first_ending = next(iter(EndingSearch(self.filler, self.text, 1).run(self.position)), None)
+            self._first_ending = next(iter(EndingSearch(self.tools.filler, self.position, 1).run()), None)
         if self._first_ending is not None:
             yield self._first_ending
-        for ending in EndingSearch(self.filler, self.text, _WIDE_SEARCH).run(self.position):
+        for ending in EndingSearch(self.tools.filler, self.position, _WIDE_SEARCH).run():
             if ending != self._first_ending:
                 yield ending
 
     def is_ending(self, candidate: bytes) -> bool:
-        return self.validator.accepts(self.text + candidate)
+        # A whole document is always validated, so that a fault in the exact endings cannot let a wrong one out.
+        if candidate and candidate == self.exact_ending:
+            return True
+        return self.tools.validator.accepts(self.position.text_from(0) + candidate)
+
+    def most_wanted(self, ending: bytes) -> int:
+        num_values = ending.count(b",") + ending.count(b"[") + ending.count(b"{")
+        num_open = ending.count(b'""') + ending.count(b"[]") + ending.count(b"{}") + ending.count(b"null")
+        return (_DEFAULT_WANT + LAYOUT_TOKENS) * num_values + (_MOST_WANT - _DEFAULT_WANT) * num_open
 
     def pending_values(self, ending: bytes) -> PendingValues:
         scalar = self.position.scalar

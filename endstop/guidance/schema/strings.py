@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from functools import lru_cache
 
 from endstop.guidance.patterns import charsets, utf8
 
@@ -19,10 +20,12 @@ _PARTIAL_ESCAPE = re.compile(rb"(?:%s)?(?:\\(?:u[0-9a-fA-F]{0,3})?)?" % _HIGH)
 _ESCAPE_LENGTH = len(r"\u0000")
 
 
+@lru_cache(maxsize=1 << 12)
 def escape(text: str) -> bytes:
     return json.dumps(text, ensure_ascii=False)[1:-1].replace("\x7f", r"\u007f").encode()
 
 
+@lru_cache(maxsize=1 << 15)  # by token, nearly always
 def read(data: bytes) -> tuple[str, bytes, bytes | None] | None:
     """Decodes bytes from inside a JSON string, or returns None if they are malformed.
 

@@ -24,4 +24,6 @@ class Habits(NamedTuple):
     openings: Mapping[tuple[int, bool], bytes] = {}  # after an opening bracket, by its depth and whether it is a brace
 
     def with_opening(self, depth: int, is_object: bool, space: bytes) -> Self:
+        if self.openings.get((depth, is_object)) == space:
+            return self
         return self._replace(openings={**self.openings, (depth, is_object): space})
