@@ -13,10 +13,11 @@ from endstop.guidance.compiler import CompilerOutput, pattern_start, run_compile
 from endstop.guidance.grammars.extended import ExtendedState
 from endstop.guidance.grammars.loading import read_grammar, start_state
 from endstop.guidance.guide import Guide
-from endstop.guidance.matcher import Matcher
+from endstop.guidance.matcher import MatcherPool
 from endstop.guidance.parser_state import ParserState
 from endstop.guidance.patterns.guide import TableGuide
 from endstop.guidance.run_on import MIN_BUDGET, RunOnDetector
+from endstop.guidance.schema.free_keys import free_key_mask
 from endstop.guidance.schema.guide import JsonGuide
 from endstop.guidance.schema.plan import Plan
 from endstop.guidance.schema.quotes import QuoteMasks, has_quotes, quoting
@@ -41,7 +42,7 @@ class CompiledConstraint:
         self._constraint = constraint
         self._output = output
         # These are built at their first use, and shared with the copies that `for_request` makes.
-        self._matcher = cache(partial(_load_matcher, output, info))
+        self._matchers = cache(partial(_load_matchers, output, info))
         self._plan = cache(partial(Plan.load, output.plan))
         self._start: Callable[[], ParserState] = cache(partial(_load_start, constraint, output, info, self._plan))
         self._schema_text = SourceText([constraint.source] if output.plan else [])  # whose descriptions may ask too
@@ -100,7 +101,7 @@ class CompiledConstraint:
         run_on = RunOnDetector((self._source, self._schema_text), self.info.content) if is_watched else None
         if self._output.table:
             return TableGuide(self._output.table, self.info, budget, self._table_state, run_on)
-        matcher = self._matcher().fork()
+        matcher = self._matchers().take()
         for token_id in self._prefill_ids:
             matcher.consume(token_id)
         arguments = self.info, budget, matcher, self._start().for_reply(), self._witness, keeps_reserve, run_on
@@ -111,8 +112,10 @@ class CompiledConstraint:
     def warm_up(self) -> None:
         """Builds the matcher and the parser ahead of time, which the first guide would otherwise wait for."""
         if not self._output.table:
-            self._matcher()
+            self._matchers()
             self._start()
+        if self._output.plan:
+            free_key_mask(self.info)
         if self._quotes:
             self._quotes()
 
@@ -151,10 +154,10 @@ class CompiledConstraint:
         return min(spellings, key=lambda spelling: spelling.num_tokens, default=None)
 
 
-def _load_matcher(output: CompilerOutput, info: TokenizerInfo) -> Matcher:
+def _load_matchers(output: CompilerOutput, info: TokenizerInfo) -> MatcherPool:
     if output.fallback:
         logger.warning("A schema's masks fall back: %s. Its tokens are still checked.", output.fallback)
-    return Matcher(info.llguidance_for_json if output.plan else info.llguidance, output.grammar, output.fallback)
+    return MatcherPool(info.llguidance_for_json if output.plan else info.llguidance, output.grammar, output.fallback)
 
 
 def _load_start(

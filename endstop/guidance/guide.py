@@ -10,6 +10,8 @@ import numpy as np
 from endstop.guidance.tokenizer_info import TokenizerInfo
 from endstop.protocol.bitmask import Bitmask, Mask, pack
 
+_INT32 = np.dtype(np.int32)
+
 
 class Guide(ABC):
     """Holds one reply to a constraint, and closes it within a budget of tokens.
@@ -74,9 +76,9 @@ class Guide(ABC):
         Once the reply is finished, only the end tokens are set.
         """
         words, num_words = np.asarray(row), self._info.num_words
-        if words.dtype != np.int32 or words.ndim != 1 or len(words) < num_words:
-            raise ValueError(f"The row is {words.dtype}{list(words.shape)}, but must be int32[{num_words}] or longer.")
-        if len(words) > num_words:
+        if words.dtype is not _INT32 or words.shape != (num_words,):
+            if words.dtype != _INT32 or words.ndim != 1 or len(words) < num_words:
+                raise ValueError(f"The row is {words.dtype}{[*words.shape]}, but must be int32[{num_words}] or longer.")
             words[num_words:] = 0
             words = words[:num_words]
         if self.is_finished:
@@ -95,7 +97,7 @@ class Guide(ABC):
     def accept(self, token_id: int) -> bool:
         """Takes the token that the model sampled. False means that it is refused, and the next mask is narrower."""
         token_id = int(token_id)
-        if self._info.is_end(token_id):
+        if token_id in self._info.end_ids:
             self._has_ended = self.is_complete
             return self._has_ended
         if self._has_ended or self._num_left <= 0 or not 0 <= token_id < self._info.vocab_size:

@@ -19,6 +19,9 @@ _LIMITS = LLParserLimits(
     step_lexer_fuel=2_000_000,  # default 200,000: the lexer's work for one mask, some 14,000 to the millisecond
     verbose_errors=False,
 )
+# A lexer grows with its replies, and so does the time that it takes to copy.
+_MAX_REUSED_REPLIES = 4
+_MAX_REUSED_TOKENS = 1024
 _LIMIT_MESSAGE = re.compile(r"Current row has \d+ items; max is \d+|[Tt]oo many (?:items|states|expressions)")
 
 
@@ -47,23 +50,48 @@ def failure_cause(matcher: LLMatcher) -> str:
     return "llguidance could not follow the text"
 
 
+class MatcherPool:
+    """Gives out the matchers for one grammar. Any number of threads may share it.
+
+    llguidance builds its lexer as it goes, which is a large part of what a first reply's masks cost. So the first
+    few replies hand their matchers back, and later ones start from a copy of what those have built.
+    """
+
+    def __init__(self, tokenizer: LLTokenizer, grammar: str, fallback: str | None = None) -> None:
+        self.fallback = fallback
+        self.vocab_size = tokenizer.vocab_size  # with the end token that was added for llguidance
+        self._best = new_matcher(tokenizer, grammar), 0  # and the number of replies that it has been through
+
+    def take(self) -> "Matcher":
+        matcher, num_replies = self._best
+        return Matcher(self, matcher.deep_copy(), num_replies + 1)
+
+    def give_back(self, matcher: LLMatcher, num_replies: int) -> None:
+        if self._best[1] < num_replies <= _MAX_REUSED_REPLIES and not matcher.is_error() and matcher.reset():
+            self._best = matcher, num_replies
+
+
 class Matcher:
     """Computes the masks for one reply. They need not be exact, since the guide checks each token after sampling.
 
     So if llguidance fails, the reply goes on with a mask of every token. That is logged, and shows in `fallback`.
     """
 
-    def __init__(self, tokenizer: LLTokenizer, grammar: str, fallback: str | None = None) -> None:
-        self.fallback = fallback
-        self._matcher = new_matcher(tokenizer, grammar)
-        self._vocab_size = tokenizer.vocab_size  # with the end token that was added for llguidance
+    def __init__(self, pool: MatcherPool, matcher: LLMatcher, num_replies: int) -> None:
+        self.fallback = pool.fallback
+        self._pool, self._matcher, self._num_replies = pool, matcher, num_replies
+        self._num_tokens = 0
         self._is_failure_logged = False
         self._allocate()
 
+    def __del__(self) -> None:
+        if 0 < self._num_tokens <= _MAX_REUSED_TOKENS:
+            self._pool.give_back(self._matcher, self._num_replies)
+
     def _allocate(self) -> None:
-        words = np.zeros(num_words(self._vocab_size), np.int32)
+        words = np.zeros(num_words(self._pool.vocab_size), np.int32)
         self._buffer = words.ctypes.data, words.nbytes
-        self._words = words[: num_words(self._vocab_size - 1)]  # a view, which keeps the buffer alive
+        self._words = words[: num_words(self._pool.vocab_size - 1)]  # a view, which keeps the buffer alive
 
     def fork(self) -> Self:
         """Returns an independent matcher at the same position, without compiling the grammar again."""
@@ -93,6 +121,7 @@ class Matcher:
         return [] if self._has_failed() else self._matcher.compute_ff_tokens()
 
     def consume(self, token_id: int) -> None:
+        self._num_tokens += 1
         self._matcher.consume_token(token_id)
 
     def _has_failed(self) -> bool:

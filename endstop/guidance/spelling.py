@@ -10,7 +10,7 @@ import numpy as np
 
 SHORT_TEXT = 128  # bytes. Endings and forced texts this short recur from token to token, and from reply to reply.
 _UNSPELLABLE = 1 << 40
-_LONGEST_PIECE = 64
+LONGEST_PIECE = 64
 _MAX_CACHED_PIECES = 1 << 15
 _MAX_CACHED_BACKS = 1 << 10
 _MARK = b"\xff"  # no text has this byte
@@ -59,7 +59,7 @@ class Speller:
 
     def at_most(self, text: bytes) -> int:
         """Returns an upper bound on the tokens of `spell`, quickly for texts that differ only in their first bytes."""
-        front, back = text[: len(text) % _LONGEST_PIECE], text[len(text) % _LONGEST_PIECE :]
+        front, back = text[: len(text) % LONGEST_PIECE], text[len(text) % LONGEST_PIECE :]
         return len(front) + self._count_back(back) if self.has_each_byte(front) else _UNSPELLABLE
 
     def has_each_byte(self, text: bytes) -> bool:
@@ -108,13 +108,13 @@ class Speller:
         codes = np.frombuffer(text, np.uint8)
         cuts = (self._is_cut[codes[:-1], codes[1:]].nonzero()[0] + 1).tolist()
         pieces = [text[start:end] for start, end in pairwise([0, *cuts, len(text)])]
-        if max(map(len, pieces)) <= _LONGEST_PIECE:
+        if max(map(len, pieces)) <= LONGEST_PIECE:
             return pieces
         # Measured from the end, so that the cuts stay where they are as the front is used up.
         return [
-            piece[max(0, end - _LONGEST_PIECE) : end]
+            piece[max(0, end - LONGEST_PIECE) : end]
             for piece in pieces
-            for end in reversed(range(len(piece), 0, -_LONGEST_PIECE))
+            for end in reversed(range(len(piece), 0, -LONGEST_PIECE))
         ]
 
     def _count_suffixes(self, piece: bytes) -> list[int]:

@@ -21,7 +21,7 @@ from endstop.guidance.matcher import Matcher
 from endstop.guidance.parser_state import ParserState
 from endstop.guidance.reserve import TokenReserve
 from endstop.guidance.run_on import RunOnDetector
-from endstop.guidance.spelling import Spelling
+from endstop.guidance.spelling import LONGEST_PIECE, Spelling
 from endstop.guidance.tokenizer_info import TokenizerInfo
 from endstop.protocol.bitmask import Bitmask, Mask, set_bits, unpack
 from endstop.protocol.errors import bad_constraint
@@ -36,6 +36,7 @@ _LAST_STRETCH = 128  # with this few tokens left, a grammar that has a witness r
 _MAX_BLIND_REFUSALS = 60  # at one position with no witness, before the reply is given up
 _MOST_PER_BYTE = 7  # of an ending: a token to write it, and its part of `ParserState.most_wanted`
 _MARGIN = 24  # tokens, for a value that has yet to begin
+_SUFFIX_MARGIN = 2 * LONGEST_PIECE  # the most by which a part of an ending can measure more than the whole
 _NO_RESERVE = TokenReserve()
 
 
@@ -75,6 +76,7 @@ class WitnessGuide(Guide):
         self._reserve = _NO_RESERVE
         self._most_reserved = math.inf  # lower while a deadline cuts the budget
         self._update_reserve(budget)
+        self._last_measured = b"", 0  # an ending, and a budget that is ample for it
         self._mask: Mask | None = None
         self._refusals: list[Refusal] = []  # at this position
         self._wanted: bytes | None = None  # the unwritten bytes of the model's choice, if closing overruled it
@@ -205,10 +207,14 @@ class WitnessGuide(Guide):
         ending = state.exact_ending
         if not ending or self._stuck_depth is not None:
             return False
-        speller = self._info.speller
-        if _MOST_PER_BYTE * len(ending) + _MARGIN < self._num_left and speller.has_each_byte(ending):
+        longer, need = self._last_measured
+        if need + _SUFFIX_MARGIN < self._num_left and longer.endswith(ending):
             return True
-        return speller.at_most(ending) + state.most_wanted(ending) + _MARGIN < self._num_left
+        speller, need = self._info.speller, _MOST_PER_BYTE * len(ending) + _MARGIN
+        if need >= self._num_left or not speller.has_each_byte(ending):
+            need = speller.at_most(ending) + state.most_wanted(ending) + _MARGIN
+        self._last_measured = ending, need
+        return need < self._num_left
 
     def _spell_out_witness(self) -> None:
         """Works out the witness and the reserve, if the last token was taken without them."""
@@ -235,14 +241,12 @@ class WitnessGuide(Guide):
         reserve = self._reserve.within(self._most_reserved)
         return not self._keeps_reserve or reserve.allows(state.pending_values(witness.text), num_spare)
 
-    def _watch_for_run_on(self, token_id: int) -> None:
+    def _watch_for_run_on(self, detector: RunOnDetector, token_id: int) -> None:
         """Has the value in which the model repeats itself closed. The model is free again after that value."""
         if self._stuck_depth is not None and self._state.depth < self._stuck_depth:
             self._stuck_depth = None
         ending = self._witness.text if self._witness else self._state.exact_ending
-        if self._run_on is None or ending is None:
-            return
-        if (text := self._run_on.add(token_id, len(ending))) and self._stuck_depth is None:
+        if ending is not None and (text := detector.add(token_id, len(ending))) and self._stuck_depth is None:
             states = accumulate(text, lambda state, byte: state.extend(bytes([byte])) or state, initial=self._state)
             self._stuck_depth = min(state.depth for state in states)
 
@@ -254,8 +258,10 @@ class WitnessGuide(Guide):
     def _commit(self, token_id: int, step: Step) -> None:
         self._matcher.consume(token_id)
         self._state, self._witness = step
-        self._update_reserve(self._num_left - 1)
-        self._watch_for_run_on(token_id)
+        if self._witness:
+            self._update_reserve(self._num_left - 1)
+        if self._run_on:
+            self._watch_for_run_on(self._run_on, token_id)
         self._mask, self._refusals = None, []
         if self._wanted is None:
             return

@@ -101,7 +101,7 @@ class EndingSearch:
             return self._filler.array_endings(shape, size, frozenset(), self._width)
         current = []
         if size > container.size:
-            current.append(canonical(self._position.text_from(container.member_offset) + head))
+            current.append(canonical(self._position.text(container.member_offset) + head))
             if container.items.has(current[0]):
                 return []
         may_add = size < shape.min_items or self._width > 1 or shape.contains

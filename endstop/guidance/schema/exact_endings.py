@@ -29,7 +29,7 @@ class ExactEndings:
     def __init__(self, nodes: Nodes, exact_examples: list[bytes | None], is_spaced: bool) -> None:
         self._nodes = nodes
         self._examples = exact_examples
-        self._filler = Filler([[it for it in shapes if it.is_exact] for shapes in nodes], exact_examples, is_spaced)
+        self.filler = Filler([[it for it in shapes if it.is_exact] for shapes in nodes], exact_examples, is_spaced)
         self._required_members = cache(self._write_required_members)
 
     def ending_at(self, position: Position) -> bytes | None:
@@ -56,7 +56,7 @@ class ExactEndings:
             if container.items.size and container.expecting is Expecting.VALUE:
                 if len(container.shapes) > 1 or (tail := self._tail(container, container.shapes[0])) is None:
                     return False
-                item = position.text_from(container.member_offset) + ending.removesuffix(tail)
+                item = position.text(container.member_offset) + ending.removesuffix(tail)
                 if container.items.has(canonical(item)):
                     return False
             container = container.parent
@@ -72,7 +72,7 @@ class ExactEndings:
                 ending = self._from_first_member(container, shape)
             elif (ending := self._tail(container, shape)) is not None and expecting is not Expecting.COMMA:
                 example = self._examples[container.member_node(shape)]
-                ending = example and (self._filler.colon if expecting is Expecting.COLON else lead) + example + ending
+                ending = example and (self.filler.colon if expecting is Expecting.COLON else lead) + example + ending
             if ending is not None:
                 return ending
         return None
@@ -84,8 +84,8 @@ class ExactEndings:
             self._missing_members(shape, container.keys) if isinstance(shape, Object) else self._missing_items(shape, 0)
         )
         if members is not None:
-            return members.removeprefix(self._filler.comma) + outside
-        values = self._filler.shape_values(shape, 1)
+            return members.removeprefix(self.filler.comma) + outside
+        values = self.filler.shape_values(shape, 1)
         return values[0][1:] + outside if values else None
 
     def _rest_of_key(self, container: Container, begun: str) -> bytes | None:
@@ -98,7 +98,7 @@ class ExactEndings:
             if example and members:
                 return b'%s"%s%s%s%s' % (
                     strings.escape(key[len(begun) :]),
-                    self._filler.colon,
+                    self.filler.colon,
                     example,
                     members,
                     outside,
@@ -114,7 +114,7 @@ class ExactEndings:
             if self._examples[shape.properties[key]]:
                 return key
         if shape.patterned:
-            key = next(self._filler.free_keys(shape, keys, begun, 1), begun)
+            key = next(self.filler.free_keys(shape, keys, begun, 1), begun)
             return key if may_follow(self._nodes, shape, keys, key) and shape.is_exact_for(key) else None
         return begun if shape.admits(keys, begun) else None
 
@@ -162,7 +162,7 @@ class ExactEndings:
         num_later, later = shape.min_items - size - len(in_prefix), self._examples[shape.rest]
         if shape.is_unique or None in in_prefix or (num_later and not later):
             return None
-        comma = self._filler.comma
+        comma = self.filler.comma
         return b"".join(comma + item for item in in_prefix if item) + (comma + (later or b"")) * num_later + b"]"
 
     def _missing_members(self, shape: Object, keys: frozenset[str]) -> bytes | None:
@@ -177,7 +177,7 @@ class ExactEndings:
         members = []
         for key in shape.required:
             example = self._examples[shape.properties[key]]
-            members.append((key, self._filler.comma + self._filler.label(key) + example if example else b""))
+            members.append((key, self.filler.comma + self.filler.label(key) + example if example else b""))
         return members
 
 

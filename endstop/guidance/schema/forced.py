@@ -13,6 +13,7 @@ from endstop.guidance.schema.position import Container, Expecting, InKey, InKeyw
 from endstop.guidance.schema.shapes import Array, Keyword, Nodes, Number, Object, Shape, String
 
 MAX_FORCED_BYTES = 256
+_PUNCTUATION = b'":,[]{} '
 _OPENERS = {String: b'"', Array: b"[", Object: b"{"}
 
 
@@ -23,6 +24,26 @@ def forced_text(position: Position) -> bytes:
             break
         text, position = text + piece, following
     return text
+
+
+def forced_punctuation(position: Position) -> bytes:
+    """Returns the punctuation with which `forced_text` begins, without working out the rest."""
+    text = b""
+    while not _is_within_word(position) and (piece := _next_piece(position)):
+        if piece.strip(_PUNCTUATION):
+            return text + piece[: -len(piece.lstrip(_PUNCTUATION))]
+        if len(text) > MAX_FORCED_BYTES or (following := position.after(piece)) is None:
+            break
+        text, position = text + piece, following
+    return text
+
+
+def _is_within_word(position: Position) -> bool:
+    """A quick test for places where no punctuation is forced, since the open key or value need not end there."""
+    scalar = position.scalar
+    if isinstance(scalar, InKey):
+        return not any(isinstance(it, Object) and scalar.text in it.properties for it in position.container.shapes)
+    return scalar is not None and not (isinstance(scalar, InString) and terms.EMPTY in scalar.rests.values())
 
 
 def _next_piece(position: Position) -> bytes:

@@ -4,7 +4,6 @@ The masks offer any whitespace. A token whose whitespace is not allowed is refus
 the token for the same text without it. So a model that wants ` -62` gets `-62`, and not its next best digit.
 """
 
-import re
 from functools import lru_cache
 
 import numpy as np
@@ -13,7 +12,8 @@ from endstop.guidance.matcher import Matcher
 from endstop.guidance.parser_state import ParserState
 from endstop.guidance.run_on import RunOnDetector
 from endstop.guidance.schema import numbers
-from endstop.guidance.schema.forced import MAX_FORCED_BYTES, forced_text
+from endstop.guidance.schema.forced import MAX_FORCED_BYTES, forced_punctuation, forced_text
+from endstop.guidance.schema.free_keys import free_key_mask, is_in_free_key
 from endstop.guidance.schema.position import NUMBER_BYTES, Expecting, InKey, InNumber, InString, Position
 from endstop.guidance.schema.quotes import QuoteMasks, open_quote
 from endstop.guidance.schema.state import LAYOUT_TOKENS, JsonState
@@ -22,8 +22,6 @@ from endstop.guidance.spelling import Spelling
 from endstop.guidance.tokenizer_info import TokenizerInfo
 from endstop.guidance.witness import Refusal, Step, WitnessGuide
 from endstop.protocol.bitmask import Bitmask, Mask, pack, set_bits
-
-_PUNCTUATION = re.compile(rb'[":,\[\]{} ]*')
 
 
 class JsonGuide(WitnessGuide):
@@ -50,6 +48,12 @@ class JsonGuide(WitnessGuide):
     def set_budget(self, num_left: float) -> float:
         self._forced = None
         return super().set_budget(num_left)
+
+    def write_mask(self, words: Bitmask) -> None:
+        if self._mask is None and is_in_free_key(self._state.position):
+            words[:] = free_key_mask(self._info)
+        else:
+            super().write_mask(words)
 
     def allows(self, token_id: int) -> bool:
         return not self._forced_punctuation() and self._quote_mask() is None and super().allows(token_id)
@@ -78,22 +82,22 @@ class JsonGuide(WitnessGuide):
 
     def _forced_punctuation(self) -> bytes:
         """Returns the punctuation that a fixed style writes next."""
-        match = self._state.position.style != "flexible" and _PUNCTUATION.match(self._forced_text())
-        return match[0] if match else b""
+        position = self._state.position
+        return b"" if position.style == "flexible" else forced_punctuation(position)
 
     def _quote_mask(self) -> Mask | None:
         quoted = open_quote(self._state.position) if self._quotes else None
         return self._quotes.after(quoted) if self._quotes and quoted is not None else None
 
     def _candidate_tokens(self) -> Bitmask:
-        forced = self._forced_punctuation()
+        forced = self._state.position.style != "flexible" and self._forced_punctuation()
         tokens = _tokens_that_finish(self._info, forced) if forced else self._info.content_bits
         if self._quotes and (quotable := self._quote_mask()) is not None:
             return tokens & pack(quotable) & self._info.content_bits
         return tokens
 
     def _judge(self, token_id: int) -> Step | Refusal:
-        if self._is_layout(token_id) and self._num_blanks_left < 1 and not self._is_space_before_number(token_id):
+        if self._num_blanks_left < 1 and self._is_layout(token_id) and not self._is_space_before_number(token_id):
             return Refusal.TOO_LONG
         return super()._judge(token_id)
 
@@ -124,20 +128,18 @@ class JsonGuide(WitnessGuide):
         return self._witness.text[len(text) :] if self._witness.text.startswith(text) else None
 
     def _commit(self, token_id: int, step: Step) -> None:
-        self._num_blanks_left -= self._is_layout(token_id)
-        forced, data, was_ample = self._forced, self._info.content[token_id], self._witness is None
-        super()._commit(token_id, step)
+        data, forced, self._forced = self._info.content[token_id], self._forced, None
+        if data.isspace() and self._is_layout(token_id):
+            self._num_blanks_left -= 1
         # The rest of a forced text is still forced, unless it was cut off or the budget may now change its whitespace.
-        if forced and was_ample and self._witness is None and len(data) < len(forced) < MAX_FORCED_BYTES:
+        if forced and self._witness is None and step[1] is None and len(data) < len(forced) < MAX_FORCED_BYTES:
             self._forced = forced[len(data) :] if forced.startswith(data) else None
-        else:
-            self._forced = None
+        super()._commit(token_id, step)
 
     def _is_layout(self, token_id: int) -> bool:
-        if not self._info.is_blank[token_id]:
-            return False
         position = self._state.position
-        return position.style == "flexible" and not isinstance(position.scalar, InString | InKey)
+        is_text = isinstance(position.scalar, InString | InKey)
+        return not is_text and position.style == "flexible" and not self._info.content[token_id].strip(WHITESPACE)
 
     def _narrow(self, token_id: int, refusal: Refusal) -> None:
         data, mask = self._info.content[token_id], self.mask()

@@ -1,5 +1,6 @@
 """Parses a document as its bytes arrive, keeping the shapes that each open value could still have."""
 
+import sys
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple, Self
@@ -46,7 +47,8 @@ class Container:
     keys: frozenset[str] = frozenset()  # an object's keys so far, with that of the current member
     key: str = ""  # of the current member
     items: Items = NO_ITEMS  # an array's finished items, if it may have `uniqueItems`
-    member_offset: int = 0  # where an array's current item begins, or the whitespace before it
+    offset: int = 0  # just past its opening bracket
+    member_offset: int = 0  # just past its last comma, or else the same
     opening_space: bytes = b""  # between its opening bracket and its first member
     # `ExactEndings` keeps texts here, by shape: those that follow the closing bracket, and the current member.
     outsides: dict[Shape, bytes | None] = field(default_factory=dict)
@@ -65,6 +67,7 @@ class Container:
             self.keys,
             self.key,
             self.items,
+            self.offset,
             self.member_offset,
             self.opening_space,
             self.outsides,
@@ -164,9 +167,15 @@ class Position:
     def is_space_due(self) -> bool:
         return self.style == "spaced" and not self.space and self.is_after_separator
 
-    def text_from(self, offset: int) -> bytes:
-        """Returns the document's text so far, from a byte offset on."""
-        return self._earlier[offset:] + self._recent[max(0, offset - len(self._earlier)) :]
+    @property
+    def length(self) -> int:
+        """The bytes of the document so far."""
+        return len(self._earlier) + len(self._recent)
+
+    def text(self, start: int = 0, end: int = sys.maxsize) -> bytes:
+        """Returns the document's text so far, or the part between two byte offsets."""
+        middle = len(self._earlier)
+        return self._earlier[start:end] + self._recent[max(0, start - middle) : max(0, end - middle)]
 
     def in_style(self, style: JsonStyle) -> Self:
         """Returns a copy that reads whatever follows in this style."""
@@ -243,17 +252,13 @@ class Position:
         elif expecting is COMMA:
             _require(byte == b"," and container.parent is not None)
             self.container = container = container.then(KEY if is_object else VALUE)
-            container.tails, container.member_offset = {}, self._offset_of(rest)
+            container.tails, container.member_offset = {}, self.length - len(rest)
         elif is_object and expecting is not VALUE:
             _require(byte == b'"')
             self.scalar = _NEW_KEY
         else:
             self._begin_value(byte, rest)
         return rest
-
-    def _offset_of(self, rest: bytes) -> int:
-        """Returns where the bytes that have yet to be parsed begin in the text."""
-        return len(self._earlier) + len(self._recent) - len(rest)
 
     def _read_space(self, data: bytes) -> bytes:
         rest = data.lstrip(WHITESPACE)
@@ -311,7 +316,7 @@ class Position:
         _require(inner)
         is_within_unique = outer.is_within_unique or (not is_object and any(map(_is_unique, inner)))
         self.container = Container(outer, inner, FIRST, is_object, outer.depth + 1, is_within_unique)
-        self.container.member_offset = self._offset_of(rest)
+        self.container.offset = self.container.member_offset = self.length - len(rest)
 
     def _end_key(self, key: str) -> None:
         self.container = container = self.container.then(COLON)
@@ -338,7 +343,7 @@ class Position:
         if isinstance(shape, Object):
             is_exact = is_exact and shape.is_exact_for(container.key)
         elif container.is_within_unique and any(map(_is_unique, container.shapes)):
-            item = canonical(self.text_from(container.member_offset).removesuffix(rest))
+            item = canonical(self.text(container.member_offset).removesuffix(rest))
             is_exact = is_exact and not container.items.has(item)
             container.items = container.items.plus(item)
         self.num_doubts += not is_exact

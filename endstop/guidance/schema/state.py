@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 
 from endstop.guidance.parser_state import ParserState
 from endstop.guidance.reserve import PendingValues
+from endstop.guidance.schema.abridging import abridged
 from endstop.guidance.schema.endings import EndingSearch
 from endstop.guidance.schema.exact_endings import ExactEndings
 from endstop.guidance.schema.filler import Filler
@@ -17,6 +18,7 @@ from endstop.guidance.schema.validator import Validator
 MAX_DEPTH = 64  # parsers and validators recurse, and many give up not far past this
 LAYOUT_TOKENS = 3  # the most that whitespace usually adds to a member
 _WIDE_SEARCH = 12  # alternatives for each value, if the cheapest ending will not do
+_MAX_UNABRIDGED_BYTES = 512
 _SHORT_NUMBER = 12  # characters; a number up to this long may use the reserve, since cutting it changes its meaning
 
 _VALUE = re.compile(rb'"(?:[^"\\]|\\.)*+":?|\[\]|\{\}|[\[{]|[^\]},: ]+', re.S)
@@ -41,6 +43,7 @@ class JsonState(ParserState):
     tools: SchemaTools
     position: Position
     exact_ending: bytes | None = None
+    _previous: Position | None = None  # before the last token
     _first_ending: bytes | None = None  # the cached result of the search of width 1, not yet validated
 
     @property
@@ -63,12 +66,12 @@ class JsonState(ParserState):
         if (position := before.after(data)) is None:
             return None
         if ending is not None and ending.startswith(data):
-            return type(self)(tools, position, ending[len(data) :])
+            return type(self)(tools, position, ending[len(data) :], before)
         # Many tokens add to a free string, which can then end just as it could before.
         is_same = position.scalar is before.scalar and position.container is before.container
         if is_same and position.scalar and not position.container.is_within_unique:
-            return type(self)(tools, position, ending or self._exact_ending_at(position), self._first_ending)
-        return type(self)(tools, position, self._exact_ending_at(position))
+            return type(self)(tools, position, ending or self._exact_ending_at(position), before, self._first_ending)
+        return type(self)(tools, position, self._exact_ending_at(position), before)
 
     def _exact_ending_at(self, position: Position) -> bytes | None:
         """Returns an exact ending for a later position, unless the validator has yet to see a value on the way."""
@@ -89,9 +92,12 @@ class JsonState(ParserState):
 
     def is_ending(self, candidate: bytes) -> bool:
         # A whole document is always validated, so that a fault in the exact endings cannot let a wrong one out.
+        position, tools = self.position, self.tools
         if candidate and candidate == self.exact_ending:
             return True
-        return self.tools.validator.accepts(self.position.text_from(0) + candidate)
+        if candidate and self._previous and position.length > _MAX_UNABRIDGED_BYTES:
+            return tools.validator.accepts(abridged(position, self._previous, tools.exact.filler) + candidate)
+        return tools.validator.accepts(position.text() + candidate)
 
     def most_wanted(self, ending: bytes) -> int:
         num_values = ending.count(b",") + ending.count(b"[") + ending.count(b"{")

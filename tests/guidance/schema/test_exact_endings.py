@@ -1,12 +1,13 @@
 """Far from the end of its budget, a guide trusts an ending that no validator has seen. So each must be valid."""
 
+import contextlib
 import json
 import random
 
 import numpy as np
 import pytest
 
-from benchmarks.guiding import passes_unchanged
+from benchmarks.guiding import passes_unchanged, random_reply
 from endstop.guidance import compile_constraint
 from endstop.guidance.json_tokens import may_be_in_json
 from endstop.guidance.schema.formats import FORMATS
@@ -59,6 +60,26 @@ def test_exact_endings_are_valid_under_random_schemas(seed, tiny_info):
             continue
         count += check_exact_endings(compiled, schema, rng)
     assert count > 100
+
+
+def test_an_abridged_document_gets_the_verdict_of_the_whole(tiny_info, monkeypatch):
+    verdicts, is_ending = [], JsonState.is_ending
+
+    def compare(state, candidate):
+        verdicts.append(state.tools.validator.accepts(state.position.text() + candidate))
+        assert is_ending(state, candidate) == verdicts[-1], (schema, state.position.text(), candidate)
+        return verdicts[-1]
+
+    monkeypatch.setattr("endstop.guidance.schema.state._MAX_UNABRIDGED_BYTES", 0)
+    monkeypatch.setattr(JsonState, "is_ending", compare)
+    rng = random.Random(0)
+    for seed in range(60):
+        item = {"oneOf": [random_schema(rng, 1), random_schema(rng, 1), {"items": INTEGER, "maxLength": 2}]}
+        schema = record(n=INTEGER, a={"items": item, "minItems": 2}, b=random_schema(rng, 2))
+        with contextlib.suppress(RequestError):
+            compiled = compile_constraint(tiny_info, json_schema=schema)
+            random_reply(compiled.guide(budget := compiled.required_tokens + 60), tiny_info, budget, seed)
+    assert {*verdicts} == {True, False}
 
 
 @pytest.mark.parametrize("name", FORMATS)
