@@ -10,6 +10,7 @@ from cachetools import LRUCache
 
 from endstop.engines.pace import Pace
 from endstop.engines.policy import TokenPolicy
+from endstop.engines.throttle import Throttle
 from endstop.formats.guide import ReplyGuide
 from endstop.formats.phase_graph import PhaseGraph
 from endstop.guidance.compiled import CompiledConstraint
@@ -63,6 +64,7 @@ class GuideCache:
         self.info = info
         _ = info.llguidance, info.llguidance_for_json  # built now, so that no request waits for them
         self._pace = Pace()
+        self._throttle = Throttle()
         self._lock = Lock()
         self._loadings: LRUCache[Constraint, Future[CompiledConstraint]] = LRUCache(MAX_CONSTRAINTS)
         self._threads = ThreadPoolExecutor(_LOADING_THREADS, "guides")
@@ -82,7 +84,8 @@ class GuideCache:
             compiled = for_request(request, {each: loading.result() for each, loading in loadings.items()})
             for each in compiled.values():
                 each.warm_up()
-            return TokenPolicy(request, self.info.vocab_size, self._new_guide(request, compiled), self._pace)
+            guide = self._new_guide(request, compiled)
+            return TokenPolicy(request, self.info.vocab_size, guide, self._pace, self._throttle)
 
         # Replaying tokens, pricing tools and searching a text to quote take time. Any other new guide is only a copy.
         is_replayed = request.prefill or (request.output_ids and (loadings or request.reply_format))

@@ -3,11 +3,14 @@
 import copy
 import math
 import time
-from typing import TYPE_CHECKING, Self, cast
+from collections.abc import Callable
+from functools import wraps
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, Self, TypeVar, cast
 
 import numpy as np
 
 from endstop.engines.pace import Pace
+from endstop.engines.throttle import GuideClock, Throttle
 from endstop.protocol.bitmask import Bitmask, Mask, pack, set_bits
 from endstop.protocol.errors import RequestError, missed_deadline
 from endstop.protocol.messages import FinishReason, GenerationRequest, TokenChunk
@@ -16,8 +19,27 @@ if TYPE_CHECKING:  # the native engine can run unguided without the guidance lib
     from endstop.formats.guide import ReplyGuide
     from endstop.guidance.guide import Guide
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 _MAX_REFUSALS = 64  # in a row. A sound guide needs under half as many, and an engine must never be held in a loop.
 _TOKENS_PER_JUMP = 2  # in a JSON ending, for an engine that appends forced tokens without a step of their own
+
+
+def _timed(method: Callable[Concatenate["TokenPolicy", P], T]) -> Callable[Concatenate["TokenPolicy", P], T]:
+    """Counts a method's time against the request's guide."""
+
+    @wraps(method)
+    def timed(policy: "TokenPolicy", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if not policy.is_guided:
+            return method(policy, *args, **kwargs)
+        clock = policy.clock
+        start = clock.read() - clock.spent_s  # so that a timed method may call another
+        result = method(policy, *args, **kwargs)
+        clock.spent_s = clock.read() - start
+        return result
+
+    return timed
 
 
 class TokenPolicy:
@@ -28,7 +50,12 @@ class TokenPolicy:
     """
 
     def __init__(
-        self, request: GenerationRequest, vocab_size: int, guide: "Guide | None" = None, pace: Pace | None = None
+        self,
+        request: GenerationRequest,
+        vocab_size: int,
+        guide: "Guide | None" = None,
+        pace: Pace | None = None,
+        throttle: Throttle | None = None,
     ) -> None:
         """`guide` is new, and is a `ReplyGuide` if the request has a reply format. Earlier tokens are replayed here."""
         self.is_guided = bool(request.constraints)  # a reply that only thinks has a guide too, which refuses nothing
@@ -45,6 +72,8 @@ class TokenPolicy:
         self._closes_in_time = self.is_guided and request.closes_within_budget
         self._has_forced_text = any(each.kind == "schema" for each in request.constraints)
         self._pace = pace or Pace()
+        self.clock = GuideClock(throttle or Throttle())
+        self._has_rested = False  # then the time since the last step says nothing of the engine's pace
         self._step_time: float | None = None
         self._is_resumed = bool(request.output_ids)
         self._forced_id: int | None = None  # the next token, which the guide has taken already
@@ -52,7 +81,7 @@ class TokenPolicy:
         self._new_ids: list[int] = []  # since the last chunk
         self._num_reported_pointers = 0
 
-        self.num_tokens = len(request.output_ids)
+        self.num_tokens = self._num_timed_tokens = len(request.output_ids)
         self._has_stop_token = bool(request.output_ids) and request.output_ids[-1] in sampling.stop_token_ids
         if self._guide and self.is_guided:
             self._guide.replay(request.output_ids)
@@ -79,7 +108,7 @@ class TokenPolicy:
         At a reply's first step, it raises `RequestError` if that is too little for a whole document.
         """
         now, is_first = time.monotonic(), self._step_time is None and not self._is_resumed
-        if self._step_time is not None:
+        if self._step_time is not None and not self._has_rested:
             self._pace.record(now - self._step_time, now)
         self._step_time = now
         if self._deadline is None or self.finish_reason:
@@ -99,6 +128,15 @@ class TokenPolicy:
             num_left = min(self._sampling.max_tokens - self.num_tokens, 1 + num_later_steps)
             self._max_tokens = self.num_tokens + int(guide.set_budget(num_left) if guide else num_left)
 
+    def end_step(self) -> None:
+        """Call it after a step's tokens. It raises `RequestError` for a guide that is far too slow.
+
+        An engine that has other work should then leave the request out of its steps until `clock.rests_until`.
+        """
+        num_new, self._num_timed_tokens = self.num_tokens - self._num_timed_tokens, self.num_tokens
+        self._has_rested = self.is_guided and not self.finish_reason and self.clock.end_step(num_new)
+
+    @_timed
     def mask(self) -> Mask:
         """Returns the tokens worth sampling next. Do not change it."""
         if self._forced_id is not None:
@@ -112,6 +150,7 @@ class TokenPolicy:
         going_on[self._stop_ids] = False
         return going_on if going_on.any() else mask  # a guide may leave nothing but the end
 
+    @_timed
     def write_mask(self, words: Bitmask) -> None:
         """Writes `mask` as bits, into exactly as many words as the vocabulary needs."""
         if self._forced_id is not None:
@@ -122,6 +161,7 @@ class TokenPolicy:
         else:
             words[:] = pack(self.mask())
 
+    @_timed
     def allows(self, token_id: int) -> bool:
         """A quick test of one token. True means that the mask has it; after False, ask the mask."""
         if self._forced_id is not None:
@@ -130,6 +170,7 @@ class TokenPolicy:
             return False
         return self._guide.allows(token_id) if self._guide and self.is_guided else True
 
+    @_timed
     def accept(self, token_id: int) -> bool:
         """Takes a sampled token, or refuses it. Raises `RequestError` after too many refusals in a row."""
         if not self._passes(token_id):
@@ -152,6 +193,7 @@ class TokenPolicy:
         if self._forced_id is None and (token_ids := self._take_forced(1)):
             self._forced_id = token_ids[0]
 
+    @_timed
     def likely_tokens(self) -> list[int]:
         """Returns a draft of the next tokens from the text that the guide forces."""
         return self._guide.likely_tokens() if self._guide else []
@@ -208,6 +250,7 @@ class TokenPolicy:
         if self._guide and token_id not in self._sampling.stop_token_ids:
             self._guide.take(token_id)
 
+    @_timed
     def _take_forced(self, limit: int) -> list[int]:
         return self._guide.take_forced(limit) if self._guide and not self.finish_reason else []
 

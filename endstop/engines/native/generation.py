@@ -32,6 +32,10 @@ class Generation(Sequence):
             self._sampler.record(token_id)
         self._jump_forward()  # tokens forced at the start of the reply are prefilled along with the prompt
 
+    @property
+    def rests_until(self) -> float:
+        return self._policy.clock.rests_until
+
     def draft(self, limit: int, min_probability: float) -> tuple[int, ...]:
         """Returns speculative tokens: the text that the guide forces, or else a match from prompt lookup."""
         if self._policy.finish_reason:
@@ -55,6 +59,7 @@ class Generation(Sequence):
         chunks = [self._extend(logits[length - 1 - positions.start])]
         while not chunks[-1].finish_reason and self._matches_draft(span.draft, length):
             chunks.append(self._extend(logits[len(self.token_ids) - 1 - positions.start]))
+        self._policy.end_step()
         return TokenChunk.join(chunks) if len(chunks) > 1 else chunks[0]
 
     def _matches_draft(self, draft: tuple[int, ...], start: int) -> bool:

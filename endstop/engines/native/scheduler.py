@@ -1,5 +1,6 @@
 """Decides which tokens each step computes."""
 
+import time
 from collections import deque
 
 from endstop.engines.native.batch import SHORT_SPAN, Span
@@ -32,19 +33,26 @@ class Scheduler:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
         self._cache.release(sequence)
 
-    def schedule(self) -> list[Span]:
-        """Returns the next step's spans, with KV pages allocated for all of them."""
+    def schedule(self, may_rest: bool = True) -> list[Span]:
+        """Returns the next step's spans, with KV pages allocated for all of them.
+
+        Sequences that are resting, for having a slow guide, are left out unless there is nothing else to do.
+        """
         spans: list[Span] = []
-        budget = self._max_step_tokens
-        while budget and (len(spans) < len(self.running) or self._admit_next()):
-            sequence = self.running[len(spans)]
+        budget, index, now = self._max_step_tokens, 0, time.monotonic()
+        while budget and (index < len(self.running) or self._admit_next()):
+            sequence = self.running[index]
             start = sequence.num_computed_tokens
             end = start + min(sequence.num_pending_tokens, budget)
-            if self._cache.grow(sequence, end):
+            if may_rest and sequence.rests_until > now:
+                index += 1
+            elif self._cache.grow(sequence, end):
                 spans.append(Span(sequence, start, end))
-                budget -= end - start
+                budget, index = budget - (end - start), index + 1
             else:
                 self._preempt_youngest()
+        if may_rest and not spans:
+            return self.schedule(may_rest=False)
         return self._with_drafts(spans, budget) if self._drafts else spans
 
     def complete(self, span: Span) -> None:

@@ -34,6 +34,11 @@ class Sequence:
         return ()
 
     @property
+    def rests_until(self) -> float:
+        """The monotonic time before which it should leave the steps to other sequences."""
+        return 0.0
+
+    @property
     def num_output_tokens(self) -> int:
         return len(self.token_ids) - len(self.request.prompt_ids)
 

@@ -36,6 +36,10 @@ class RequestState:
         return self._error is not None or self._policy.finish_reason is not None
 
     @property
+    def rests_until(self) -> float:
+        return self._policy.clock.rests_until
+
+    @property
     def needs_mask(self) -> bool:
         """Whether vLLM must sample under a mask. An unguided request needs none until a token has been refused."""
         if self._error:
@@ -80,6 +84,7 @@ class RequestState:
                 if policy.finish_reason:
                     break
                 policy.force_next()
+            policy.end_step()
         except Exception as error:
             self._error = error
             return error

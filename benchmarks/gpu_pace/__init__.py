@@ -1,0 +1,1 @@
+"""Endstop's graph beside `vllm serve`, at the pace of a GPU."""

@@ -1,0 +1,58 @@
+"""Keeps a slow guide from slowing its neighbours, since all guides run on their engine's one thread.
+
+A guide that takes more than its allowance makes its request sit out steps, for as long as other requests can use them.
+"""
+
+import time
+
+from endstop.protocol.errors import RequestError
+
+ALLOWANCE_S = 0.0005  # for each step. A usual guide takes a tenth of this.
+LIMIT_S = 1.0  # for each token, past which the request is ended
+_MAX_SAVED_S = 0.02  # of the allowance that earlier steps left unused
+_REST_PER_SECOND = 12  # so slow guides together get a thirteenth of the engine's time
+
+
+class Throttle:
+    """What one engine's requests share. One thread may use it."""
+
+    def __init__(self) -> None:
+        self._resting: set[GuideClock] = set()
+
+    def num_resting_with(self, clock: "GuideClock", now: float) -> int:
+        self._resting = {each for each in self._resting if each.rests_until > now} | {clock}
+        return len(self._resting)
+
+
+class GuideClock:
+    """Counts one request's time in its guide.
+
+    The wall clock is cheap to read, but a busy machine stretches it. So it only raises a suspicion, after which the
+    thread's CPU time is counted instead.
+    """
+
+    def __init__(self, throttle: Throttle) -> None:
+        self.read = time.perf_counter
+        self.spent_s = 0.0  # since the last step ended
+        self.rests_until = 0.0  # a monotonic time
+        self._throttle = throttle
+        self._saved_s = _MAX_SAVED_S
+
+    def end_step(self, num_tokens: int) -> bool:
+        """Returns whether the request must now rest. Raises `RequestError` if the step has passed the limit."""
+        spent_s, self.spent_s = self.spent_s, 0.0
+        self._saved_s = min(self._saved_s + ALLOWANCE_S - spent_s, _MAX_SAVED_S)
+        if self._saved_s >= 0:
+            return False
+        if self.read is time.perf_counter:
+            self.read, self._saved_s = time.thread_time, _MAX_SAVED_S
+            return False
+        if (token_s := spent_s / max(1, num_tokens)) > LIMIT_S:
+            raise RequestError(
+                f"The constraint took {token_s:.1f} s to guide one token, and the limit is {LIMIT_S:g} s. Simplify it: "
+                "the usual causes are a large minItems with uniqueItems, and many alternatives in a pattern or oneOf.",
+                code="constraint_too_slow",
+            )
+        now, excess_s, self._saved_s = time.monotonic(), -self._saved_s, 0.0
+        self.rests_until = now + _REST_PER_SECOND * excess_s * self._throttle.num_resting_with(self, now)
+        return True
