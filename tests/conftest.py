@@ -43,7 +43,10 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if item.get_closest_marker("triton") and not find_spec("triton"):
+        pytest.skip("needs Triton")
+    is_interpreted = item.get_closest_marker("triton") and os.environ.get("TRITON_INTERPRET") == "1"
+    if item.get_closest_marker("gpu") and not (is_interpreted or torch.cuda.is_available()):
         pytest.skip("needs a CUDA device")
     if item.get_closest_marker("vllm") and not find_spec("vllm"):
         pytest.skip("needs vLLM: run `make test-vllm`")

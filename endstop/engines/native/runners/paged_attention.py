@@ -1,7 +1,13 @@
-"""Attention over the KV pool in plain torch, plugged into transformers through `AttentionInterface`."""
+"""Attention over the KV pool, plugged into transformers through `AttentionInterface`.
 
+A layer takes the Triton kernel, which reads the pool in place, if `has_kernel` holds for the device and the layer's
+heads fit the kernel. Any other layer gathers its context, and attends in plain torch.
+"""
+
+import logging
 from dataclasses import dataclass
-from typing import Any
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -12,7 +18,33 @@ from endstop.engines.native.batch import Batch, Indices
 from endstop.engines.native.kv.allocator import LayerShape, PageAllocator
 from endstop.models.attention import sliding_window
 
+if TYPE_CHECKING:
+    from endstop.engines.native.runners.triton_attention import TritonAttention
+
+logger = logging.getLogger(__name__)
+
 IMPLEMENTATION = "endstop_pool"
+
+# Past these, the kernel's tiles would outgrow a GPU's shared memory.
+_MAX_KERNEL_DIM = 256
+_MAX_KERNEL_GROUP = 32  # query heads for each KV head
+
+
+@cache
+def has_kernel(device: torch.device) -> bool:
+    """Returns whether the device is a GPU on which Triton works. If it is a GPU and Triton does not, it logs why."""
+    if device.type != "cuda":
+        return False
+    try:
+        if torch.cuda.get_device_capability(device) < (8, 0):
+            raise RuntimeError("the kernel needs compute capability 8.0")
+        import triton
+
+        triton.runtime.driver.active.get_current_target()  # builds Triton's driver, with the machine's C compiler
+    except Exception as error:
+        logger.warning("Attention will copy each context at each step, since Triton cannot run here: %s", error)
+        return False
+    return True
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +62,8 @@ class PagedAttention:
     def __init__(self, batch: Batch, pool: PageAllocator) -> None:
         self._layers = zip(pool.keys, pool.values, strict=True)
         self._new_slots = torch.from_numpy(batch.slots[batch.span_of_row, batch.positions]).to(pool.device)
-        self._groups = [_group(batch, spans, pool.device) for spans in _similar_spans(batch)]
+        self._batch = batch
+        self._pool = pool
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, window: int | None, **options: Any) -> Tensor:
         """Stores a layer's new keys and values, and returns its attention.
@@ -40,6 +73,9 @@ class PagedAttention:
         keys, values = next(self._layers)
         keys.index_copy_(1, self._new_slots, key.to(keys.dtype))
         values.index_copy_(1, self._new_slots, value.to(values.dtype))
+        fits = max(key.shape[2], value.shape[2]) <= _MAX_KERNEL_DIM and len(query) <= _MAX_KERNEL_GROUP * len(key)
+        if fits and has_kernel(self._pool.device):
+            return self._kernel(query, keys, values, window, **options)
         out = query.new_empty(query.shape[1], query.shape[0], value.shape[2])
         for group in self._groups:
             visible = group.distances >= 0
@@ -48,6 +84,16 @@ class PagedAttention:
             inputs = (_gather(query, group.rows), _gather(keys, group.slots), _gather(values, group.slots))
             out[group.rows] = _attend(*inputs, visible, **options).transpose(1, 2)
         return out
+
+    @cached_property
+    def _kernel(self) -> "TritonAttention":
+        from endstop.engines.native.runners.triton_attention import TritonAttention
+
+        return TritonAttention(self._batch, self._pool.page_size, self._pool.device)
+
+    @cached_property
+    def _groups(self) -> list[_Group]:
+        return [_group(self._batch, spans, self._pool.device) for spans in _similar_spans(self._batch)]
 
 
 class ShapeRecorder:
@@ -96,6 +142,8 @@ def _attend(
 ) -> Tensor:
     keys, values = keys.to(query.dtype), values.to(query.dtype)
     if softcap is None and sinks is None:
+        if query.is_cuda:
+            return attend_folded(query, keys, values, visible, scale)
         return torch.nn.functional.scaled_dot_product_attention(
             query, keys, values, attn_mask=visible, scale=scale, enable_gqa=True
         )
@@ -107,6 +155,20 @@ def _attend(
     if sinks is not None:  # a sink takes a share of the softmax and adds no value
         scores = torch.cat([scores, sinks.float().view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], dim=-1)
     return scores.softmax(-1)[..., : keys.shape[2]].to(values.dtype) @ values
+
+
+def attend_folded(query: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float | None) -> Tensor:
+    """Attends with the query heads of each KV head laid end to end, as if they were more tokens of one head.
+
+    On CUDA, a mask together with `enable_gqa` leaves torch only its slowest kernel. This needs no `enable_gqa`.
+    """
+    num_spans, num_heads, num_tokens, dim = query.shape
+    group_size = num_heads // keys.shape[1]
+    folded = query.reshape(num_spans, keys.shape[1], group_size * num_tokens, dim)
+    out = torch.nn.functional.scaled_dot_product_attention(
+        folded, keys, values, attn_mask=visible.repeat(1, 1, group_size, 1), scale=scale
+    )
+    return out.reshape(num_spans, num_heads, num_tokens, -1)
 
 
 def _attention_forward(
