@@ -3,19 +3,24 @@
 import logging
 from typing import cast
 
+from torch import Tensor
+
 from endstop.engines.interface import EngineStats
-from endstop.engines.native.batch import Batch
+from endstop.engines.native.batch import Batch, Floats, Span
+from endstop.engines.native.device_sampler import DeviceLogits, DeviceSampler, Draw
 from endstop.engines.native.generation import Generation
 from endstop.engines.native.kv.allocator import PageAllocator
 from endstop.engines.native.kv.chunk import ChunkCache
 from endstop.engines.native.kv.radix import RadixCache
-from endstop.engines.native.runners.interface import Runner
+from endstop.engines.native.runners.interface import DeviceRunner, Runner
 from endstop.engines.native.scheduler import Scheduler
 from endstop.logs import log_failure
 from endstop.protocol.errors import RequestError
 from endstop.protocol.messages import TokenChunk
 
 logger = logging.getLogger(__name__)
+
+_Drawn = dict[Generation, int | RequestError]  # a token from the device sampler, or why none could be asked for
 
 
 class EngineCore:
@@ -29,9 +34,12 @@ class EngineCore:
         max_step_tokens: int,
         max_running: int,
         prompt_lookup: bool = False,
+        device_sampler: DeviceSampler | None = None,
     ) -> None:
+        """With a `device_sampler`, the runner must be a `DeviceRunner`. Without one, rows are sampled on the host."""
         self.max_running = max_running
         self._runner = runner
+        self._device_sampler = device_sampler
         self._pool = pool
         self._cache = RadixCache(pool) if prefix_cache else ChunkCache(pool)
         self._scheduler = Scheduler(self._cache, max_step_tokens, max_running, prompt_lookup)
@@ -50,20 +58,18 @@ class EngineCore:
         A generation whose result is an error or has a finish reason has been removed from the engine.
         """
         spans = self._scheduler.schedule()
-        logits = self._runner.run(Batch.pack(spans, self._pool.page_size), self._pool)
+        logits, drawn = self._run(spans)
         self._num_steps += 1
         results = []
         for span in spans:
             generation, num_rows = cast(Generation, span.sequence), len(span.logit_positions)
             rows, logits = logits[:num_rows], logits[num_rows:]
             result: TokenChunk | RequestError | None
+            outcome = drawn.get(generation)
             try:
-                result = generation.advance(span, rows)
-            except RequestError as refusal:
-                result = refusal
-            except Exception as error:  # the fault is this sequence's own, and the others go on
-                log_failure(logger, error, generation.request.request_id)
-                result = RequestError(f"Generation failed: {error}", status=500)
+                result = outcome if isinstance(outcome, RequestError) else generation.advance(span, rows, outcome)
+            except Exception as error:
+                result = _own_fault(generation, error)
             self._scheduler.complete(span)
             if result is None:
                 continue
@@ -90,6 +96,40 @@ class EngineCore:
 
     def close(self) -> None:
         self._runner.close()
+
+    def _run(self, spans: list[Span]) -> tuple[Floats | DeviceLogits, _Drawn]:
+        """Runs the model, and returns its logits and whatever the device sampler drew from them."""
+        batch = Batch.pack(spans, self._pool.page_size)
+        if self._device_sampler is None:
+            return self._runner.run(batch, self._pool), {}
+        logits = cast(DeviceRunner, self._runner).run_on_device(batch, self._pool)
+        return DeviceLogits(logits, range(len(logits))), _draw(self._device_sampler, spans, logits)
+
+
+def _draw(sampler: DeviceSampler, spans: list[Span], logits: Tensor) -> _Drawn:
+    """Draws each generation's next token. The masks are made first, while the device may still be running the model."""
+    drawn: _Drawn = {}
+    draws: dict[Generation, Draw] = {}
+    rows, end_row = [], 0
+    for span in spans:
+        generation = cast(Generation, span.sequence)
+        end_row += len(span.logit_positions)
+        try:
+            if draw := generation.begin_draw(span):
+                draws[generation] = draw
+                rows.append(end_row - 1 - len(span.draft))
+        except Exception as error:
+            drawn[generation] = _own_fault(generation, error)
+    drawn.update(zip(draws, sampler.sample(logits, rows, list(draws.values())), strict=True))
+    return drawn
+
+
+def _own_fault(generation: Generation, error: Exception) -> RequestError:
+    """Returns the error that ends this generation alone. The others go on."""
+    if isinstance(error, RequestError):
+        return error
+    log_failure(logger, error, generation.request.request_id)
+    return RequestError(f"Generation failed: {error}", status=500)
 
 
 def is_last(result: TokenChunk | Exception) -> bool:

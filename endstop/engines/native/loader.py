@@ -10,6 +10,7 @@ import torch
 
 from endstop.engines.file_lock import file_lock
 from endstop.engines.native.core import EngineCore
+from endstop.engines.native.device_sampler import DeviceSampler
 from endstop.engines.native.engine import NativeEngine, NewPolicy
 from endstop.engines.native.kv.allocator import PageAllocator
 from endstop.engines.native.pooling.model import PoolingModel
@@ -26,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 _CUDA_POOL_SHARE = 0.8  # of the GPU memory that the weights leave; the rest is for activations
 _STEP_TOKENS = 256
+_BATCH_SAMPLING_DEVICES = ("cuda",)  # on a CPU there is no copy to save, and a greedy row can often skip its mask
 _POOLING_STEP_TOKENS = {"cpu": 2048, "cuda": 16384}  # on a CPU, larger activations fall out of the caches
 
 
@@ -95,7 +97,8 @@ def load_engine(
     # "auto" speculates only on the fused path. Elsewhere a row's rounding depends on the rows beside it, and in 16 bits
     # that changes greedy output.
     drafts = runner.path == "fused" if options.prompt_lookup == "auto" else bool(options.prompt_lookup)
-    core = EngineCore(runner, pool, options.prefix_cache, max_step_tokens, options.max_num_seqs, drafts)
+    sampler = DeviceSampler(vocabulary_size) if device.type in _BATCH_SAMPLING_DEVICES else None
+    core = EngineCore(runner, pool, options.prefix_cache, max_step_tokens, options.max_num_seqs, drafts, sampler)
     encoder = ImageEncoder(vision, process_images) if vision and process_images else None
     interval_s = options.max_chunk_interval_s if device.type == "cpu" else 0
     return NativeEngine(core, vocabulary_size, min(context_length, num_tokens), new_policy, encoder, interval_s)

@@ -1,13 +1,16 @@
 """Chooses a token from one row of logits, on the host."""
 
-import numpy as np
+from typing import NamedTuple
 
-from endstop.engines.native.batch import Floats
+import numpy as np
+from numpy.typing import NDArray
+
+from endstop.engines.native.batch import Floats, Indices
 from endstop.protocol.messages import SamplingParams, TokenLogprob
 
-_BLOCK = 256
+BLOCK = 256
 _MIN_TEMPERATURE = 1e-5  # below it, dividing would overflow, and the choice is greedy in effect
-_MAX_SCORE = np.finfo(np.float32).max / 4
+MAX_SCORE = np.finfo(np.float32).max / 4
 
 
 def token_logprob(logits: Floats, token_id: int, num_top: int) -> TokenLogprob:
@@ -20,11 +23,21 @@ def token_logprob(logits: Floats, token_id: int, num_top: int) -> TokenLogprob:
     return TokenLogprob(token_id, float(logprobs[token_id]), tuple((index, float(logprobs[index])) for index in top))
 
 
+class Adjustments(NamedTuple):
+    """The tokens whose logits a sequence's biases and penalties change, in the order in which they apply."""
+
+    biased_ids: Indices
+    biases: Floats
+    seen_ids: Indices  # for the repetition penalty
+    counted_ids: Indices
+    count_penalties: Floats  # for presence and frequency together
+
+
 class Sampler:
     """One sequence's sampler. Its choice depends only on the logits, the parameters and the tokens so far."""
 
     def __init__(self, params: SamplingParams, prompt_ids: tuple[int, ...]) -> None:
-        self._params = params
+        self.params = params
         self._num_output_tokens = 0
         self._biased_ids = np.array(list(params.logit_bias), np.int64)
         self._biases = np.array(list(params.logit_bias.values()), np.float32)
@@ -41,7 +54,7 @@ class Sampler:
 
     def adjust(self, logits: Floats) -> Floats:
         """Returns the logits with biases and penalties applied. The argument is not modified."""
-        params = self._params
+        params = self.params
         if not (len(self._biased_ids) or self._seen or self._counts):
             return logits
         scores = logits.copy()
@@ -52,25 +65,38 @@ class Sampler:
             values = scores[seen].astype(np.float64)
             with np.errstate(over="ignore"):
                 values = np.where(values > 0, values / params.repetition_penalty, values * params.repetition_penalty)
-            scores[seen] = values.clip(-_MAX_SCORE, _MAX_SCORE)
+            scores[seen] = values.clip(-MAX_SCORE, MAX_SCORE)
         if self._counts:
             counts = np.fromiter(self._counts.values(), np.float32, len(self._counts))
             scores[list(self._counts)] -= params.presence_penalty + params.frequency_penalty * counts
         return scores
 
+    def adjustments(self, vocabulary_size: int) -> Adjustments | None:
+        """Returns what `adjust` would do, for the device sampler, or None if it would do nothing."""
+        if not (len(self._biased_ids) or self._seen or self._counts):
+            return None
+        seen_ids, counted_ids = np.fromiter(self._seen or (), np.int64), np.fromiter(self._counts or (), np.int64)
+        # On the device, such an id would change another sequence's row, or end the process.
+        token_ids = np.concatenate([self._biased_ids, seen_ids, counted_ids])
+        if token_ids.min() < 0 or token_ids.max() >= vocabulary_size:
+            raise IndexError(f"a bias or a penalty names a token outside the vocabulary of {vocabulary_size}")
+        counts = np.fromiter((self._counts or {}).values(), np.float32)
+        penalties = self.params.presence_penalty + self.params.frequency_penalty * counts
+        return Adjustments(self._biased_ids, self._biases, seen_ids, counted_ids, penalties)
+
     @property
     def is_greedy(self) -> bool:
-        return self._params.temperature < _MIN_TEMPERATURE or self._params.top_k == 1
+        return self.params.temperature < _MIN_TEMPERATURE or self.params.top_k == 1
 
     def choose(self, scores: Floats, attempt: int = 0) -> int:
         """Returns a token drawn from `scores`. Each `attempt` at the same position is an independent draw."""
-        params, best = self._params, int(scores.argmax())
+        params, best = self.params, int(scores.argmax())
         if not np.isfinite(scores[best]):
             raise FloatingPointError(f"no token can be chosen: the best score is {scores[best]}")
         if self.is_greedy:
             return best
 
-        weights = np.zeros(-(-len(scores) // _BLOCK) * _BLOCK, np.float32)
+        weights = np.zeros(-(-len(scores) // BLOCK) * BLOCK, np.float32)
         with np.errstate(over="ignore"):
             np.exp((scores - scores[best]) / np.float32(params.temperature), out=weights[: len(scores)])
         if params.min_p:
@@ -82,15 +108,20 @@ class Sampler:
 
         # Drawing a block and then a token within it takes a few hundred random numbers, and not one for each token.
         # Unlike a search of the cumulative sum, an exponential race almost never depends on how the logits rounded.
-        random = np.random.default_rng((params.seed % 2**64, self._num_output_tokens, attempt))
-        blocks = weights.reshape(-1, _BLOCK)
-        block = _race(blocks.sum(axis=1), random)
-        return block * _BLOCK + _race(blocks[block], random)
+        blocks = weights.reshape(-1, BLOCK)
+        times = self.race_times(len(blocks), attempt)
+        block = _race(blocks.sum(axis=1), times[: len(blocks)])
+        return block * BLOCK + _race(blocks[block], times[len(blocks) :])
+
+    def race_times(self, num_blocks: int, attempt: int = 0) -> NDArray[np.float64]:
+        """Returns the next draw's random numbers: one for each block, and then one for each token of a block."""
+        random = np.random.default_rng((self.params.seed % 2**64, self._num_output_tokens, attempt))
+        return random.standard_exponential(num_blocks + BLOCK) + 1e-30
 
 
-def _race(weights: Floats, random: np.random.Generator) -> int:
+def _race(weights: Floats, times: NDArray[np.float64]) -> int:
     """Returns an index drawn in proportion to its weight, by an exponential race (the Gumbel-max trick)."""
-    return int((weights / (random.standard_exponential(len(weights)) + 1e-30)).argmax())
+    return int((weights / times).argmax())
 
 
 def _top_p_threshold(weights: Floats, top_p: float) -> float:

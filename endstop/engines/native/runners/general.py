@@ -27,6 +27,9 @@ class GeneralRunner:
         self.kv_layout = KVLayout(tuple(recorder.layers), model.dtype)
 
     def run(self, batch: Batch, pool: PageAllocator) -> Floats:
+        return self.run_on_device(batch, pool).float().cpu().numpy()
+
+    def run_on_device(self, batch: Batch, pool: PageAllocator) -> torch.Tensor:
         token_ids, positions, logit_rows = (
             torch.from_numpy(array).to(pool.device) for array in (batch.token_ids, batch.positions, batch.logit_rows)
         )
@@ -35,7 +38,7 @@ class GeneralRunner:
             embeddings = self._model.get_input_embeddings()(token_ids.clamp(min=0)).detach()
             embeddings[token_ids < 0] = torch.from_numpy(batch.image_rows).to(embeddings)
             inputs = {"inputs_embeds": embeddings[None]}
-        return self._forward(inputs, positions, logit_rows, PagedAttention(batch, pool)).float().cpu().numpy()
+        return self._forward(inputs, positions, logit_rows, PagedAttention(batch, pool))
 
     def close(self) -> None:
         pass

@@ -2,6 +2,8 @@
 
 from typing import Protocol
 
+from torch import Tensor
+
 from endstop.engines.native.batch import Batch, Floats
 from endstop.engines.native.kv.allocator import KVLayout, PageAllocator
 
@@ -16,3 +18,10 @@ class Runner(Protocol):
         """Writes the batch's keys and values to the KV pool, and returns logits as [logit rows, vocabulary]."""
 
     def close(self) -> None: ...
+
+
+class DeviceRunner(Runner, Protocol):
+    """A runner that can leave its logits where they were computed."""
+
+    def run_on_device(self, batch: Batch, pool: PageAllocator) -> Tensor:
+        """Does as `run`, but returns the logits on the pool's device, in the model's dtype."""
