@@ -1,6 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 VLLM_VENV ?= $(VENV)-vllm
+GPU_VENV ?= $(VENV)-gpu
+# For the benchmark of `make test-gpu`.
+MODEL ?= Qwen/Qwen2.5-1.5B-Instruct
 CONFIG ?= serve_config.yaml
 # Test processes. One more than there are cores on a small machine, since the tests of Ray often wait.
 WORKERS ?= 3
@@ -8,7 +11,7 @@ WORKERS ?= 3
 # Else torch's threads would spin while they wait for one that has no core, and each process would compile its imports.
 FOR_TESTS = env -u PYTHONDONTWRITEBYTECODE OMP_WAIT_POLICY=PASSIVE PYTHONPATH=$(CURDIR)/tests/startup
 
-.PHONY: install serve test test-vllm lint
+.PHONY: install serve test test-vllm has-gpu test-gpu lint
 
 install: $(VENV)/.installed
 
@@ -31,7 +34,23 @@ $(VLLM_VENV)/.installed: $(VENV)/.installed tests/vllm_on_cpu/install.py
 
 # The tests on real vLLM, on the CPU.
 test-vllm: $(VLLM_VENV)/.installed
-	$(FOR_TESTS) $(VLLM_VENV)/bin/python -m pytest -m vllm $(ARGS)
+	$(FOR_TESTS) $(VLLM_VENV)/bin/python -m pytest -m 'vllm and not gpu' $(ARGS)
+
+has-gpu:
+	@nvidia-smi -L 2>/dev/null | grep -q '^GPU' || { \
+		echo 'make test-gpu needs an NVIDIA GPU, and nvidia-smi lists none here. Nothing was installed.' >&2; \
+		echo 'make test and make test-vllm run on a CPU.' >&2; exit 1; }
+
+# Not held to constraints.txt, since vLLM pins another torch.
+$(GPU_VENV)/.installed: pyproject.toml | has-gpu
+	$(PYTHON) -m venv $(GPU_VENV)
+	echo '*' > $(GPU_VENV)/.gitignore
+	$(GPU_VENV)/bin/pip install --editable '.[dev,vllm]'
+	touch $@
+
+# Both engines' tests on a GPU, the guarantee, and the benchmark beside `vllm serve`. It ends with a report.
+test-gpu: has-gpu $(GPU_VENV)/.installed
+	$(GPU_VENV)/bin/python -m tests.gpu.report --model $(MODEL)
 
 lint: install
 	$(VENV)/bin/ruff check .
