@@ -12,7 +12,8 @@ from typing import Any, TypeVar, cast
 import httpx
 from ray import serve
 
-from deployments.calls import Handle, ask_every_replica, call, stream
+from deployments.calls import Handle, ask_every_replica, call
+from deployments.feeds import Receiver
 from deployments.ray_internals import BuildsOwnApp, own_deployment_handle
 from deployments.replica import Replica
 from endstop import metrics
@@ -67,7 +68,7 @@ class RayGraph:
     def __init__(self, config: ServerConfig, handles: dict[str, Handle]) -> None:
         self.preprocessor: Any = _RemotePreprocessor(handles["preprocess"])
         self._handles = handles
-        self._stream = handles["postprocess"].options(method_name="stream", stream=True)
+        self._postprocess = Receiver(handles["postprocess"], "stream")
         self._pool = {model.name: handles[model.deployment_name].options(method_name="pool") for model in config.models}
         # Warm requests do not need the registry.
         self._needed = ["preprocess", "postprocess"]
@@ -75,7 +76,7 @@ class RayGraph:
         self._surveys: dict[str, asyncio.Future[Any]] = {}
 
     def stream(self, choice: ChoiceRequest) -> AsyncGenerator[TextChunk, None]:
-        return stream(self._stream, choice)
+        return self._postprocess.stream(choice)
 
     async def pool(self, job: PoolingJob) -> Vectors:
         return cast(Vectors, await call(self._pool[job.model], job.request))

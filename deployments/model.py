@@ -12,12 +12,13 @@ from typing import Any
 import psutil
 import ray
 
-from deployments.calls import Failure, Handle, answer, answers
+from deployments.calls import Failure, Handle, answer
+from deployments.feeds import Ticket
 from deployments.registry import connect
-from deployments.replica import Replica
+from deployments.replica import StreamingReplica
 from endstop.config import ModelConfig
 from endstop.protocol.errors import ReplicaLostError, RequestError
-from endstop.protocol.messages import GenerationRequest, PoolingRequest, TokenChunk, Vectors
+from endstop.protocol.messages import GenerationRequest, PoolingRequest, Vectors
 from endstop.stages.engine_loader import ReplicaResources, start_engine, usable_cores
 from endstop.stages.served_model import ServedModel
 
@@ -27,7 +28,7 @@ _WATCH_PERIOD_S = 1.0
 _RETRY_LOADING_S = 120.0
 
 
-class Model(Replica):
+class Model(StreamingReplica):
     role = "model"
 
     async def __init__(self, config: ModelConfig, registry: Handle, gpus: float, num_neighbours: int) -> None:  # type: ignore[misc]
@@ -49,13 +50,13 @@ class Model(Replica):
             self._failed_at = time.monotonic()
             self._model = RequestError(message, code="unavailable", status=503)
 
-    async def generate(self, request: GenerationRequest) -> AsyncGenerator[TokenChunk | Failure, None]:
+    async def generate(self, request: GenerationRequest, ticket: Ticket | None = None) -> AsyncGenerator[Any, None]:
         if isinstance(self._model, RequestError):
             yield self._model
             return
-        async with aclosing(answers(self._model.generate(request))) as chunks:
-            async for chunk in chunks:
-                yield chunk
+        async with aclosing(self._send(self._model.generate(request), ticket)) as items:
+            async for item in items:
+                yield item
 
     async def pool(self, request: PoolingRequest) -> Vectors | Failure:
         return self._model if isinstance(self._model, RequestError) else await answer(self._model.pool(request))

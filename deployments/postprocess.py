@@ -2,18 +2,20 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from typing import Any
 
-from deployments.calls import Failure, Handle, answers, stream
+from deployments.calls import Handle
+from deployments.feeds import Receiver, Ticket
 from deployments.registry import connect
-from deployments.replica import Replica
+from deployments.replica import StreamingReplica
 from endstop.config import ServerConfig
 from endstop.models.checkpoint import Checkpoint
 from endstop.models.recipes import VocabularyRecipe
-from endstop.protocol.messages import ChoiceRequest, TextChunk
+from endstop.protocol.messages import ChoiceRequest
 from endstop.stages.postprocess import postprocess
 
 
-class Postprocess(Replica):
+class Postprocess(StreamingReplica):
     role = "postprocess"
 
     async def __init__(self, config: ServerConfig, registry: Handle, models: dict[str, Handle]) -> None:  # type: ignore[misc]
@@ -22,10 +24,10 @@ class Postprocess(Replica):
         self._vocabularies = {
             model.name: await client.get(VocabularyRecipe(Checkpoint.of(model))) for model in config.models
         }
-        self._generate = {name: handle.options(method_name="generate", stream=True) for name, handle in models.items()}
+        self._models = {name: Receiver(handle, "generate") for name, handle in models.items()}
 
-    async def stream(self, choice: ChoiceRequest) -> AsyncGenerator[TextChunk | Failure, None]:
-        tokens = stream(self._generate[choice.model], choice.generation)
-        async with aclosing(answers(postprocess(choice, self._vocabularies[choice.model], tokens))) as chunks:
-            async for chunk in chunks:
-                yield chunk
+    async def stream(self, choice: ChoiceRequest, ticket: Ticket | None = None) -> AsyncGenerator[Any, None]:
+        tokens = self._models[choice.model].stream(choice.generation)
+        async with aclosing(self._send(postprocess(choice, self._vocabularies[choice.model], tokens), ticket)) as items:
+            async for item in items:
+                yield item

@@ -3,12 +3,16 @@
 import os
 import sys
 import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from typing import Any, ClassVar
 
 import ray
 from prometheus_client import Metric
 from ray import serve
 
+from deployments.calls import answers
+from deployments.feeds import Batch, FeedRequest, Sender, Ticket
 from endstop.logs import log_to
 from endstop.metrics import collect
 
@@ -34,3 +38,20 @@ class Replica:
 
     async def metrics(self) -> tuple[dict[str, Any], list[Metric]]:
         return await self.stats(), collect()
+
+
+class StreamingReplica(Replica):
+    """A replica that streams chunks to other deployments."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._sender = Sender(serve.get_replica_context().replica_id.unique_id)
+
+    async def feed(self, request: FeedRequest) -> AsyncGenerator[Batch, None]:
+        async with aclosing(self._sender.feed(request)) as batches:
+            async for batch in batches:
+                yield batch
+
+    def _send(self, chunks: AsyncGenerator[Any, None], ticket: Ticket | None) -> AsyncGenerator[Any, None]:
+        """A caller with no ticket gets plain chunks, and a failure as the last item."""
+        return self._sender.stream(ticket, chunks) if ticket else answers(chunks)

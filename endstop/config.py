@@ -83,6 +83,7 @@ class EngineArgs(_Section):
     """A model's `engine_args`. The first five fields are the native engine's, and any other key is for vLLM.
 
     `max_num_batched_tokens` and `max_num_seqs` go to vLLM too if they are set. If not, it uses its own defaults.
+    `max_chunk_interval_s` holds on either engine.
     """
 
     model_config = ConfigDict(extra="allow")

@@ -10,6 +10,7 @@ from cachetools import TTLCache
 from ray.exceptions import ActorDiedError, RayError
 from ray.serve.request_router import PendingRequest, ReplicaID, RunningReplica
 
+from deployments.feeds import FeedRequest
 from deployments.ray_internals import RouterBase, close_connection
 from endstop.protocol.messages import GenerationRequest
 from endstop.stages.prefix_keys import PREFIX_LENGTHS
@@ -54,6 +55,8 @@ class Router(RouterBase):
             return [replicas]
         pending_request.routing_context.should_backoff = True
         request = next(iter(pending_request.args), None)
+        if isinstance(request, FeedRequest):  # any other replica ends it at once
+            return [[each for each in replicas if each.replica_id.unique_id == request.replica] or replicas]
         if not isinstance(request, GenerationRequest):
             return [replicas]
         replicas = [

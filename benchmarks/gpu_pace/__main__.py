@@ -19,13 +19,12 @@ from pathlib import Path
 import jsonschema
 
 from benchmarks.gpu_pace import servers
-from benchmarks.gpu_pace.checkpoint import STEP_FILE, write_checkpoint
+from benchmarks.gpu_pace.checkpoint import STEP_FILE, make_stand_in_importable, write_checkpoint
 from benchmarks.gpu_pace.clients import Measurement, measure
 from benchmarks.gpu_pace.workload import Task, make_task
 from benchmarks.load import Body, percentile_of, run_load
 from benchmarks.server import Server
 
-_TOKENIZER = "ibm-granite/granite-4.0-350m"
 _FREE_TOKENS = 256  # on a real model, about as many as a guided reply has
 
 Key = tuple[str, float | None, int, str]  # the server, the step in ms, the streams, and "free" or "guided"
@@ -110,12 +109,11 @@ def main(args: argparse.Namespace) -> None:
     print(
         f"{'A SIMULATION: no GPU and no model' if is_simulated else args.model}, on {os.cpu_count()} cores", flush=True
     )
-    root = str(Path(__file__).parents[2])  # from which the engine's process imports the stand-in
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")]))
+    make_stand_in_importable()
     speeds: dict[Key, float] = {}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        model = args.model or str(write_checkpoint(folder / "model", _TOKENIZER, [task.document for task in tasks]))
+        model = args.model or str(write_checkpoint(folder / "model", [task.document for task in tasks]))
         for name in args.servers:
             if name == "endstop":
                 starting = servers.start_endstop(folder, model, is_simulated, args.ingress_replicas)

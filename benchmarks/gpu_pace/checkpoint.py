@@ -1,16 +1,24 @@
 """The checkpoint under which the stand-in runs: a real tokenizer, weights that are never used, and its scripts."""
 
 import json
+import os
 from pathlib import Path
 
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
+TOKENIZER = "ibm-granite/granite-4.0-350m"
 SCRIPTS_FILE = "scripts.json"  # the texts that the stand-in writes. A request's seed is its text's index.
 STEP_FILE = "step_ms.txt"  # read again with each new request
 
 
-def write_checkpoint(folder: Path, tokenizer_id: str, scripts: list[str]) -> Path:
-    tokenizer = AutoTokenizer.from_pretrained(tokenizer_id)
+def make_stand_in_importable() -> None:
+    """vLLM's engine process imports it by name, from wherever that process starts."""
+    paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+
+
+def write_checkpoint(folder: Path, scripts: list[str]) -> Path:
+    tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
     config = LlamaConfig(
         vocab_size=len(tokenizer),
         hidden_size=32,

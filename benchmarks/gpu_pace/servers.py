@@ -25,7 +25,7 @@ STAND_IN_ARGS = {
     "kv_cache_memory_bytes": 1 << 27,
     "enforce_eager": True,
 }
-_STAND_IN_PAGE = 32
+STAND_IN_PAGE = 32
 _QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
@@ -33,7 +33,7 @@ def start_endstop(folder: Path, model: str, is_simulated: bool, num_ingress: int
     entry: dict[str, Any] = {"id": model, "name": MODEL_NAME, "engine": "vllm", "max_model_len": MAX_MODEL_LEN}
     entry |= {"show_schema": False, "autoscaling": {"max_replicas": 1}}  # the same prompts, on the same one GPU
     if is_simulated:
-        entry |= {"device": "cpu", "dtype": "float32", "page_size": _STAND_IN_PAGE, "engine_args": STAND_IN_ARGS}
+        entry |= {"device": "cpu", "dtype": "float32", "page_size": STAND_IN_PAGE, "engine_args": STAND_IN_ARGS}
     config = config_file(folder, models=[entry], autoscaling={"ingress": {"min_replicas": num_ingress}})
     return endstop_serve(folder, "--config", config)
 
@@ -45,7 +45,7 @@ def start_vllm(folder: Path, model: str, is_simulated: bool, backend: str) -> It
     options |= {"max_model_len": MAX_MODEL_LEN, "structured_outputs_config": json.dumps({"backend": backend})}
     options |= {"disable_uvicorn_access_log": True}
     if is_simulated:
-        options |= {"dtype": "float32", "block_size": _STAND_IN_PAGE, **STAND_IN_ARGS}
+        options |= {"dtype": "float32", "block_size": STAND_IN_PAGE, **STAND_IN_ARGS}
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model]
     for name, value in options.items():
         command += ["--" + name.replace("_", "-"), *([] if value is True else [str(value)])]

@@ -5,9 +5,9 @@ import random
 from dataclasses import dataclass
 from typing import Any
 
-_NOUNS = "order city title owner status amount region device reason label source topic vendor route phase score".split()
-_QUALIFIERS = "first last main total new billing shipping current expected reported primary average".split()
-_WORDS = "the of and a to in report customer said that delivery was late because weather closed northern road".split()
+_NOUNS = "order city title owner status amount region device reason label source topic vendor route phase score"
+_QUALIFIERS = "first last main total new billing shipping current expected reported primary average"
+_WORDS = "the of and a to in report customer said that delivery was late because weather closed northern road"
 _KINDS = ["text", "text", "name", "integer", "number", "boolean", "enum", "date", "optional", "words"]
 _LEAST_BYTES = 700  # some 200 tokens
 
@@ -28,7 +28,7 @@ def make_task(seed: int) -> Task:
 
 def _record(rng: random.Random, depth: int) -> dict[str, Any]:
     keys = dict.fromkeys(
-        f"{rng.choice(_QUALIFIERS)}_{rng.choice(_NOUNS)}" for _ in range(rng.randint(3, 5 + 3 * depth))
+        f"{rng.choice(_QUALIFIERS.split())}_{rng.choice(_NOUNS.split())}" for _ in range(rng.randint(3, 5 + 3 * depth))
     )
     properties = {key: _field(rng, depth) for key in keys}
     return {"type": "object", "properties": properties, "required": list(keys), "additionalProperties": False}
@@ -46,7 +46,7 @@ def _field(rng: random.Random, depth: int) -> dict[str, Any]:
         "integer": {"type": "integer", "minimum": 0, "maximum": 10 ** rng.randint(2, 6)},
         "number": {"type": "number"},
         "boolean": {"type": "boolean"},
-        "enum": {"type": "string", "enum": rng.sample(_NOUNS, 4)},
+        "enum": {"type": "string", "enum": rng.sample(_NOUNS.split(), 4)},
         "date": {"type": "string", "format": "date"},
         "optional": {"anyOf": [{"type": "string"}, {"type": "null"}]},
         "words": {"type": "array", "items": {"type": "string"}},
@@ -67,7 +67,7 @@ def _instance(rng: random.Random, schema: dict[str, Any]) -> Any:
         case {"type": "array", "items": item}:
             return [_instance(rng, item) for _ in range(rng.randint(1, 3))]
         case {"type": "string"}:
-            return " ".join(rng.choices(_WORDS, k=rng.randint(1, 3 if "maxLength" in schema else 14)))
+            return " ".join(rng.choices(_WORDS.split(), k=rng.randint(1, 3 if "maxLength" in schema else 14)))
         case {"type": "integer", "maximum": most}:
             return rng.randint(0, most)
         case {"type": "number"}:

@@ -11,7 +11,7 @@ import numpy as np
 
 from endstop.engines.pace import Pace
 from endstop.engines.throttle import GuideClock, Throttle
-from endstop.protocol.bitmask import Bitmask, Mask, pack, set_bits
+from endstop.protocol.bitmask import WORD_WITH_BIT, Bitmask, Mask, pack
 from endstop.protocol.errors import RequestError, missed_deadline
 from endstop.protocol.messages import FinishReason, GenerationRequest, TokenChunk
 
@@ -155,7 +155,7 @@ class TokenPolicy:
         """Writes `mask` as bits, into exactly as many words as the vocabulary needs."""
         if self._forced_id is not None:
             words.fill(0)
-            set_bits(words, [self._forced_id])
+            words[self._forced_id >> 5] = WORD_WITH_BIT[self._forced_id & 31]
         elif self._guide and self.is_guided and not self._holds_off_end:
             self._guide.write_mask(words)
         else:

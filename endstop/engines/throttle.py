@@ -10,6 +10,7 @@ from endstop.protocol.errors import RequestError
 ALLOWANCE_S = 0.0005  # for each step. A usual guide takes a tenth of this.
 LIMIT_S = 1.0  # for each token, past which the request is ended
 _MAX_SAVED_S = 0.02  # of the allowance that earlier steps left unused
+_TRIAL_STEPS = 8
 _REST_PER_SECOND = 12  # so slow guides together get a thirteenth of the engine's time
 
 
@@ -27,22 +28,26 @@ class Throttle:
 class GuideClock:
     """Counts one request's time in its guide.
 
-    The wall clock is cheap to read, but a busy machine stretches it. So it only raises a suspicion, after which the
-    thread's CPU time is counted instead.
+    Only the thread's CPU time is held against it, since a busy machine stretches the wall clock. But that takes a
+    system call to read, so a guide that begins quickly is timed by the wall clock until it looks slow.
     """
 
     def __init__(self, throttle: Throttle) -> None:
-        self.read = time.perf_counter
+        self.read = time.thread_time
         self.spent_s = 0.0  # since the last step ended
         self.rests_until = 0.0  # a monotonic time
         self._throttle = throttle
         self._saved_s = _MAX_SAVED_S
+        self._num_steps = 0
 
     def end_step(self, num_tokens: int) -> bool:
         """Returns whether the request must now rest. Raises `RequestError` if the step has passed the limit."""
         spent_s, self.spent_s = self.spent_s, 0.0
         self._saved_s = min(self._saved_s + ALLOWANCE_S - spent_s, _MAX_SAVED_S)
+        self._num_steps += 1
         if self._saved_s >= 0:
+            if self._num_steps == _TRIAL_STEPS and not self.rests_until:
+                self.read = time.perf_counter
             return False
         if self.read is time.perf_counter:
             self.read, self._saved_s = time.thread_time, _MAX_SAVED_S
@@ -54,5 +59,8 @@ class GuideClock:
                 code="constraint_too_slow",
             )
         now, excess_s, self._saved_s = time.monotonic(), -self._saved_s, 0.0
-        self.rests_until = now + _REST_PER_SECOND * excess_s * self._throttle.num_resting_with(self, now)
+        rest_s = _REST_PER_SECOND * excess_s * self._throttle.num_resting_with(self, now)
+        # A step may come during a rest: vLLM has begun it already, or the engine has nothing else to do. In the second
+        # case no neighbour has lost anything, so rests add up only so far.
+        self.rests_until = max(self.rests_until, min(max(now, self.rests_until) + rest_s, now + 2 * rest_s))
         return True

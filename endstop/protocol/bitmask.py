@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 Mask = NDArray[np.bool_]  # [vocabulary]; True where a token may be sampled
 Bitmask = NDArray[np.int32]  # token `i` is bit `i % 32` of word `i // 32`
+WORD_WITH_BIT = [*(1 << bit for bit in range(31)), -(1 << 31)]  # as signed words
 
 
 def num_words(vocab_size: int) -> int:
@@ -29,6 +30,5 @@ def has_bits(words: Bitmask, token_ids: NDArray[np.intp]) -> NDArray[np.bool_]:
 
 
 def set_bits(words: Bitmask, token_ids: Iterable[int]) -> None:
-    unsigned = words.view(np.uint32)
     for token_id in token_ids:
-        unsigned[token_id >> 5] |= 1 << (token_id & 31)
+        words[token_id >> 5] |= WORD_WITH_BIT[token_id & 31]

@@ -118,8 +118,16 @@ class Segment(NamedTuple):
     tool: str | None = None  # the function's name, in the first segment of a call
 
 
+class _Chunk:
+    __slots__: tuple[str, ...] = ()
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """Pickles several times faster than a dataclass's own way, which counts for the most frequent message."""
+        return type(self), tuple([getattr(self, name) for name in self.__slots__])
+
+
 @dataclass(frozen=True, slots=True)
-class TokenChunk:
+class TokenChunk(_Chunk):
     """What an engine has produced for a request since its previous chunk."""
 
     token_ids: tuple[int, ...]
@@ -134,6 +142,8 @@ class TokenChunk:
 
     @classmethod
     def join(cls, chunks: Sequence[Self]) -> Self:
+        if len(chunks) == 1:
+            return chunks[0]
         return replace(
             chunks[-1],
             closed_at=tuple(pointer for chunk in chunks for pointer in chunk.closed_at),
@@ -194,7 +204,7 @@ class CallDelta:
 
 
 @dataclass(frozen=True, slots=True)
-class TextChunk:
+class TextChunk(_Chunk):
     """Text that is safe to deliver, beside the tokens consumed to get it."""
 
     text: str

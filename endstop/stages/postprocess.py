@@ -70,7 +70,7 @@ class ChoiceDecoder:
             segments[segment.position].append(segment)
         logprobs = self._begin(chunk, segments) if self._is_first_chunk else []
 
-        count = num_reasoning_tokens = 0
+        count, num_reasoning_tokens = self._add_plain_tokens(chunk), 0
         while count < len(chunk.token_ids) and not self._stops.has_stopped:
             offset = self._offset
             parts = self._add_token(chunk.token_ids[count], segments[self._num_tokens])
@@ -109,6 +109,17 @@ class ChoiceDecoder:
         if self._request.sampling.prompt_logprobs is None:
             return []
         return list(self._spell_prompt(self._options.echo, chunk.prompt_logprobs))
+
+    def _add_plain_tokens(self, chunk: TokenChunk) -> int:
+        """Takes in all of a chunk's tokens at once if none needs a look of its own. Returns how many it took."""
+        token_ids, request, vocabulary = chunk.token_ids, self._request, self._vocabulary
+        if request.reply_format or self._options.stop or chunk.logprobs or self._drops_space:
+            return 0
+        if not (request.sampling.stop_token_ids.isdisjoint(token_ids) and vocabulary.special_ids.isdisjoint(token_ids)):
+            return 0
+        self._content += self._utf8["content"].decode(b"".join([vocabulary.token_bytes[each] for each in token_ids]))
+        self._num_tokens += len(token_ids)
+        return len(token_ids)
 
     def _add_token(self, token_id: int, segments: list[Segment]) -> set[ReplyPart]:
         """Takes in a token and its segments. Returns the parts of the reply that the token counts towards."""

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,9 +15,7 @@ from endstop.engines.limits import check_request, fit_budget
 from endstop.engines.output_collector import OutputCollector
 from endstop.engines.vllm import internals
 from endstop.engines.vllm.process import VllmProcess
-from endstop.engines.vllm.request_state import RequestPayload
-from endstop.guidance.compiler import CompilerOutput
-from endstop.protocol.constraints import Constraint
+from endstop.engines.vllm.request_state import RequestPayload, is_paced
 from endstop.protocol.errors import RequestError
 from endstop.protocol.messages import GenerationRequest, TokenChunk, TokenLogprob
 
@@ -36,47 +35,42 @@ class VllmEngine(VllmProcess):
         if (count := len(request.sampling.logit_bias)) > internals.MAX_LOGIT_BIASES:
             message = f"logit_bias has {count} entries, but vLLM takes at most {internals.MAX_LOGIT_BIASES}."
             raise RequestError(message, "logit_bias")
-        collector = OutputCollector(request.chunk_interval_s)
-        relay = asyncio.create_task(self._relay(request, collector))
-        try:
-            async for chunk in collector.read():
+        chunks = self._chunks(request)
+        async with aclosing(chunks if is_paced(request) else _paced(chunks, request.chunk_interval_s)) as paced:
+            async for chunk in paced:
                 yield chunk
-        finally:
-            relay.cancel()  # on which vLLM aborts the request
 
-    async def _relay(self, request: GenerationRequest, collector: OutputCollector) -> None:
-        try:
-            compiled = {each: await self._fetch_compiled(each) for each in request.constraints}
-            is_small = sum(each.num_bytes for each in compiled.values()) <= _MAX_ENCLOSED_BYTES
-            try:
-                await self._run(request, compiled if is_small else {}, collector)
-            except GuideCacheMissError:
-                await self._run(request, compiled, collector)
-        except Exception as error:
-            collector.put(error)
+    async def _chunks(self, request: GenerationRequest) -> AsyncGenerator[TokenChunk, None]:
+        """Yields a chunk for each of vLLM's outputs. If it is closed, vLLM aborts the request."""
+        compiled = {each: await self._fetch_compiled(each) for each in request.constraints}
+        is_small = sum(each.num_bytes for each in compiled.values()) <= _MAX_ENCLOSED_BYTES
+        bare = replace(request, prompt_ids=(), images=(), prefix_keys=())
+        for enclosed in [compiled] if is_small else [{}, compiled]:
+            with suppress(GuideCacheMissError), self._translated_failures():
+                prompt = await self._prompt(request.prompt_ids, request.images, request.cache_salt)
+                params = _sampling_params(request, RequestPayload(bare, enclosed))
+                async with aclosing(self._backend.llm.generate(prompt, params, request.request_id)) as outputs:
+                    async for output in outputs:
+                        yield self._read(output, request)
+                return
 
-    async def _run(
-        self, request: GenerationRequest, compiled: dict[Constraint, CompilerOutput], collector: OutputCollector
-    ) -> None:
-        with self._translated_failures():
-            prompt = await self._prompt(request.prompt_ids, request.images, request.cache_salt)
-            payload = RequestPayload(replace(request, prompt_ids=(), images=(), prefix_keys=()), compiled)
-            params = _sampling_params(request, payload)
-            async for output in self._backend.llm.generate(prompt, params, request.request_id):
-                completion = output.outputs[0]
-                chunk = internals.read_chunk(output) or TokenChunk(tuple(completion.token_ids))
-                if output.finished and not chunk.finish_reason:
-                    raise RuntimeError(f"it ended the request with {completion.finish_reason}")
-                prompt_logprobs = (output.prompt_logprobs or [])[1:]
-                scored_ids = request.prompt_ids[1 : 1 + len(prompt_logprobs)]  # none, but in the first output
-                collector.put(
-                    replace(
-                        chunk,
-                        logprobs=self._logprobs(chunk.token_ids, completion.logprobs, request.sampling.logprobs),
-                        prompt_logprobs=self._logprobs(scored_ids, prompt_logprobs, params.prompt_logprobs),
-                        num_cached_tokens=output.num_cached_tokens or 0,
-                    )
-                )
+    def _read(self, output: Any, request: GenerationRequest) -> TokenChunk:
+        completion, num_cached = output.outputs[0], output.num_cached_tokens or 0
+        if chunk := internals.read_chunk(output):
+            chunk = replace(chunk, num_cached_tokens=num_cached)
+        else:
+            chunk = TokenChunk(tuple(completion.token_ids), num_cached_tokens=num_cached)
+        if output.finished and not chunk.finish_reason:
+            raise RuntimeError(f"it ended the request with {completion.finish_reason}")
+        if not (completion.logprobs or output.prompt_logprobs):
+            return chunk
+        prompt_logprobs = (output.prompt_logprobs or [])[1:]
+        scored_ids = request.prompt_ids[1 : 1 + len(prompt_logprobs)]  # none, but in the first output
+        return replace(
+            chunk,
+            logprobs=self._logprobs(chunk.token_ids, completion.logprobs, request.sampling.logprobs),
+            prompt_logprobs=self._logprobs(scored_ids, prompt_logprobs, request.sampling.prompt_logprobs),
+        )
 
     def _logprobs(self, token_ids: tuple[int, ...], rows: Any, num_top: int | None) -> tuple[TokenLogprob, ...]:
         """Converts vLLM's rows, each with the likeliest tokens and the chosen one. Masked tokens are left out."""
@@ -89,6 +83,25 @@ class VllmEngine(VllmProcess):
             ]
             entries.append(TokenLogprob(token_id, row[token_id].logprob, tuple(top[:num_top])))
         return tuple(entries)
+
+
+async def _paced(chunks: AsyncGenerator[TokenChunk, None], interval_s: float) -> AsyncGenerator[TokenChunk, None]:
+    """Joins chunks by interval, for a request whose tokens the engine process cannot hold back."""
+    collector = OutputCollector(interval_s)
+
+    async def relay() -> None:
+        try:
+            async for chunk in chunks:
+                collector.put(chunk)
+        except Exception as error:
+            collector.put(error)
+
+    task = asyncio.create_task(relay())
+    try:
+        async for chunk in collector.read():
+            yield chunk
+    finally:
+        task.cancel()
 
 
 def _sampling_params(request: GenerationRequest, payload: RequestPayload) -> vllm.SamplingParams:

@@ -5,6 +5,8 @@ which overlaps with the forward pass. A token that its policy refuses is dropped
 request is preempted. That discards the steps in flight and tells the workers the true tokens, and with the prefix cache
 it costs only the last page.
 
+Tokens leave the engine process in chunks, since vLLM spends more on passing an output on than on scheduling it.
+
 Our results and counters travel in the fields of encoder-cache connectors, which the config therefore forbids.
 """
 
@@ -37,6 +39,7 @@ from endstop.protocol.bitmask import Bitmask, num_words
 from endstop.protocol.messages import TokenChunk
 
 MAX_LOGIT_BIASES = 1024  # vLLM's workers raise past this, which would end every request
+_CHUNKS_PER_S = 2560  # the most over all streams, so that with 256 each gets a chunk every 100 ms
 _KEY = "endstop"
 
 
@@ -93,11 +96,15 @@ def _add_output_keeping_results(self: RequestOutput, following: RequestOutput, a
 class Backend:
     """A running vLLM. Making one blocks until the model is loaded."""
 
-    def __init__(self, args: AsyncEngineArgs, vocabulary: Vocabulary, tokenizer_folder: Path) -> None:
+    def __init__(
+        self, args: AsyncEngineArgs, vocabulary: Vocabulary, tokenizer_folder: Path, max_chunk_interval_s: float
+    ) -> None:
         config = args.create_engine_config(UsageContext.OPENAI_API_SERVER)  # for the batch sizes of `vllm serve`
         scheduling = config.scheduler_config
         if config.model_config.runner_type == "generate":
-            scheduling.scheduler_cls = _SchedulerFactory(scheduling.get_scheduler_cls(), vocabulary, tokenizer_folder)
+            scheduling.scheduler_cls = _SchedulerFactory(
+                scheduling.get_scheduler_cls(), vocabulary, tokenizer_folder, max_chunk_interval_s
+            )
         RequestOutput.add = _add_output_keeping_results
         self._counters = counters = _Counters()
         self.llm = AsyncLLM.from_vllm_config(config, stat_loggers=[lambda *_: counters], disable_log_stats=True)
@@ -137,13 +144,14 @@ class _Counters(StatLoggerBase):  # type: ignore[misc]
         self.kv_usage = 0.0
 
     def record(self, scheduler_stats: Any, iteration_stats: Any, **_: Any) -> None:
-        if iteration_stats:
-            self.generated_tokens += iteration_stats.num_generation_tokens
+        ours = scheduler_stats and (scheduler_stats.ec_connector_stats or {}).get(_KEY)
+        if ours:
+            self.hashed_pages, self.preemptions, self.generated_tokens, self.steps = ours
+        elif iteration_stats:  # a pooling model has vLLM's own scheduler
             self.steps += 1
         if stats := scheduler_stats:
             self.running, self.kv_usage = stats.num_running_reqs, stats.kv_cache_usage
             self.waiting = stats.num_waiting_reqs + stats.num_skipped_waiting_reqs
-            self.hashed_pages, self.preemptions = (stats.ec_connector_stats or {}).get(_KEY, (0, 0))
 
     def log_engine_initialized(self) -> None:
         """The loader has a line of its own."""
@@ -156,11 +164,13 @@ class _SchedulerFactory:
     base: type  # the one that vLLM would have used
     vocabulary: Vocabulary = field(repr=False)
     tokenizer_folder: Path = field(repr=False)
+    max_chunk_interval_s: float = 0
 
     def __call__(self, **arguments: Any) -> Any:
         trusts_code = arguments["vllm_config"].model_config.trust_remote_code
         guides = GuideCache(load_tokenizer_info(self.vocabulary, self.tokenizer_folder, trusts_code))
-        return type(f"Guided{self.base.__name__}", (_GuidedScheduler, self.base), {})(guides, **arguments)
+        scheduler_class = type(f"Guided{self.base.__name__}", (_GuidedScheduler, self.base), {})
+        return scheduler_class(guides, self.max_chunk_interval_s, **arguments)
 
 
 class _MaskProvider:
@@ -168,15 +178,17 @@ class _MaskProvider:
 
     def __init__(self, states: dict[str, RequestState], config: Any, vocab_size: int) -> None:
         self._states = states
-        self._shape = 1 + config.num_speculative_tokens, num_words(config.model_config.get_vocab_size())
-        self._num_words = num_words(vocab_size)  # the model may have more logits than there are tokens
+        self._num_words = num_words(vocab_size)  # the model may have more logits than that, and their bits stay clear
+        shape = config.scheduler_config.max_num_seqs, 1 + config.num_speculative_tokens
+        self._words = np.zeros((*shape, num_words(config.model_config.get_vocab_size())), np.int32)
 
     def grammar_bitmask(self, _: Any, request_ids: list[str], drafts: dict[str, list[int]]) -> Bitmask:
-        words = np.zeros((len(request_ids), *self._shape), np.int32)
-        known = words[:, :, : self._num_words]
-        known.fill(-1)
-        for rows, request_id in zip(known, request_ids, strict=True):
-            self._states[request_id].write_masks(rows, drafts.get(request_id, ()))
+        """Returns a view of one buffer, which the next step writes over. vLLM's own manager does the same."""
+        words = self._words[: len(request_ids)]
+        for rows, request_id in zip(words[:, :, : self._num_words], request_ids, strict=True):
+            num_written = self._states[request_id].write_masks(rows, drafts.get(request_id, ()))
+            if num_written < len(rows):
+                rows[num_written:] = -1
         return words.reshape(-1, words.shape[-1])
 
     def accept_tokens(self, request: Request, token_ids: list[int]) -> bool:
@@ -193,11 +205,15 @@ _Scheduler: Any = object  # the class beneath is known only in the engine proces
 class _GuidedScheduler(_Scheduler):  # type: ignore[misc]
     """A layer over vLLM's scheduler that passes every sampled token through its request's `TokenPolicy`."""
 
-    def __init__(self, guides: GuideCache, **arguments: Any) -> None:
+    def __init__(self, guides: GuideCache, max_chunk_interval_s: float, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._guides = guides
         self._states: dict[str, RequestState] = {}
         self._num_preemptions = 0  # for want of pages
+        self._num_tokens = self._num_steps = 0
+        self._max_chunk_interval_s = max_chunk_interval_s
+        self._next_delivery = 0.0
+        self._resting: dict[str, float] = {}  # until when, by request
         self.structured_output_manager = _MaskProvider(self._states, self.vllm_config, guides.info.vocab_size)
 
     def add_request(self, request: Request) -> None:
@@ -213,16 +229,36 @@ class _GuidedScheduler(_Scheduler):  # type: ignore[misc]
             request.status = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
         super().add_request(request)
 
+    def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        """Leaves out the requests that are resting, for having a slow guide, unless there is nothing else to do."""
+        if self._resting:
+            now = time.monotonic()
+            self._resting = {each: until for each, until in self._resting.items() if until > now}
+        if not self._resting or all(each.request_id in self._resting for each in self.running):
+            return super().schedule(*args, **kwargs)
+        for request in self.running:
+            if request.request_id in self._resting:
+                request.next_decode_eligible_step = max(request.next_decode_eligible_step, self.current_step + 2)
+        sent_back = [each for each in self.waiting if each.request_id in self._resting]  # to sample again
+        self.waiting.remove_requests(sent_back)
+        step = super().schedule(*args, **kwargs)
+        for request in reversed(sent_back):
+            self.waiting.prepend_request(request)
+        return step
+
     def update_from_output(self, scheduler_output: Any, model_output: Any) -> Any:
         refused: list[Request] = []
-        results: dict[str, TokenChunk | Exception] = {}
+        deliveries: dict[str, TokenChunk | Exception | None] = {}
+        now = time.monotonic()
+        if may_deliver := now >= self._next_delivery:  # all streams' chunks leave together, and so travel together
+            self._next_delivery = now + min(len(self.running) / _CHUNKS_PER_S, self._max_chunk_interval_s)
         for request_id, token_ids in zip(model_output.req_ids, model_output.sampled_token_ids or (), strict=False):
             request = self.requests.get(request_id)
             if not token_ids or request is None or request.is_finished() or _is_discarded(request):
                 continue
             state = self._states[request_id]
-            result = state.accept(token_ids)
-            count = len(result.token_ids) if isinstance(result, TokenChunk) else 0
+            count = state.accept(token_ids, now, may_deliver)
+            self._num_tokens += count
             if state.is_over:
                 count = max(1, count)  # vLLM can end a request only on a token
                 request.max_tokens = request.num_output_tokens + count
@@ -233,21 +269,22 @@ class _GuidedScheduler(_Scheduler):  # type: ignore[misc]
             del token_ids[count:]
             if state.needs_mask != request.use_structured_output:
                 request.structured_output_request = _masked(state) if state.needs_mask else None
-            if state.is_over or (isinstance(result, TokenChunk) and (result.closed_at or result.segments)):
-                results[request_id] = result
+            if state.rests_until > now:
+                self._resting[request_id] = state.rests_until
+            deliveries[request_id] = state.pop_delivery()
+        self._num_steps += bool(scheduler_output.total_num_scheduled_tokens)
 
         outputs = super().update_from_output(scheduler_output, model_output)
         for request in refused:
             self._sample_again(request)
-        for output in (output for batch in outputs.values() for output in batch.outputs) if results else ():
-            if output.request_id in results:
-                output.ec_transfer_params = {_KEY: [pickle.dumps(results[output.request_id])]}
+        for batch in outputs.values():
+            batch.outputs = [output for output in batch.outputs if _deliver(output, deliveries)]
         return outputs
 
     def make_stats(self, *args: Any, **kwargs: Any) -> Any:
         stats = super().make_stats(*args, **kwargs)
         num_hashed = len(self.kv_cache_manager.block_pool.cached_block_hash_to_block)
-        stats.ec_connector_stats = {_KEY: (num_hashed, self._num_preemptions)}
+        stats.ec_connector_stats = {_KEY: (num_hashed, self._num_preemptions, self._num_tokens, self._num_steps)}
         return stats
 
     def _sample_again(self, request: Request) -> None:
@@ -264,6 +301,18 @@ class _GuidedScheduler(_Scheduler):  # type: ignore[misc]
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         del self._states[request.request_id]
         return super()._free_request(request, *args, **kwargs)
+
+
+def _deliver(output: Any, deliveries: dict[str, TokenChunk | Exception | None]) -> bool:
+    """Puts a request's delivery into its output for this step. Returns False if its tokens are still being held."""
+    if (delivery := deliveries.get(output.request_id)) is None:
+        return output.finish_reason is not None or output.request_id not in deliveries
+    if isinstance(delivery, TokenChunk):
+        output.new_token_ids = list(delivery.token_ids) or output.new_token_ids
+        if not (delivery.finish_reason or delivery.closed_at or delivery.segments):
+            return True
+    output.ec_transfer_params = {_KEY: [pickle.dumps(delivery)]}
+    return True
 
 
 def _masked(state: RequestState | Future[RequestState]) -> StructuredOutputRequest:

@@ -54,7 +54,7 @@ def load_backend(config: ModelConfig, model_info: ModelInfo, gpus: float) -> "Ba
         errors = None
         try:
             errors = log_errors(args := AsyncEngineArgs(**arguments), Path(scratch))
-            backend = Backend(args, model_info.vocabulary, folder)
+            backend = Backend(args, model_info.vocabulary, folder, config.engine_args.max_chunk_interval_s)
         except Exception as error:
             cause = (errors and errors.cause()) or " ".join(str(error).split())
             raise ConfigError(f"vLLM could not start {config.name}: {cause}") from error

@@ -20,6 +20,11 @@ class RequestPayload:
     compiled: Mapping[Constraint, CompilerOutput]  # large ones are sent only after a miss in the guide cache
 
 
+def is_paced(request: GenerationRequest) -> bool:
+    """Whether the engine process gathers the request's tokens into chunks. Logprobs must leave with each step."""
+    return request.sampling.logprobs is None
+
+
 class RequestState:
     """Our state for one request in vLLM's engine process. Any failure is kept, and ends only this request."""
 
@@ -29,15 +34,15 @@ class RequestState:
         self._policy: TokenPolicy
         self._error: Exception | None = None
         self._has_refused = self._has_seen_surplus_id = False
+        self.is_over = False
+        self._interval_s = payload.request.chunk_interval_s if is_paced(payload.request) else 0
+        self._next_delivery = 0.0  # a monotonic time, once there has been a first
+        self._chunks: list[TokenChunk] = []
         guides.new_policy(payload.request, payload.compiled).add_done_callback(self._start)
 
     @property
-    def is_over(self) -> bool:
-        return self._error is not None or self._policy.finish_reason is not None
-
-    @property
     def rests_until(self) -> float:
-        return self._policy.clock.rests_until
+        return 0.0 if self._error else self._policy.clock.rests_until
 
     @property
     def needs_mask(self) -> bool:
@@ -46,54 +51,79 @@ class RequestState:
             return False
         return self._policy.is_guided or self._has_seen_surplus_id or (self._has_refused and self._policy.is_restricted)
 
-    def write_masks(self, rows: Bitmask, draft_ids: Sequence[int]) -> None:
-        """Writes the next token's mask, and then the mask after each draft token, as far as the drafts would pass."""
-        if self.is_over:
-            return
-        policy = self._policy
+    def write_masks(self, rows: Bitmask, draft_ids: Sequence[int]) -> int:
+        """Writes the next token's mask, and then the mask after each draft token, as far as the drafts would pass.
+
+        Returns the number of rows that it has written.
+        """
+        if self._error or self._policy.finish_reason:
+            return 0
+        policy, count = self._policy, 0
         try:
             policy.write_mask(rows[0])
-            for index, draft_id in enumerate(draft_ids):
-                if not (0 <= draft_id < self._vocab_size and rows[index, draft_id >> 5] >> (draft_id & 31) & 1):
-                    return
+            count = 1
+            for draft_id in draft_ids:
+                if not (0 <= draft_id < self._vocab_size and rows[count - 1, draft_id >> 5] >> (draft_id & 31) & 1):
+                    break
                 if policy is self._policy:
                     policy = policy.fork()
                 if not policy.accept(draft_id) or policy.finish_reason:
-                    return
+                    break
                 policy.force_next()
-                policy.write_mask(rows[index + 1])
+                policy.write_mask(rows[count])
+                count += 1
         except Exception as error:
             if policy is self._policy:  # a draft's failure matters only if the model samples that draft too
-                self._error = error
+                self._fail(error)
+        return count
 
-    def accept(self, token_ids: Sequence[int]) -> TokenChunk | Exception:
-        """Returns the sampled tokens that stand. If that is not all and the request goes on, sample the rest again."""
+    def accept(self, token_ids: Sequence[int], now: float, may_deliver: bool) -> int:
+        """Returns how many of the sampled tokens stand. If that is not all and the request goes on, sample again.
+
+        The tokens are held until a delivery is due, and then `pop_delivery` has all that is known of them.
+        """
         if self._error:
-            return self._error
-        policy, chunks = self._policy, []
+            return 0
+        policy, count = self._policy, 0
+        is_due = (may_deliver and now >= self._next_delivery) or not (self._interval_s and self._next_delivery)
         try:
             policy.begin_step()
+            if policy.finish_reason:  # it was over before its first token, as with max_tokens of 0
+                self._chunks.append(policy.pop_chunk())
+                self.is_over = True
+                return 0
             for token_id in token_ids:
-                if policy.finish_reason:  # it was over before its first token, as with max_tokens of 0
-                    return policy.pop_chunk()
                 if not policy.accept(token_id):
                     self._has_refused = True
                     self._has_seen_surplus_id |= token_id >= self._vocab_size
                     break
-                chunks.append(policy.pop_chunk())
-                if policy.finish_reason:
+                count, self.is_over = count + 1, policy.finish_reason is not None
+                if is_due or self.is_over:
+                    self._chunks.append(policy.pop_chunk())
+                    self._next_delivery = now + self._interval_s
+                if self.is_over:
                     break
                 policy.force_next()
             policy.end_step()
         except Exception as error:
-            self._error = error
-            return error
-        return TokenChunk.join(chunks) if chunks else TokenChunk(())
+            self._fail(error)
+            return 0
+        return count
+
+    def pop_delivery(self) -> TokenChunk | Exception | None:
+        """Returns the tokens since the last delivery, or the error that ended the request, or None to go on holding."""
+        if self._error or not self._chunks:
+            return self._error
+        chunks, self._chunks = self._chunks, []
+        return TokenChunk.join(chunks)
+
+    def _fail(self, error: Exception) -> None:
+        self._error, self.is_over = error, True
 
     def _start(self, policy: Future[TokenPolicy]) -> None:
         try:
             self._policy = policy.result()
             self._policy.force_next()
         except Exception as error:
-            self._error = error
+            self._fail(error)
         self.ready.set_result(self)

@@ -71,7 +71,8 @@ class EndingSearch:
         node = container.member_node(shape)
         if isinstance(shape, Array) and shape.is_unique:
             num_wanted = self._width + container.size  # each item so far may rule one out
-            values = filler.distinct_values(node, num_wanted)[:num_wanted]
+            unused = (it for it in filler.distinct_values(node, num_wanted) if not container.items.has(canonical(it)))
+            values = list(islice(unused, self._width))
         else:
             values = filler.values(node, self._width)
         return self._with_tails(container, shape, [lead + text for text in values])
