@@ -25,6 +25,7 @@ from endstop.protocol.messages import GenerationRequest, SamplingParams
 
 _PLAIN_TOKENS = 300
 _BUDGET = 8000
+_CLOSED = {"properties": {"a": {"type": "integer"}}, "required": ["a"], "additionalProperties": False}
 
 
 def _unique(item: Any, count: int) -> Any:
@@ -39,7 +40,7 @@ SCHEMAS = {
     "an ordinary array of strings": {"type": "array", "items": {"type": "string"}, "minItems": 150},
     "150 unique strings": _unique({"type": "string"}, 150),
     "1,200 unique integers": _unique({"type": "integer"}, 1200),
-    "120 unique objects": _unique({"properties": {"a": {"type": "string"}}, "required": ["a"]}, 120),
+    "500 unique objects": _unique(_CLOSED, 500),
     "anyOf 300 open objects": {"type": "array", "items": {"anyOf": [*map(_tagged, range(300))]}, "minItems": 50},
     "a pattern with a million states": {"type": "string", "pattern": "^.*[a-m].{20}$", "minLength": 2000},
 }

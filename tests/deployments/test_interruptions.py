@@ -6,6 +6,7 @@ import jsonschema
 import psutil
 import pytest
 
+from deployments.feeds import MIN_STREAMS
 from tests.waiting import eventually
 
 ENDLESS = {"model": "small", "prompt": "Once upon a time", "max_tokens": 8000, "ignore_eos": True, "n": 2}
@@ -60,3 +61,17 @@ def test_a_guided_stream_outlives_its_only_model_replica(client, http, replica):
     assert ("".join(choice.text for choice in choices), choices[-1].closed_at) == (expected.text, expected.closed_at)
     jsonschema.validate(json.loads(expected.text), schema)
     assert eventually(lambda: http.get("/health").status_code == 200)
+
+
+def test_streams_that_share_a_feed_outlive_the_postprocess_replica(client, replica, when_idle):
+    options = {"model": "small", "prompt": "Once upon a time", "max_tokens": 64, "seed": 3, "n": 2 * MIN_STREAMS}
+    options["extra_body"] = {"ignore_eos": True}
+    expected = [choice.text for choice in client.completions.create(**options).choices]
+    texts, pid = [""] * len(expected), replica("postprocess")["pid"]
+    for count, chunk in enumerate(client.completions.create(**options, stream=True)):
+        texts[chunk.choices[0].index] += chunk.choices[0].text
+        if count == 3 * len(expected):
+            psutil.Process(pid).kill()
+    assert texts == expected
+    assert replica("postprocess")["pid"] != pid
+    assert when_idle("small")["kv"]["used"] == 0

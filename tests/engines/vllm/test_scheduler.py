@@ -1,4 +1,4 @@
-"""Speculation, which vLLM cannot run on a CPU without Triton. So its real scheduler is given a scripted model."""
+"""vLLM's real scheduler under ours, with a scripted model. That is also the only way to speculate without Triton."""
 
 import json
 import random
@@ -134,3 +134,43 @@ def test_drafts_change_no_token_of_a_guided_reply(scheduler, tiny_folder):
     assert scheduler.get_kv_cache_usage() == 0
     for token_ids in replies.values():
         assert_valid(b"".join(info.content[token_id] for token_id in token_ids).decode(), RECORD)
+
+
+def add_request(scheduler, name, ours):
+    from vllm.v1.request import Request
+
+    from endstop.engines.vllm.engine import _sampling_params
+    from endstop.engines.vllm.request_state import RequestPayload
+
+    params = _sampling_params(ours, RequestPayload(ours, {each: run_compiler(each, None) for each in ours.constraints}))
+    scheduler.add_request(Request(name, list(ours.prompt_ids), params, None))
+    return scheduler._states[name].ready.result()
+
+
+def run_step(scheduler, token_id):
+    """Returns the requests that were in the step, and the tokens that left the engine for each."""
+    from vllm.v1.outputs import ModelRunnerOutput
+
+    step = scheduler.schedule()
+    names = list(step.num_scheduled_tokens)
+    output = ModelRunnerOutput(req_ids=names, sampled_token_ids=[[token_id] for _ in names])
+    batches = scheduler.update_from_output(step, output).values()
+    return set(names), {each.request_id: each.new_token_ids for batch in batches for each in batch.outputs}
+
+
+def test_tokens_leave_in_chunks_but_the_first_and_the_last_at_once(scheduler):
+    add_request(scheduler, "paced", replace(request([5], 5), chunk_interval_s=3600))
+    add_request(scheduler, "eager", request([6], 5))
+    sent = [run_step(scheduler, token_id)[1] for token_id in range(10, 15)]
+    assert [each.get("paced") for each in sent] == [[10], None, None, None, [11, 12, 13, 14]]
+    assert [each["eager"] for each in sent] == [[10], [11], [12], [13], [14]]
+
+
+@pytest.mark.parametrize("text", [b"1", b"x"], ids=["taken", "refused"])
+def test_a_slow_guide_sits_out_steps_until_it_is_alone(scheduler, tiny_vocabulary, text):
+    token_id = tiny_vocabulary.token_bytes.index(text)
+    state = add_request(scheduler, "slow", replace(request([5], 50), constraint=Constraint("schema", "{}")))
+    add_request(scheduler, "plain", request([6], 4))
+    state._policy.clock.spent_s = 0.9
+    steps = [run_step(scheduler, token_id)[0] for _ in range(6)]
+    assert steps == [{"slow", "plain"}, {"plain"}, {"plain"}, {"plain"}, {"slow"}, {"slow"}]
