@@ -77,7 +77,8 @@ def report(key: Key, result: Measurement, tasks: list[Task]) -> float:
 def run_server(name: str, server: Server, model: str, tasks: list[Task], args: argparse.Namespace) -> dict[Key, float]:
     is_simulated = args.model is None
     speeds: dict[Key, float] = {}
-    read_cpu = partial(servers.cpu_s, servers.processes_by_role(server, name == "endstop"))
+    processes = servers.processes_by_role(server, name == "endstop")
+    read_cpu = partial(servers.cpu_s, processes)
     for step_ms in args.step_ms if is_simulated else [None]:
         if is_simulated:
             (Path(model) / STEP_FILE).write_text(str(step_ms))
@@ -86,7 +87,8 @@ def run_server(name: str, server: Server, model: str, tasks: list[Task], args: a
             asyncio.run(run_load(f"{server.url}/v1", first, len(tasks)))
         for num_streams, kind in itertools.product(args.streams, args.kinds):
             load = bodies(tasks, kind, args.max_tokens, is_simulated)
-            result = asyncio.run(measure(server.url, load, num_streams, args.seconds, read_cpu))
+            with servers.limited(processes.get("ingress", []), args.ingress_share):
+                result = asyncio.run(measure(server.url, load, num_streams, args.seconds, read_cpu))
             key = name, step_ms, num_streams, kind
             speeds[key] = report(key, result, tasks)
     return speeds
@@ -133,6 +135,7 @@ if __name__ == "__main__":
     parser.add_argument("--kinds", nargs="+", choices=["free", "guided"], default=["free", "guided"])
     parser.add_argument("--schemas", type=int, default=128)
     parser.add_argument("--max-tokens", type=int, default=1024)
-    parser.add_argument("--seconds", type=float, default=12, help="measured in each run")
+    parser.add_argument("--seconds", type=float, default=9, help="measured in each run")
     parser.add_argument("--ingress-replicas", type=int, default=1)
+    parser.add_argument("--ingress-share", type=float, default=1, help="of the time, in which each replica may run")
     main(parser.parse_args())

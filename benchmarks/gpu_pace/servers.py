@@ -4,8 +4,11 @@ import contextlib
 import json
 import os
 import sys
+import threading
+import time
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +29,7 @@ STAND_IN_ARGS = {
     "enforce_eager": True,
 }
 STAND_IN_PAGE = 32
+_TURN_S = 0.1
 _QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
@@ -63,6 +67,28 @@ def processes_by_role(server: Server, is_endstop: bool) -> dict[str, list[psutil
             else:
                 found[roles.get(process.pid, "Ray, HAProxy") if is_endstop else "API server"].append(process)
     return found
+
+
+@contextlib.contextmanager
+def limited(processes: list[psutil.Process], share: float) -> Iterator[None]:
+    """Lets each process run for only this share of the time, which makes it the bottleneck on a small machine."""
+    is_over = threading.Event()
+
+    def pause_in_turns() -> None:
+        while share < 1 and not is_over.wait(share * _TURN_S):
+            for process in processes:
+                process.suspend()
+            time.sleep((1 - share) * _TURN_S)
+            for process in processes:
+                process.resume()
+
+    with ThreadPoolExecutor(1) as pool:
+        pausing = pool.submit(pause_in_turns)
+        try:
+            yield
+        finally:
+            is_over.set()
+            pausing.result()
 
 
 def cpu_s(processes: dict[str, list[psutil.Process]]) -> dict[str, float]:

@@ -45,6 +45,17 @@ def test_our_keys_in_vllms_terms(model_info, settings, gpus, expected):
     assert {key: arguments.get(key) for key in expected} == expected
 
 
+@pytest.mark.vllm
+def test_vllm_caches_every_page_of_a_sliding_window(model_info):
+    """Under its own default, a token that a guide refuses would have the whole reply computed again."""
+    from vllm import AsyncEngineArgs
+
+    folder = model_info.checkpoint.weights_folder()
+    arguments = vllm_arguments(ModelConfig(id="a", max_model_len=128), model_info.architecture, folder, None, 0)
+    assert AsyncEngineArgs(**arguments).create_engine_config().cache_config.prefix_cache_retention_interval is None
+    assert AsyncEngineArgs.prefix_cache_retention_interval is not None
+
+
 def test_vllm_gets_the_draft_that_the_registry_saw(model_info):
     speculation = {"method": "eagle3", "model": "org/draft", "revision": "main", "num_speculative_tokens": 3}
     config = ModelConfig(id="a", engine_args={"speculative_config": speculation})
