@@ -13,7 +13,7 @@ from endstop.engines.pace import Pace
 from endstop.engines.throttle import GuideClock, Throttle
 from endstop.protocol.bitmask import WORD_WITH_BIT, Bitmask, Mask, pack
 from endstop.protocol.errors import RequestError, missed_deadline
-from endstop.protocol.messages import FinishReason, GenerationRequest, TokenChunk
+from endstop.protocol.messages import FinishReason, GenerationRequest, Segment, TokenChunk
 
 if TYPE_CHECKING:  # the native engine can run unguided without the guidance libraries
     from endstop.formats.guide import ReplyGuide
@@ -76,7 +76,8 @@ class TokenPolicy:
         self._has_rested = False  # then the time since the last step says nothing of the engine's pace
         self._step_time: float | None = None
         self._is_resumed = bool(request.output_ids)
-        self._forced_id: int | None = None  # the next token, which the guide has taken already
+        self._forced_ids: list[int] = []  # the next tokens, which the guide has taken already
+        self._early_segments: list[Segment] = []  # of those
         self._num_refusals = 0
         self._new_ids: list[int] = []  # since the last chunk
         self._num_reported_pointers = 0
@@ -91,7 +92,7 @@ class TokenPolicy:
 
     @property
     def finish_reason(self) -> FinishReason | None:
-        if self._forced_id is not None:
+        if self._forced_ids:
             return None
         if self._has_stop_token or (self.is_guided and self._guide and self._guide.is_finished):
             return "stop"
@@ -124,7 +125,7 @@ class TokenPolicy:
             raise missed_deadline(
                 f"{needs}, a step takes {1000 * (step_s or 0):.0f} ms, and {1000 * left_s:.0f} ms are left"
             )
-        if self._forced_id is None:  # or else the guide is a token ahead
+        if not self._forced_ids:  # or else the guide is ahead
             num_left = min(self._sampling.max_tokens - self.num_tokens, 1 + num_later_steps)
             self._max_tokens = self.num_tokens + int(guide.set_budget(num_left) if guide else num_left)
 
@@ -139,9 +140,9 @@ class TokenPolicy:
     @_timed
     def mask(self) -> Mask:
         """Returns the tokens worth sampling next. Do not change it."""
-        if self._forced_id is not None:
+        if self._forced_ids:
             mask = np.zeros(self._vocab_size, np.bool_)
-            mask[self._forced_id] = True
+            mask[self._forced_ids[0]] = True
             return mask
         mask = self._guide.mask() if self._guide and self.is_guided else np.ones(self._vocab_size, np.bool_)
         if not self._holds_off_end:
@@ -150,13 +151,17 @@ class TokenPolicy:
         going_on[self._stop_ids] = False
         return going_on if going_on.any() else mask  # a guide may leave nothing but the end
 
-    @_timed
     def write_mask(self, words: Bitmask) -> None:
         """Writes `mask` as bits, into exactly as many words as the vocabulary needs."""
-        if self._forced_id is not None:
+        if self._forced_ids:
             words.fill(0)
-            words[self._forced_id >> 5] = WORD_WITH_BIT[self._forced_id & 31]
-        elif self._guide and self.is_guided and not self._holds_off_end:
+            words[self._forced_ids[0] >> 5] = WORD_WITH_BIT[self._forced_ids[0] & 31]
+        else:
+            self._write_mask(words)
+
+    @_timed
+    def _write_mask(self, words: Bitmask) -> None:
+        if self._guide and self.is_guided and not self._holds_off_end:
             self._guide.write_mask(words)
         else:
             words[:] = pack(self.mask())
@@ -164,21 +169,20 @@ class TokenPolicy:
     @_timed
     def allows(self, token_id: int) -> bool:
         """A quick test of one token. True means that the mask has it; after False, ask the mask."""
-        if self._forced_id is not None:
-            return token_id == self._forced_id
+        if self._forced_ids:
+            return token_id == self._forced_ids[0]
         if self._is_early_stop(token_id):
             return False
         return self._guide.allows(token_id) if self._guide and self.is_guided else True
 
-    @_timed
     def accept(self, token_id: int) -> bool:
         """Takes a sampled token, or refuses it. Raises `RequestError` after too many refusals in a row."""
-        if not self._passes(token_id):
+        if not (token_id == self._forced_ids[0] if self._forced_ids else self._passes(token_id)):
             self._num_refusals += 1
             if self._num_refusals > _MAX_REFUSALS:  # as when the logits are NaN, and the sampler ignores its mask
                 raise RequestError("Generation failed: the request accepts no token that the model offers.", status=500)
             return False
-        self._forced_id, self._num_refusals = None, 0
+        self._forced_ids, self._num_refusals = self._forced_ids[1:], 0
         self._record([token_id])
         return True
 
@@ -188,10 +192,10 @@ class TokenPolicy:
         self._record(token_ids)
         return token_ids
 
-    def force_next(self) -> None:
-        """Narrows the mask to the next forced token, if there is one, for an engine that must sample every token."""
-        if self._forced_id is None and (token_ids := self._take_forced(1)):
-            self._forced_id = token_ids[0]
+    def force_next(self, limit: int = 1) -> None:
+        """Narrows the next masks to up to `limit` forced tokens, for an engine that must sample every token."""
+        if not self._forced_ids:
+            self._forced_ids = self._take_forced(min(limit, self._max_tokens - self.num_tokens))
 
     @_timed
     def likely_tokens(self) -> list[int]:
@@ -199,7 +203,7 @@ class TokenPolicy:
         return self._guide.likely_tokens() if self._guide else []
 
     def pop_chunk(self) -> TokenChunk:
-        """Returns the tokens taken since the last call. Call it before `force_next`, which moves the guide on."""
+        """Returns the tokens taken since the last call."""
         token_ids, self._new_ids = tuple(self._new_ids), []
         guide, finish_reason = self._guide, self.finish_reason
         if guide is None:
@@ -211,7 +215,9 @@ class TokenPolicy:
             reply_guide = cast("ReplyGuide", guide)
             if finish_reason:
                 reply_guide.flush()
-            segments = reply_guide.pop_segments()
+            segments = [*self._early_segments, *reply_guide.pop_segments()]
+            num_due = sum(each.position < self.num_tokens for each in segments) if self._forced_ids else len(segments)
+            segments, self._early_segments = segments[:num_due], segments[num_due:]
         return TokenChunk(
             token_ids,
             finish_reason=finish_reason,
@@ -226,9 +232,8 @@ class TokenPolicy:
         other._guide, other._new_ids = self._guide and self._guide.fork(), list(self._new_ids)
         return other
 
+    @_timed
     def _passes(self, token_id: int) -> bool:
-        if self._forced_id is not None:
-            return token_id == self._forced_id
         if token_id >= self._vocab_size:  # a model's output layer is often wider than its vocabulary
             return False
         if self._is_early_stop(token_id) and not self.mask()[token_id]:

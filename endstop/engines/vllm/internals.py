@@ -31,7 +31,8 @@ from vllm.v1.structured_output.request import StructuredOutputRequest
 
 from endstop.engines.guide_cache import GuideCache
 from endstop.engines.interface import EngineStats, KVStats
-from endstop.engines.vllm.request_state import RequestPayload, RequestState
+from endstop.engines.vllm.chunk_timer import ChunkTimer
+from endstop.engines.vllm.request_state import Delivery, RequestPayload, RequestState
 from endstop.engines.vllm.startup import ErrorLog
 from endstop.guidance.vocabulary import Vocabulary
 from endstop.models.tokenizers.loading import load_tokenizer_info
@@ -39,7 +40,6 @@ from endstop.protocol.bitmask import Bitmask, num_words
 from endstop.protocol.messages import TokenChunk
 
 MAX_LOGIT_BIASES = 1024  # vLLM's workers raise past this, which would end every request
-_CHUNKS_PER_S = 2560  # the most over all streams, so that with 256 each gets a chunk every 100 ms
 _KEY = "endstop"
 
 
@@ -211,8 +211,7 @@ class _GuidedScheduler(_Scheduler):  # type: ignore[misc]
         self._states: dict[str, RequestState] = {}
         self._num_preemptions = 0  # for want of pages
         self._num_tokens = self._num_steps = 0
-        self._max_chunk_interval_s = max_chunk_interval_s
-        self._next_delivery = 0.0
+        self._chunk_timer = ChunkTimer(max_chunk_interval_s)
         self._resting: dict[str, float] = {}  # until when, by request
         self.structured_output_manager = _MaskProvider(self._states, self.vllm_config, guides.info.vocab_size)
 
@@ -248,16 +247,15 @@ class _GuidedScheduler(_Scheduler):  # type: ignore[misc]
 
     def update_from_output(self, scheduler_output: Any, model_output: Any) -> Any:
         refused: list[Request] = []
-        deliveries: dict[str, TokenChunk | Exception | None] = {}
-        now = time.monotonic()
-        if may_deliver := now >= self._next_delivery:  # all streams' chunks leave together, and so travel together
-            self._next_delivery = now + min(len(self.running) / _CHUNKS_PER_S, self._max_chunk_interval_s)
+        deliveries: dict[str, Delivery] = {}
+        now = self._chunk_timer.begin_work()
+        may_deliver = self._chunk_timer.is_due(now, len(self.running))
         for request_id, token_ids in zip(model_output.req_ids, model_output.sampled_token_ids or (), strict=False):
             request = self.requests.get(request_id)
             if not token_ids or request is None or request.is_finished() or _is_discarded(request):
                 continue
             state = self._states[request_id]
-            count = state.accept(token_ids, now, may_deliver)
+            count, deliveries[request_id] = state.accept(token_ids, now, may_deliver)
             self._num_tokens += count
             if state.is_over:
                 count = max(1, count)  # vLLM can end a request only on a token
@@ -271,7 +269,6 @@ class _GuidedScheduler(_Scheduler):  # type: ignore[misc]
                 request.structured_output_request = _masked(state) if state.needs_mask else None
             if state.rests_until > now:
                 self._resting[request_id] = state.rests_until
-            deliveries[request_id] = state.pop_delivery()
         self._num_steps += bool(scheduler_output.total_num_scheduled_tokens)
 
         outputs = super().update_from_output(scheduler_output, model_output)
@@ -279,6 +276,7 @@ class _GuidedScheduler(_Scheduler):  # type: ignore[misc]
             self._sample_again(request)
         for batch in outputs.values():
             batch.outputs = [output for output in batch.outputs if _deliver(output, deliveries)]
+        self._chunk_timer.end_work()
         return outputs
 
     def make_stats(self, *args: Any, **kwargs: Any) -> Any:
@@ -303,7 +301,7 @@ class _GuidedScheduler(_Scheduler):  # type: ignore[misc]
         return super()._free_request(request, *args, **kwargs)
 
 
-def _deliver(output: Any, deliveries: dict[str, TokenChunk | Exception | None]) -> bool:
+def _deliver(output: Any, deliveries: dict[str, Delivery]) -> bool:
     """Puts a request's delivery into its output for this step. Returns False if its tokens are still being held."""
     if (delivery := deliveries.get(output.request_id)) is None:
         return output.finish_reason is not None or output.request_id not in deliveries

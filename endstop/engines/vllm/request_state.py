@@ -11,6 +11,10 @@ from endstop.protocol.bitmask import Bitmask
 from endstop.protocol.constraints import Constraint
 from endstop.protocol.messages import GenerationRequest, TokenChunk
 
+Delivery = TokenChunk | Exception | None  # the tokens since the last one, or what ended the request, or nothing yet
+
+_FORCED_AT_ONCE = 32  # a guide takes a run of forced tokens for less than it takes them a step apart
+
 
 @dataclass(frozen=True, slots=True)
 class RequestPayload:
@@ -37,7 +41,6 @@ class RequestState:
         self.is_over = False
         self._interval_s = payload.request.chunk_interval_s if is_paced(payload.request) else 0
         self._next_delivery = 0.0  # a monotonic time, once there has been a first
-        self._chunks: list[TokenChunk] = []
         guides.new_policy(payload.request, payload.compiled).add_done_callback(self._start)
 
     @property
@@ -69,7 +72,7 @@ class RequestState:
                     policy = policy.fork()
                 if not policy.accept(draft_id) or policy.finish_reason:
                     break
-                policy.force_next()
+                policy.force_next(_FORCED_AT_ONCE)
                 policy.write_mask(rows[count])
                 count += 1
         except Exception as error:
@@ -77,45 +80,37 @@ class RequestState:
                 self._fail(error)
         return count
 
-    def accept(self, token_ids: Sequence[int], now: float, may_deliver: bool) -> int:
+    def accept(self, token_ids: Sequence[int], now: float, may_deliver: bool) -> tuple[int, Delivery]:
         """Returns how many of the sampled tokens stand. If that is not all and the request goes on, sample again.
 
-        The tokens are held until a delivery is due, and then `pop_delivery` has all that is known of them.
+        The tokens are held until a delivery is due, and that is returned too.
         """
         if self._error:
-            return 0
+            return 0, self._error
         policy, count = self._policy, 0
-        is_due = (may_deliver and now >= self._next_delivery) or not (self._interval_s and self._next_delivery)
         try:
             policy.begin_step()
-            if policy.finish_reason:  # it was over before its first token, as with max_tokens of 0
-                self._chunks.append(policy.pop_chunk())
-                self.is_over = True
-                return 0
+            self.is_over = policy.finish_reason is not None  # before its first token, as with max_tokens of 0
             for token_id in token_ids:
+                if self.is_over:
+                    break
                 if not policy.accept(token_id):
                     self._has_refused = True
                     self._has_seen_surplus_id |= token_id >= self._vocab_size
                     break
                 count, self.is_over = count + 1, policy.finish_reason is not None
-                if is_due or self.is_over:
-                    self._chunks.append(policy.pop_chunk())
-                    self._next_delivery = now + self._interval_s
-                if self.is_over:
-                    break
-                policy.force_next()
-            policy.end_step()
+                if policy.is_guided:
+                    policy.force_next(_FORCED_AT_ONCE)
+            if policy.is_guided:
+                policy.end_step()
+            is_due = (may_deliver and now >= self._next_delivery) or not (self._interval_s and self._next_delivery)
+            if self.is_over or (count and is_due):
+                self._next_delivery = now + self._interval_s
+                return count, policy.pop_chunk()
         except Exception as error:
             self._fail(error)
-            return 0
-        return count
-
-    def pop_delivery(self) -> TokenChunk | Exception | None:
-        """Returns the tokens since the last delivery, or the error that ended the request, or None to go on holding."""
-        if self._error or not self._chunks:
-            return self._error
-        chunks, self._chunks = self._chunks, []
-        return TokenChunk.join(chunks)
+            return 0, error
+        return count, None
 
     def _fail(self, error: Exception) -> None:
         self._error, self.is_over = error, True
@@ -123,7 +118,7 @@ class RequestState:
     def _start(self, policy: Future[TokenPolicy]) -> None:
         try:
             self._policy = policy.result()
-            self._policy.force_next()
+            self._policy.force_next(_FORCED_AT_ONCE)
         except Exception as error:
             self._fail(error)
         self.ready.set_result(self)
