@@ -44,6 +44,8 @@ _LONG_SCHEMAS = {
     "records": {"type": "array", "items": _RECORD},
     "unique records": {"type": "array", "items": _RECORD, "uniqueItems": True},
     "records under a not": {"type": "array", "items": _RECORD | {"not": {"properties": {"tags": {"const": ["x"]}}}}},
+    "records in a map": {"type": "object", "additionalProperties": _RECORD},
+    "records, with a not on the whole": {"type": "array", "items": _RECORD, "not": {"items": {"required": ["x"]}}},
 }
 
 
@@ -122,7 +124,11 @@ def long_document(timer: Timer, schema: Any) -> str:
     while sum(map(len, records)) < _LONG_BYTES:
         number = 1000 + len(records)
         records.append(json.dumps({"id": number, "name": f"Item {number} of the list", "tags": ["red", f"t{number}"]}))
-    token_ids = timer.info.encode(f"[{', '.join(records)}]".encode())
+    if schema["type"] == "object":
+        text = "{" + ", ".join(f'"key_{index}": {record}' for index, record in enumerate(records)) + "}"
+    else:
+        text = f"[{', '.join(records)}]"
+    token_ids = timer.info.encode(text.encode())
     times = timer.endstop(compile_constraint(timer.info, json_schema=schema), token_ids, _AMPLE)
     tenth = len(token_ids) // 10
     early, late = (1e6 * np.mean(part) for part in (times[tenth : 2 * tenth], times[9 * tenth :]))

@@ -29,7 +29,7 @@ _REOPEN_S = 1.0  # no feed can be opened to a replica that is draining
 _MISSING_S = 10.0
 
 
-class Ticket(NamedTuple):
+class StreamKey(NamedTuple):
     """Names a stream to the replica that serves it."""
 
     caller: str
@@ -43,7 +43,7 @@ class FeedRequest(NamedTuple):
     caller: str
 
 
-class Envelope(NamedTuple):
+class StreamMessage(NamedTuple):
     """What a stream's own call yields."""
 
     replica: str
@@ -52,7 +52,7 @@ class Envelope(NamedTuple):
     wants_feed: bool
 
 
-class _Outbox:
+class _SendBuffer:
     def __init__(self) -> None:
         self.batch: Batch = []
         self.wake = asyncio.Event()
@@ -64,47 +64,47 @@ class Sender:
     def __init__(self, replica: str) -> None:
         self._replica = replica
         self._num_streams: Counter[str] = Counter()  # by caller
-        self._outboxes: dict[str, _Outbox] = {}  # for the callers that have a feed
+        self._buffers: dict[str, _SendBuffer] = {}  # for the callers that have a feed
 
-    async def stream(self, ticket: Ticket, chunks: AsyncGenerator[Any, None]) -> AsyncGenerator[Envelope, None]:
+    async def stream(self, key: StreamKey, chunks: AsyncGenerator[Any, None]) -> AsyncGenerator[StreamMessage, None]:
         """Serves a stream's own call."""
-        caller, numbers = ticket.caller, itertools.count()
+        caller, numbers = key.caller, itertools.count()
         self._num_streams[caller] += 1
         try:
             async with contextlib.aclosing(answers(chunks)) as items:
                 async for item in items:
-                    number, outbox = next(numbers), self._outboxes.get(caller)
-                    if outbox and number and not isinstance(item, Exception) and not item.finish_reason:
-                        outbox.batch.append((ticket.stream_id, number, item))
-                        outbox.wake.set()
+                    number, buffer = next(numbers), self._buffers.get(caller)
+                    if buffer and number and not isinstance(item, Exception) and not item.finish_reason:
+                        buffer.batch.append((key.stream_id, number, item))
+                        buffer.wake.set()
                     else:
-                        wants_feed = outbox is None and self._num_streams[caller] >= MIN_STREAMS
-                        yield Envelope(self._replica, number, item, wants_feed)
+                        wants_feed = buffer is None and self._num_streams[caller] >= MIN_STREAMS
+                        yield StreamMessage(self._replica, number, item, wants_feed)
         finally:
             self._num_streams -= Counter([caller])
-            if caller in self._outboxes and not self._num_streams[caller]:
-                self._outboxes[caller].wake.set()
+            if caller in self._buffers and not self._num_streams[caller]:
+                self._buffers[caller].wake.set()
 
     async def feed(self, request: FeedRequest) -> AsyncGenerator[Batch, None]:
         """Serves a feed. Its first batch is empty, and tells the caller that chunks may now come this way."""
-        if request.replica != self._replica or request.caller in self._outboxes:
+        if request.replica != self._replica or request.caller in self._buffers:
             return
         yield []
-        outbox = self._outboxes[request.caller] = _Outbox()
+        buffer = self._buffers[request.caller] = _SendBuffer()
         try:
-            while self._num_streams[request.caller] or outbox.batch:
-                if not outbox.batch:
-                    await outbox.wake.wait()
+            while self._num_streams[request.caller] or buffer.batch:
+                if not buffer.batch:
+                    await buffer.wake.wait()
                     await asyncio.sleep(_GATHER_S)
-                outbox.wake.clear()
-                batch, outbox.batch = outbox.batch[:_MAX_BATCH], outbox.batch[_MAX_BATCH:]
+                buffer.wake.clear()
+                batch, buffer.batch = buffer.batch[:_MAX_BATCH], buffer.batch[_MAX_BATCH:]
                 if batch:
                     yield batch
         finally:
-            del self._outboxes[request.caller]
+            del self._buffers[request.caller]
 
 
-class _Inbox:
+class _ReceiveBuffer:
     """One stream's chunks that have arrived and have yet to be read."""
 
     def __init__(self) -> None:
@@ -112,6 +112,7 @@ class _Inbox:
         self.chunks: dict[int, Any] = {}  # by number
         self.error: Exception | None = None
         self.has_call_ended = False
+        self.broken_feeds: set[str] = set()  # by replica, while this stream's own is not yet known
         self.wake = asyncio.Event()
 
     def fail(self, error: Exception) -> None:
@@ -127,51 +128,53 @@ class Receiver:
         self._feed_method = handle.options(method_name="feed", stream=True)
         self._caller = uuid.uuid4().hex
         self._stream_ids = itertools.count()
-        self._inboxes: dict[int, _Inbox] = {}
+        self._buffers: dict[int, _ReceiveBuffer] = {}
         self._feeds: dict[str, asyncio.Task[None]] = {}  # by replica
 
     async def stream(self, request: Any) -> AsyncGenerator[Any, None]:
         """Yields a request's chunks in order, joined if the reader is behind. Closing it cancels the call."""
         stream_id, number = next(self._stream_ids), 0
-        inbox = self._inboxes[stream_id] = _Inbox()
-        call = asyncio.create_task(self._read_call(request, Ticket(self._caller, stream_id), inbox))
+        buffer = self._buffers[stream_id] = _ReceiveBuffer()
+        call = asyncio.create_task(self._read_call(request, StreamKey(self._caller, stream_id), buffer))
         try:
             while True:
                 chunks = []
-                while number in inbox.chunks and not isinstance(inbox.chunks[number], Exception):
-                    chunks.append(inbox.chunks.pop(number))
+                while number in buffer.chunks and not isinstance(buffer.chunks[number], Exception):
+                    chunks.append(buffer.chunks.pop(number))
                     number += 1
                 if chunks:
                     yield chunks[0] if len(chunks) == 1 else chunks[0].join(chunks)
-                elif inbox.has_call_ended and not inbox.chunks:
+                elif buffer.has_call_ended and not buffer.chunks:
                     return
-                elif error := inbox.chunks.get(number) or inbox.error:
+                elif error := buffer.chunks.get(number) or buffer.error:
                     raise error
                 else:
-                    inbox.wake.clear()
-                    await inbox.wake.wait()
+                    buffer.wake.clear()
+                    await buffer.wake.wait()
         finally:
-            del self._inboxes[stream_id]
+            del self._buffers[stream_id]
             call.cancel()
 
-    async def _read_call(self, request: Any, ticket: Ticket, inbox: _Inbox) -> None:
+    async def _read_call(self, request: Any, key: StreamKey, buffer: _ReceiveBuffer) -> None:
         try:
-            async with contextlib.aclosing(stream(self._method, request, ticket)) as envelopes:
-                async for replica, number, item, wants_feed in envelopes:
-                    inbox.replica, inbox.chunks[number] = replica, item
-                    inbox.wake.set()
+            async with contextlib.aclosing(stream(self._method, request, key)) as messages:
+                async for replica, number, item, wants_feed in messages:
+                    buffer.replica, buffer.chunks[number] = replica, item
+                    buffer.wake.set()
+                    if replica in buffer.broken_feeds:
+                        raise ReplicaLostError("The replica's feed broke.")
                     if wants_feed and replica not in self._feeds:
                         # In a context of its own, or Ray would cancel it along with this request.
                         self._feeds[replica] = asyncio.create_task(
                             self._read_feed(replica), context=contextvars.Context()
                         )
         except Exception as error:
-            inbox.fail(error)
+            buffer.fail(error)
             return
-        inbox.has_call_ended = True
-        inbox.wake.set()
+        buffer.has_call_ended = True
+        buffer.wake.set()
         await asyncio.sleep(_MISSING_S)
-        inbox.fail(ReplicaLostError("Some of the stream's chunks never came."))
+        buffer.fail(ReplicaLostError("Some of the stream's chunks never came."))
 
     async def _read_feed(self, replica: str) -> None:
         has_opened = False
@@ -179,13 +182,14 @@ class Receiver:
             async for batch in stream(self._feed_method, FeedRequest(replica, self._caller)):
                 has_opened = True
                 for stream_id, number, chunk in batch:
-                    if inbox := self._inboxes.get(stream_id):
-                        inbox.chunks[number] = chunk
-                        inbox.wake.set()
+                    if buffer := self._buffers.get(stream_id):
+                        buffer.chunks[number] = chunk
+                        buffer.wake.set()
         except Exception as error:
-            for inbox in self._inboxes.values():
-                if has_opened and inbox.replica == replica:  # a batch may have been lost
-                    inbox.fail(ReplicaLostError(str(error)))
+            for buffer in self._buffers.values() if has_opened else ():  # a batch may have been lost
+                buffer.broken_feeds.add(replica)
+                if buffer.replica == replica:
+                    buffer.fail(ReplicaLostError(str(error)))
         if not has_opened:
             await asyncio.sleep(_REOPEN_S)
         del self._feeds[replica]

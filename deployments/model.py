@@ -13,7 +13,7 @@ import psutil
 import ray
 
 from deployments.calls import Failure, Handle, answer
-from deployments.feeds import Ticket
+from deployments.feeds import StreamKey
 from deployments.registry import connect
 from deployments.replica import StreamingReplica
 from endstop.config import ModelConfig
@@ -50,11 +50,11 @@ class Model(StreamingReplica):
             self._failed_at = time.monotonic()
             self._model = RequestError(message, code="unavailable", status=503)
 
-    async def generate(self, request: GenerationRequest, ticket: Ticket | None = None) -> AsyncGenerator[Any, None]:
+    async def generate(self, request: GenerationRequest, key: StreamKey | None = None) -> AsyncGenerator[Any, None]:
         if isinstance(self._model, RequestError):
             yield self._model
             return
-        async with aclosing(self._send(self._model.generate(request), ticket)) as items:
+        async with aclosing(self._send(self._model.generate(request), key)) as items:
             async for item in items:
                 yield item
 

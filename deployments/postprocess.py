@@ -5,7 +5,7 @@ from contextlib import aclosing
 from typing import Any
 
 from deployments.calls import Handle
-from deployments.feeds import Receiver, Ticket
+from deployments.feeds import Receiver, StreamKey
 from deployments.registry import connect
 from deployments.replica import StreamingReplica
 from endstop.config import ServerConfig
@@ -26,8 +26,8 @@ class Postprocess(StreamingReplica):
         }
         self._models = {name: Receiver(handle, "generate") for name, handle in models.items()}
 
-    async def stream(self, choice: ChoiceRequest, ticket: Ticket | None = None) -> AsyncGenerator[Any, None]:
+    async def stream(self, choice: ChoiceRequest, key: StreamKey | None = None) -> AsyncGenerator[Any, None]:
         tokens = self._models[choice.model].stream(choice.generation)
-        async with aclosing(self._send(postprocess(choice, self._vocabularies[choice.model], tokens), ticket)) as items:
+        async with aclosing(self._send(postprocess(choice, self._vocabularies[choice.model], tokens), key)) as items:
             async for item in items:
                 yield item

@@ -12,7 +12,7 @@ from prometheus_client import Metric
 from ray import serve
 
 from deployments.calls import answers
-from deployments.feeds import Batch, FeedRequest, Sender, Ticket
+from deployments.feeds import Batch, FeedRequest, Sender, StreamKey
 from endstop.logs import log_to
 from endstop.metrics import collect
 
@@ -52,6 +52,6 @@ class StreamingReplica(Replica):
             async for batch in batches:
                 yield batch
 
-    def _send(self, chunks: AsyncGenerator[Any, None], ticket: Ticket | None) -> AsyncGenerator[Any, None]:
-        """A caller with no ticket gets plain chunks, and a failure as the last item."""
-        return self._sender.stream(ticket, chunks) if ticket else answers(chunks)
+    def _send(self, chunks: AsyncGenerator[Any, None], key: StreamKey | None) -> AsyncGenerator[Any, None]:
+        """A caller with no key gets plain chunks, and a failure as the last item."""
+        return self._sender.stream(key, chunks) if key else answers(chunks)

@@ -71,6 +71,8 @@ def report(key: Key, result: Measurement, tasks: list[Task]) -> float:
         f"CPU µs a token: {cpu}; {sum(result.cpu_s.values()) / (result.end - result.start):.2f} cores in all",
         flush=True,
     )
+    if name == "endstop" and num_right < len(result.streams):
+        raise SystemExit("Some of Endstop's replies were wrong.")
     return speed
 
 
@@ -120,7 +122,9 @@ def main(args: argparse.Namespace) -> None:
             if name == "endstop":
                 starting = servers.start_endstop(folder, model, is_simulated, args.ingress_replicas)
             else:
-                starting = servers.start_vllm(folder, model, is_simulated, name.partition(":")[2] or "auto")
+                starting = servers.start_vllm(
+                    folder, model, is_simulated, name.partition(":")[2] or "auto", args.stream_interval
+                )
             with starting as server:
                 speeds |= run_server(name, server, model, tasks, args)
     print_ratios(speeds)
@@ -136,6 +140,7 @@ if __name__ == "__main__":
     parser.add_argument("--schemas", type=int, default=128)
     parser.add_argument("--max-tokens", type=int, default=1024)
     parser.add_argument("--seconds", type=float, default=9, help="measured in each run")
+    parser.add_argument("--stream-interval", type=int, default=1, help="tokens in each of vllm serve's chunks")
     parser.add_argument("--ingress-replicas", type=int, default=1)
     parser.add_argument("--ingress-share", type=float, default=1, help="of the time, in which each replica may run")
     main(parser.parse_args())

@@ -43,11 +43,11 @@ def start_endstop(folder: Path, model: str, is_simulated: bool, num_ingress: int
 
 
 @contextlib.contextmanager
-def start_vllm(folder: Path, model: str, is_simulated: bool, backend: str) -> Iterator[Server]:
+def start_vllm(folder: Path, model: str, is_simulated: bool, backend: str, stream_interval: int) -> Iterator[Server]:
     (port,) = free_ports(1)
     options: dict[str, Any] = {"host": "127.0.0.1", "port": port, "served_model_name": MODEL_NAME}
     options |= {"max_model_len": MAX_MODEL_LEN, "structured_outputs_config": json.dumps({"backend": backend})}
-    options |= {"disable_uvicorn_access_log": True}
+    options |= {"disable_uvicorn_access_log": True, "stream_interval": stream_interval}
     if is_simulated:
         options |= {"dtype": "float32", "block_size": STAND_IN_PAGE, **STAND_IN_ARGS}
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model]

@@ -136,6 +136,9 @@ class TokenPolicy:
         """
         num_new, self._num_timed_tokens = self.num_tokens - self._num_timed_tokens, self.num_tokens
         self._has_rested = self.is_guided and not self.finish_reason and self.clock.end_step(num_new)
+        if self._has_rested and self._deadline is not None and self._guide:  # leave time for each token of an ending
+            share_s = (self._deadline - time.time()) / (self._guide.required_tokens + 2)
+            self.clock.rests_until = min(self.clock.rests_until, time.monotonic() + share_s)
 
     @_timed
     def mask(self) -> Mask:

@@ -11,6 +11,9 @@ ALLOWANCE_S = 0.0005  # for each step. A usual guide takes a tenth of this.
 LIMIT_S = 1.0  # for each token, past which the request is ended
 _MAX_SAVED_S = 0.02  # of the allowance that earlier steps left unused
 _TRIAL_STEPS = 8
+_SURELY_SLOW_S = 0.5  # by the wall clock, unless the thread has had much less CPU time than that
+_CPU_MARGIN = 1.25
+_MARK_INTERVAL = 16  # steps
 _REST_PER_SECOND = 12  # so slow guides together get a thirteenth of the engine's time
 
 
@@ -19,6 +22,17 @@ class Throttle:
 
     def __init__(self) -> None:
         self._resting: set[GuideClock] = set()
+        self._num_steps = 0
+        self._cpu_mark_s = 0.0
+
+    def note_step(self) -> None:
+        if self._num_steps % _MARK_INTERVAL == 0:
+            self._cpu_mark_s = time.thread_time()
+        self._num_steps += 1
+
+    def recent_cpu_s(self) -> float:
+        """Returns the thread's CPU time over the last few steps, which is the most that the last one can have taken."""
+        return time.thread_time() - self._cpu_mark_s
 
     def num_resting_with(self, clock: "GuideClock", now: float) -> int:
         self._resting = {each for each in self._resting if each.rests_until > now} | {clock}
@@ -28,7 +42,7 @@ class Throttle:
 class GuideClock:
     """Counts one request's time in its guide.
 
-    Only the thread's CPU time is held against it, since a busy machine stretches the wall clock. But that takes a
+    It goes by the thread's CPU time, since a busy machine stretches the wall clock. But that takes a
     system call to read, so a guide that begins quickly is timed by the wall clock until it looks slow.
     """
 
@@ -48,10 +62,13 @@ class GuideClock:
         if self._saved_s >= 0:
             if self._num_steps == _TRIAL_STEPS and not self.rests_until:
                 self.read = time.perf_counter
+            self._throttle.note_step()
             return False
         if self.read is time.perf_counter:
-            self.read, self._saved_s = time.thread_time, _MAX_SAVED_S
-            return False
+            self.read = time.thread_time
+            if not _SURELY_SLOW_S < spent_s <= _CPU_MARGIN * self._throttle.recent_cpu_s():
+                self._saved_s = _MAX_SAVED_S
+                return False
         if (token_s := spent_s / max(1, num_tokens)) > LIMIT_S:
             raise RequestError(
                 f"The constraint took {token_s:.1f} s to guide one token, and the limit is {LIMIT_S:g} s. Simplify it: "

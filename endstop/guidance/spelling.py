@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 SHORT_TEXT = 128  # bytes. Endings and forced texts this short recur from token to token, and from reply to reply.
-_UNSPELLABLE = 1 << 40
+UNSPELLABLE = 1 << 40
 LONGEST_PIECE = 64
 _MAX_CACHED_PIECES = 1 << 15
 _MAX_CACHED_BACKS = 1 << 10
@@ -30,7 +30,7 @@ class Spelling(NamedTuple):
     @property
     def is_possible(self) -> bool:
         """Whether the text can be written at all. Some vocabularies lack a token for some bytes."""
-        return self.num_tokens < _UNSPELLABLE
+        return self.num_tokens < UNSPELLABLE
 
 
 class Speller:
@@ -60,7 +60,7 @@ class Speller:
     def at_most(self, text: bytes) -> int:
         """Returns an upper bound on the tokens of `spell`, quickly for texts that differ only in their first bytes."""
         front, back = text[: len(text) % LONGEST_PIECE], text[len(text) % LONGEST_PIECE :]
-        return len(front) + self._count_back(back) if self.has_each_byte(front) else _UNSPELLABLE
+        return len(front) + self._count_back(back) if self.has_each_byte(front) else UNSPELLABLE
 
     def has_each_byte(self, text: bytes) -> bool:
         """Whether each of the text's bytes is a token, so that it takes at most as many tokens as it has bytes."""
@@ -70,7 +70,7 @@ class Speller:
         """Yields the tokens of the text's spelling. A piece that the vocabulary cannot spell is skipped."""
         for piece in self._pieces(text):
             counts = self._count_suffixes(piece)
-            while piece and counts[-1] < _UNSPELLABLE:
+            while piece and counts[-1] < UNSPELLABLE:
                 length = max(each for each in self._lengths(piece, 0) if counts[len(piece) - each] < counts[len(piece)])
                 yield self._ids[piece[:length]]
                 piece = piece[length:]
@@ -121,7 +121,7 @@ class Speller:
         """Returns the fewest tokens for the piece's last 0, 1, 2, ... bytes."""
         counts = [0]
         for start in reversed(range(len(piece))):
-            counts.append(1 + min((counts[-length] for length in self._lengths(piece, start)), default=_UNSPELLABLE))
+            counts.append(1 + min((counts[-length] for length in self._lengths(piece, start)), default=UNSPELLABLE))
         return counts
 
     def _lengths(self, text: bytes, start: int) -> list[int]:

@@ -4,14 +4,14 @@ A token is taken only if there is a witness after it too. The witness's own next
 never stuck. The check runs at every token, because one token can open a large required subtree.
 
 Far from the end of the budget, that check is cheap: if the parser knows an ending that is sure to fit and to leave the
-whole reserve, nothing is searched for or counted. That ending becomes the witness when one is needed.
+whole reserve, nothing is searched for or counted. A witness is found again when one is needed.
 """
 
 import copy
 import math
 import os
 from enum import Enum, auto
-from itertools import accumulate
+from itertools import accumulate, chain, islice
 from typing import Self
 
 import numpy as np
@@ -21,7 +21,7 @@ from endstop.guidance.matcher import Matcher
 from endstop.guidance.parser_state import ParserState
 from endstop.guidance.reserve import TokenReserve
 from endstop.guidance.run_on import RunOnDetector
-from endstop.guidance.spelling import LONGEST_PIECE, Spelling
+from endstop.guidance.spelling import LONGEST_PIECE, UNSPELLABLE, Spelling
 from endstop.guidance.tokenizer_info import TokenizerInfo
 from endstop.protocol.bitmask import Bitmask, Mask, set_bits, unpack
 from endstop.protocol.errors import bad_constraint
@@ -91,7 +91,7 @@ class WitnessGuide(Guide):
 
     @property
     def required_tokens(self) -> float:
-        self._spell_out_witness()
+        self._find_witness()
         return self._witness.num_tokens if self._witness else 0
 
     def set_budget(self, num_left: float) -> float:
@@ -155,7 +155,7 @@ class WitnessGuide(Guide):
     def _offer(self, token_id: int) -> bool:
         step = self._judge(token_id)
         if isinstance(step, Refusal):
-            self._spell_out_witness()
+            self._find_witness()
             self._narrow(token_id, step)
             return False
         written = self._info.content[token_id]
@@ -172,16 +172,18 @@ class WitnessGuide(Guide):
         return Refusal.TOO_LONG
 
     def _try(self, token_id: int) -> Step | Refusal:
-        """Returns the state and the witness after the token, or the reason to refuse it. Changes nothing."""
+        """Returns the state and the witness after the token, or why it is refused. The guide stays where it is."""
         data = self._info.content[token_id]
         if (state := self._state.extend_token(token_id, data)) is None:
             return Refusal.INVALID
         if self._is_budget_ample(state):
             return state, None
-        self._spell_out_witness()
+        if self._witness is None and state.exact_ending == b"" and state.is_ending(b""):
+            return state, self._spell(b"")
+        self._find_witness()
         if (rest := self._rest_of_witness(data)) is not None:
             witness = self._spell(rest)
-            if witness.is_possible and witness.num_tokens < self._num_left:
+            if witness.is_possible and witness.num_tokens < self._num_left and (rest or state.is_ending(b"")):
                 return state, witness
         refusal, num_bytes = Refusal.INVALID, 0
         for witness in map(self._spell, state.candidates()):
@@ -213,14 +215,21 @@ class WitnessGuide(Guide):
         speller, need = self._info.speller, _MOST_PER_BYTE * len(ending) + _MARGIN
         if need >= self._num_left or not speller.has_each_byte(ending):
             need = speller.at_most(ending) + state.most_wanted(ending) + _MARGIN
+        if need >= min(self._num_left, UNSPELLABLE):
+            return False
         self._last_measured = ending, need
-        return need < self._num_left
+        return True
 
-    def _spell_out_witness(self) -> None:
+    def _find_witness(self) -> None:
         """Works out the witness and the reserve, if the last token was taken without them."""
-        if self._witness is None and (ending := self._state.exact_ending):
-            self._witness, self._reserve = self._info.speller.spell(ending), _NO_RESERVE
-            self._update_reserve(self._num_left)
+        state = self._state
+        if self._witness is not None or not state.exact_ending:
+            return
+        for witness in map(self._spell, chain(islice(state.candidates(), 1), [state.exact_ending])):
+            if witness.is_possible and witness.num_tokens <= self._num_left and state.is_ending(witness.text):
+                self._witness, self._reserve = witness, _NO_RESERVE
+                self._update_reserve(self._num_left)
+                return
 
     def _rest_of_witness(self, data: bytes) -> bytes | None:
         """Returns what is left of the witness after a token, or None if the token strays."""
@@ -298,7 +307,7 @@ class WitnessGuide(Guide):
 
     def _witness_tokens(self) -> list[int]:
         """Returns the tokens that begin the witness and leave enough budget for the rest of it."""
-        self._spell_out_witness()
+        self._find_witness()
         if self._witness is None:
             raise bad_constraint("The grammar has reached a point where no token of this model's can continue it.")
         text = self._witness.text

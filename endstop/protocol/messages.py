@@ -23,9 +23,9 @@ ReplyPart = Literal["reasoning", "content", "arguments"]
 class SamplingParams:
     """How tokens are chosen and when they end, with every default filled in.
 
-    A field of the same name in `api/generation.py` arrives here by itself. `engines/native/sampler.py` applies it, and
-    `engines/vllm/engine.py` passes it to vLLM. `SAMPLING_FIELDS` in `models/architecture.py` lists those for which a
-    model may set its own default.
+    A field of the same name in `api/generation.py` arrives here by itself. `sampler.py` and `device_sampler.py` in
+    `engines/native` apply it, and `engines/vllm/engine.py` passes it to vLLM. `SAMPLING_FIELDS` in
+    `models/architecture.py` lists those for which a model may set its own default.
     """
 
     max_tokens: int

@@ -36,10 +36,8 @@ class Link:
         finally:
             self.open.remove(name)
 
-    async def _carry(self, method_name, request, ticket=None):
-        items = (
-            self.sender.feed(request) if method_name == "feed" else self.sender.stream(ticket, self._chunks(request))
-        )
+    async def _carry(self, method_name, request, key=None):
+        items = self.sender.feed(request) if method_name == "feed" else self.sender.stream(key, self._chunks(request))
         delay_s = random.choice([0, 0.002, 0.01])
         try:
             async for item in items:

@@ -59,6 +59,15 @@ def test_a_stall_of_the_machine_is_not_held_against_a_quick_guide():
     assert (caught.value.code, caught.value.status) == ("constraint_too_slow", 400)
 
 
+def test_a_guide_that_turns_slow_is_ended_at_once_if_the_thread_did_have_the_time(monkeypatch):
+    clock = GuideClock(throttle := Throttle())
+    for _ in range(20):
+        step(clock, 0)
+    monkeypatch.setattr(throttle, "recent_cpu_s", lambda: 5 * LIMIT_S)
+    with pytest.raises(RequestError, match="Simplify it"):
+        step(clock, 5 * LIMIT_S)
+
+
 def test_the_limit_is_for_each_token_of_a_jump():
     assert step(GuideClock(Throttle()), 5 * LIMIT_S, num_tokens=10)
 

@@ -249,13 +249,13 @@ class _GuidedScheduler(_Scheduler):  # type: ignore[misc]
         refused: list[Request] = []
         deliveries: dict[str, Delivery] = {}
         now = self._chunk_timer.begin_work()
-        may_deliver = self._chunk_timer.is_due(now, len(self.running))
+        round_start = self._chunk_timer.round_start(now, len(self.running))
         for request_id, token_ids in zip(model_output.req_ids, model_output.sampled_token_ids or (), strict=False):
             request = self.requests.get(request_id)
             if not token_ids or request is None or request.is_finished() or _is_discarded(request):
                 continue
             state = self._states[request_id]
-            count, deliveries[request_id] = state.accept(token_ids, now, may_deliver)
+            count, deliveries[request_id] = state.accept(token_ids, now, round_start)
             self._num_tokens += count
             if state.is_over:
                 count = max(1, count)  # vLLM can end a request only on a token

@@ -1,5 +1,6 @@
 """Fits a request's `TokenPolicy` to vLLM's scheduler, which samples first and cannot be allowed to fail."""
 
+import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -40,7 +41,7 @@ class RequestState:
         self._has_refused = self._has_seen_surplus_id = False
         self.is_over = False
         self._interval_s = payload.request.chunk_interval_s if is_paced(payload.request) else 0
-        self._next_delivery = 0.0  # a monotonic time, once there has been a first
+        self._last_delivery = -math.inf  # a monotonic time
         guides.new_policy(payload.request, payload.compiled).add_done_callback(self._start)
 
     @property
@@ -80,7 +81,7 @@ class RequestState:
                 self._fail(error)
         return count
 
-    def accept(self, token_ids: Sequence[int], now: float, may_deliver: bool) -> tuple[int, Delivery]:
+    def accept(self, token_ids: Sequence[int], now: float, round_start: float) -> tuple[int, Delivery]:
         """Returns how many of the sampled tokens stand. If that is not all and the request goes on, sample again.
 
         The tokens are held until a delivery is due, and that is returned too.
@@ -103,9 +104,10 @@ class RequestState:
                     policy.force_next(_FORCED_AT_ONCE)
             if policy.is_guided:
                 policy.end_step()
-            is_due = (may_deliver and now >= self._next_delivery) or not (self._interval_s and self._next_delivery)
+            last = self._last_delivery
+            is_due = not self._interval_s or (last < round_start and last + self._interval_s <= now)
             if self.is_over or (count and is_due):
-                self._next_delivery = now + self._interval_s
+                self._last_delivery = now
                 return count, policy.pop_chunk()
         except Exception as error:
             self._fail(error)

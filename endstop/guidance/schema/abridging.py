@@ -20,12 +20,14 @@ def abridged(position: Position, checked: Position, filler: Filler) -> bytes:
         container = container.parent
     pieces, start = [], 0
     for container in reversed(chain):
-        if len(container.shapes) > 1 or not container.shapes[0].is_exact:
+        shape = container.shapes[0]
+        if len(container.shapes) > 1 or not shape.is_exact:
             break
         if (placeholders := _placeholders(container, filler)) is not None:
             pieces += [position.text(start, container.offset), placeholders]
             start = container.member_offset
-        elif container.is_within_unique:
+        # Here more is asked of the current member than its own shape says, so it must stay whole.
+        if shape.is_unique if isinstance(shape, Array) else not shape.is_exact_for(container.key):
             break
     return b"".join([*pieces, position.text(start)])
 

@@ -113,7 +113,8 @@ class Brancher:
                 is_simple = not any(values_of(branch, "properties") for branch in self._of(rival))
                 if rival is not option and (is_simple or self._is_thorough) and self._may_overlap(option, rival):
                     chosen[index] = self._product(chosen[index], self._of_negation(rival), is_optional=True)
-        shared = _shared_types([self._of(option) for option in options], common)
+        # A negation may also allow too little, and then an option's branches do not show all that it overlaps.
+        shared = _shared_types([[()] if _has_negation(each) else self._of(each) for each in options], common)
         return [branch for branches, types in zip(chosen, shared, strict=True) for branch in _marked(branches, types)]
 
     def _may_overlap(self, one: Rule, other: Rule) -> bool:
@@ -141,6 +142,12 @@ class Brancher:
 def _marked(branches: list[Branch], types: frozenset[str]) -> list[Branch]:
     """Returns the branches, noted as inexact for values of these types."""
     return [tuple(dict.fromkeys((*branch, inexact(types)))) for branch in branches] if types else branches
+
+
+def _has_negation(rule: Rule) -> bool:
+    keywords = rule.keywords
+    parts = [*keywords.get("allOf", ()), *keywords.get("anyOf", ()), *keywords.get("dependentSchemas", {}).values()]
+    return not keywords.keys().isdisjoint({"not", "if", "oneOf"}) or any(map(_has_negation, parts))
 
 
 def _shared_types(options: list[list[Branch]], common: list[Branch]) -> list[frozenset[str]]:

@@ -18,9 +18,8 @@ from endstop.guidance.schema.position import (
     InNumber,
     InString,
     Position,
-    may_follow,
 )
-from endstop.guidance.schema.shapes import Array, Nodes, Object, Shape
+from endstop.guidance.schema.shapes import Array, Nodes, Object, Shape, has_exact_filling
 
 
 class ExactEndings:
@@ -29,7 +28,9 @@ class ExactEndings:
     def __init__(self, nodes: Nodes, exact_examples: list[bytes | None], is_spaced: bool) -> None:
         self._nodes = nodes
         self._examples = exact_examples
-        self.filler = Filler([[it for it in shapes if it.is_exact] for shapes in nodes], exact_examples, is_spaced)
+        self.filler = Filler(
+            [[it for it in shapes if has_exact_filling(it)] for shapes in nodes], exact_examples, is_spaced
+        )
         self._required_members = cache(self._write_required_members)
 
     def ending_at(self, position: Position) -> bytes | None:
@@ -66,13 +67,17 @@ class ExactEndings:
         expecting = container.expecting
         if expecting is Expecting.KEY:
             rest = self._rest_of_key(container, "")
-            return rest and lead + b'"' + rest
+            return None if rest is None else lead + b'"' + rest
+        if expecting is Expecting.COLON:
+            lead = self.filler.colon
         for shape in container.shapes:
             if expecting is Expecting.FIRST:
                 ending = self._from_first_member(container, shape)
-            elif (ending := self._tail(container, shape)) is not None and expecting is not Expecting.COMMA:
-                example = self._examples[container.member_node(shape)]
-                ending = example and (self.filler.colon if expecting is Expecting.COLON else lead) + example + ending
+            elif expecting is Expecting.COMMA:
+                ending = self._tail(container, shape)
+            else:
+                example, tail = self._examples[container.member_node(shape)], self._tail(container, shape)
+                ending = None if example is None or tail is None else lead + example + tail
             if ending is not None:
                 return ending
         return None
@@ -85,7 +90,7 @@ class ExactEndings:
         )
         if members is not None:
             return members.removeprefix(self.filler.comma) + outside
-        values = self.filler.shape_values(shape, 1)
+        values = self.filler.shape_values(shape, 1) if has_exact_filling(shape) else []
         return values[0][1:] + outside if values else None
 
     def _rest_of_key(self, container: Container, begun: str) -> bytes | None:
@@ -94,15 +99,9 @@ class ExactEndings:
             outside = self._after_container(container, shape)
             if outside is None or (key := self._choose_key(shape, container.keys, begun)) is None:
                 continue
-            example, members = self._examples[shape.value(key)], self._missing_members(shape, container.keys | {key})
+            example, members = self._examples[shape.value(key)], self._missing_members(shape, container.keys, key)
             if example and members:
-                return b'%s"%s%s%s%s' % (
-                    strings.escape(key[len(begun) :]),
-                    self.filler.colon,
-                    example,
-                    members,
-                    outside,
-                )
+                return strings.escape(key[len(begun) :]) + b'"' + self.filler.colon + example + members + outside
         return None
 
     def _choose_key(self, shape: Object, keys: frozenset[str], begun: str) -> str | None:
@@ -113,10 +112,14 @@ class ExactEndings:
         for key in shape.next_declared(keys, begun):
             if self._examples[shape.properties[key]]:
                 return key
-        if shape.patterned:
-            key = next(self.filler.free_keys(shape, keys, begun, 1), begun)
-            return key if may_follow(self._nodes, shape, keys, key) and shape.is_exact_for(key) else None
-        return begun if shape.admits(keys, begun) else None
+        if not shape.takes_others(keys):
+            return None
+        key = begun
+        while key in keys or key in shape.properties:
+            key += "_"
+        if shape.patterned and not self._examples[shape.value(key)]:
+            key = next(self.filler.free_keys(shape, keys, begun, 1), key)
+        return key if shape.is_exact_for(key) else None
 
     def _after_value(self, container: Container, shape: Shape) -> bytes | None:
         """Returns the rest of the document after the container's current member, if that has this shape."""
@@ -152,7 +155,7 @@ class ExactEndings:
             members = self._missing_members(shape, container.keys)
         else:
             members = self._missing_items(shape, container.size + (container.expecting is not Expecting.COMMA))
-        return members and members + outside
+        return None if members is None else members + outside
 
     def _missing_items(self, shape: Array, size: int) -> bytes | None:
         """Returns the items that an array lacks after `size`, each after a comma, and its closing bracket."""
@@ -165,10 +168,11 @@ class ExactEndings:
         comma = self.filler.comma
         return b"".join(comma + item for item in in_prefix if item) + (comma + (later or b"")) * num_later + b"]"
 
-    def _missing_members(self, shape: Object, keys: frozenset[str]) -> bytes | None:
+    def _missing_members(self, shape: Object, keys: frozenset[str], next_key: str | None = None) -> bytes | None:
         """Returns the members that an object lacks after these keys, each after a comma, and its closing brace."""
-        members = [text for key, text in self._required_members(shape) if key not in keys]
-        if b"" in members or not shape.min_properties <= len(keys) + len(members) <= shape.max_properties:
+        members = [text for key, text in self._required_members(shape) if key not in keys and key != next_key]
+        size = len(keys) + (next_key is not None) + len(members)
+        if b"" in members or not shape.min_properties <= size <= shape.max_properties:
             return None
         return b"".join(members) + b"}"
 

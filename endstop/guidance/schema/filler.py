@@ -175,7 +175,7 @@ class Filler:
                 if shape.is_unique:  # each place starts from another value, so that the first tries have no repeats
                     options = [texts[index:] + texts[:index] for index, texts in enumerate(options)]
                 for items in islice(product(*options), 4 * count):
-                    if not shape.is_unique or len(set(items)) == size:
+                    if not shape.is_unique or len(set(map(canonical, items))) == size:
                         yield b"[%s]" % self.comma.join(items)
 
     def _members(self, shape: Object, keys: list[str], width: int, levels: int) -> Iterator[list[bytes]]:

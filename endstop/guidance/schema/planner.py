@@ -1,5 +1,7 @@
 """Compiles a JSON Schema into a `Plan`, or raises an error that names the keyword that stands in the way."""
 
+import json
+import re
 from typing import Any
 
 import jsonschema_rs
@@ -9,11 +11,12 @@ from endstop.guidance.schema.filler import MAX_DOCUMENT_BYTES, Filler, cost
 from endstop.guidance.schema.normaliser import Normaliser
 from endstop.guidance.schema.plan import Plan
 from endstop.guidance.schema.rules import Rule, pointer_to, read_rules
-from endstop.guidance.schema.shapes import NO_VALUE, Array, Nodes, Object, Shape
+from endstop.guidance.schema.shapes import NO_VALUE, Array, Nodes, Object, Shape, has_exact_filling
 from endstop.guidance.schema.validator import DRAFTS, Validator
 from endstop.protocol.constraints import JsonStyle
 from endstop.protocol.errors import RequestError, bad_constraint
 
+_DRAFT_NAME = re.compile(r'"\$schema": "([^"]*)"')  # the validator reads a subschema that has one in that draft
 _ATTEMPTS = [(False, True), (True, True), (True, False)]  # `Normaliser`'s is_thorough and implies_types, as tried
 
 
@@ -27,6 +30,7 @@ def plan_schema(schema: Any, style: JsonStyle, keeps_order: bool) -> tuple[Plan,
     try:
         schema, draft, validator = _choose_draft(standardise(schema))
         rules, has_ignored_keywords = read_rules(schema, draft)
+        has_ignored_keywords |= any(draft not in name for name in _DRAFT_NAME.findall(json.dumps(schema)))
         for attempt in _ATTEMPTS:
             table = Normaliser(rules, keeps_order, has_ignored_keywords, *attempt)
             nodes, examples = find_examples(table.nodes, style == "spaced")
@@ -90,7 +94,7 @@ def find_examples(nodes: Nodes, is_spaced: bool) -> tuple[Nodes, list[bytes | No
 
 def exact_examples(nodes: Nodes, examples: list[bytes | None], style: JsonStyle) -> list[bytes | None]:
     """Returns each node's cheapest value among those that have exact shapes throughout."""
-    exact = [[shape for shape in shapes if shape.is_exact] for shapes in nodes]
+    exact = [[shape for shape in shapes if has_exact_filling(shape)] for shapes in nodes]
     return examples if exact == nodes else find_examples(exact, style == "spaced")[1]
 
 

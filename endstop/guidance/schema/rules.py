@@ -84,6 +84,7 @@ def pointer_to(path: str, *steps: str | int) -> str:
 
 class _RuleReader:
     def __init__(self, draft: str) -> None:
+        self._draft = draft
         self._specification = _SPECIFICATIONS[draft]
         self._is_ref_alone = draft.startswith("draft")  # before 2019-09, a reference hides its siblings
         self._ignored = _IGNORED[draft] | _REFERENCES - {"$ref"}  # a dynamic reference is followed as a plain one
@@ -95,6 +96,7 @@ class _RuleReader:
             return Rule({} if schema else {"type": set()}, path)
         if id(schema) not in self.rules:
             rule = self.rules[id(schema)] = Rule({"allOf": []}, path)
+            self.has_ignored_keywords |= self._draft not in str(schema.get("$schema", self._draft))  # a metaschema's
             is_only_reference = self._is_ref_alone and "$ref" in schema
             for name in schema:
                 if name in ("$ref", "x-quote") or not (is_only_reference or name in _ANNOTATIONS):

@@ -170,3 +170,8 @@ class Object:
 
 Shape = Keyword | Number | String | Array | Object
 Nodes = list[list[Shape]]
+
+
+def has_exact_filling(shape: Shape) -> bool:
+    """Whether a filler's value of this shape is sure to be valid. Its search for distinct items is not exact."""
+    return shape.is_exact and not (isinstance(shape, Array) and shape.is_unique and shape.min_items > 1)

@@ -65,6 +65,8 @@ class JsonState(ParserState):
         before, tools, ending = self.position, self.tools, self.exact_ending
         if (position := before.after(data)) is None:
             return None
+        if position.container.parent is None and isinstance(position.scalar, InNumber):
+            return type(self)(tools, position)  # the document may be whole already, though it can go on
         if ending is not None and ending.startswith(data):
             return type(self)(tools, position, ending[len(data) :], before)
         # Many tokens add to a free string, which can then end just as it could before.
@@ -91,10 +93,8 @@ class JsonState(ParserState):
                 yield ending
 
     def is_ending(self, candidate: bytes) -> bool:
-        # A whole document is always validated, so that a fault in the exact endings cannot let a wrong one out.
         position, tools = self.position, self.tools
-        if candidate and candidate == self.exact_ending:
-            return True
+        # A finished document is validated whole, so that no fault in a shortcut can let a wrong one out.
         if candidate and self._previous and position.length > _MAX_UNABRIDGED_BYTES:
             return tools.validator.accepts(abridged(position, self._previous, tools.exact.filler) + candidate)
         return tools.validator.accepts(position.text() + candidate)

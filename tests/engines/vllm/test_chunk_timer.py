@@ -15,7 +15,7 @@ def gaps_ms(monkeypatch):
     def run(num_streams, share):
         due = []
         for step in range(8000):
-            if timer.is_due(timer.begin_work(), num_streams):
+            if timer.round_start(timer.begin_work(), num_streams) == clocks.wall:
                 due.append(step)
             clocks.wall, clocks.cpu = clocks.wall + 0.001, clocks.cpu + 0.001 * share
             timer.end_work()

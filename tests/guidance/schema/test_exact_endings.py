@@ -101,6 +101,13 @@ def test_exact_endings_are_valid_in_each_format(name, tiny_info):
         ({"items": {"oneOf": [record(k={"const": "a"}), record(k=STRING)]}}, '[{"k":"b"}]', '[{"k":"a"}]'),
         ({"items": {"not": {"items": INTEGER}}}, '[["a"]]', "[[1]]"),
         ({"patternProperties": {"^a": INTEGER, "b$": {"minimum": 5}}}, '{"ab":7}', '{"ab":1}'),
+        (
+            {"patternProperties": {"^a": {"type": "array", "items": INTEGER}, "s$": {"maxItems": 120}}},
+            compact({"as": [*range(1000, 1120)]}),
+            compact({"as": [*range(1000, 1121)]}),
+        ),
+        ({"items": {"oneOf": [STRING | {"not": {"format": "date"}}, STRING]}}, "[]", '["abc"]'),
+        ({"items": {"$id": "a", "$schema": DRAFT_7, "prefixItems": [{}], "items": INTEGER}}, "[[1,2]]", '[["a",1]]'),
         ({"items": {"contains": INTEGER, "maxContains": 1}}, '[[1,"a"]]', "[[1,2]]"),
         ({"items": STRING | {"pattern": r"\bb"}}, '["b a"]', '["ab"]'),
         ({"items": STRING | {"format": "email"}}, '["a@b.cd"]', f'["{".".join(["a" * 30] * 3)}@b.cd"]'),
@@ -150,6 +157,45 @@ def test_the_reply_is_the_same_as_with_a_search_at_each_token(small_info, monkey
     monkeypatch.setattr(JsonState, "_exact_ending_at", lambda *_: None)
     assert counts == list(map(num_taken, budgets))
     assert counts[0] < counts[-1] == len(token_ids)
+
+
+@pytest.mark.parametrize("schema", [{"enum": [100, 50, 5]}, {"anyOf": [INTEGER | {"minimum": 10}, {"const": 5}]}])
+def test_a_number_that_is_the_whole_document_may_end_although_it_could_go_on(schema, small_info):
+    assert passes_unchanged(compile_constraint(small_info, json_schema=schema), "5", AMPLE)
+
+
+def test_a_budget_can_be_cut_to_the_cheapest_ending_and_not_only_to_the_exact_one(small_info):
+    schema = {"anyOf": [record(**{f"field_{index}": STRING for index in range(30)}), record(error=STRING)]}
+    guide = compile_constraint(small_info, json_schema=schema).guide(AMPLE)
+    guide.replay(small_info.encode(b'{"'))
+    assert guide.set_budget(10) == 10
+
+
+@pytest.mark.parametrize(
+    "item",
+    [
+        {"type": "object", "patternProperties": {"^a": INTEGER, "a$": STRING}, "additionalProperties": False},
+        {
+            "type": "array",
+            "items": record(a={"type": "boolean"}, b={"type": "boolean"}) | {"required": ["b"], "minProperties": 2},
+            "uniqueItems": True,
+            "minItems": 2,
+        },
+    ],
+)
+def test_unique_items_that_the_guide_fills_in_are_valid(item, small_info):
+    schema = {"properties": {"x": {"type": "array", "items": item, "uniqueItems": True, "minItems": 2}}}
+    guide = compile_constraint(small_info, json_schema=schema).guide(AMPLE)
+    begun = "".join(text for text in ['{"', "x", '":'] if guide.accept(*small_info.encode(text.encode())))
+    reply = random_reply(guide, small_info, guide.set_budget(0), seed=0)
+    assert_valid(begun + reply.text, schema)
+
+
+def test_a_fault_in_the_exact_endings_cannot_finish_a_wrong_document(small_info, monkeypatch):
+    monkeypatch.setattr("endstop.guidance.schema.exactness._is_exact", lambda *_: True)
+    compiled = compile_constraint(small_info, json_schema={"items": {"not": {"items": INTEGER}}})
+    assert passes_unchanged(compiled, '[["a"]]', AMPLE)
+    assert not passes_unchanged(compiled, "[[1]]", AMPLE)
 
 
 def test_sets_of_items_that_share_a_beginning_stay_apart():
