@@ -64,7 +64,7 @@ def scores_after(token_ids):
 def unspeculated(guide, prompt, size):
     token_ids = []
     while not guide.is_finished:
-        if not (taken := guide.take_forced(1)):
+        if not (taken := guide.take_forced(32)):
             scores = scores_after([*prompt, *token_ids])[:size]
             while not guide.accept(token_id := int(np.where(guide.mask(), scores, -1).argmax())):
                 pass
