@@ -91,6 +91,7 @@ class Matcher:
     def _allocate(self) -> None:
         words = np.zeros(num_words(self._pool.vocab_size), np.int32)
         self._buffer = words.ctypes.data, words.nbytes
+        self._is_open: bool | None = None  # whether more may follow; None while the buffer lacks this position's mask
         self._words = words[: num_words(self._pool.vocab_size - 1)]  # a view, which keeps the buffer alive
 
     def fork(self) -> Self:
@@ -102,9 +103,11 @@ class Matcher:
 
     def write_mask(self, words: Bitmask, among: Bitmask) -> bool:
         """Writes which of the tokens in `among` may come next. Returns False if the result may be empty."""
-        self._matcher.unsafe_compute_mask_ptr(*self._buffer)  # `compute_bitmask` takes 7 µs more, to make its bytes
+        if self._is_open is None:
+            self._matcher.unsafe_compute_mask_ptr(*self._buffer)  # `compute_bitmask` takes 7 µs more, to make bytes
+            self._is_open = not self._matcher.is_stopped()
         np.bitwise_and(self._words, among, words)
-        if not self._matcher.is_stopped():
+        if self._is_open:
             return True
         if self._has_failed():
             words[:] = among
@@ -122,6 +125,7 @@ class Matcher:
 
     def consume(self, token_id: int) -> None:
         self._num_tokens += 1
+        self._is_open = None
         self._matcher.consume_token(token_id)
 
     def _has_failed(self) -> bool:

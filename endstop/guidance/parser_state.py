@@ -13,13 +13,15 @@ class ParserState(ABC):
     An "ending" is a text that, appended, makes the document whole and valid.
     """
 
+    __slots__ = ()
+
     may_lack_ending: ClassVar[bool] = False  # True if every state has an ending, but `candidates` may miss it
-    named_tokens: ClassVar[
-        Sequence[int]
-    ] = ()  # those that a grammar takes next by their ids, even if they have no text
-    exact_ending: bytes | None = (
-        None  # one that is known without a search or a check, though it may not be the shortest
-    )
+    # The tokens that a grammar takes next by their ids, even if they have no text.
+    named_tokens: ClassVar[Sequence[int]] = ()
+    # An ending that is known without a search or a check, though it may not be the shortest.
+    exact_ending: bytes | None = None
+    # True if the last token changed nothing about what may follow, as in a free string. The mask then stays the same.
+    is_unmoved: bool = False
 
     @property
     @abstractmethod

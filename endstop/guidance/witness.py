@@ -265,8 +265,9 @@ class WitnessGuide(Guide):
             self._reserve = self._reserve.after(pending, num_left - self._witness.num_tokens)
 
     def _commit(self, token_id: int, step: Step) -> None:
-        self._matcher.consume(token_id)
         self._state, self._witness = step
+        if not self._state.is_unmoved:
+            self._matcher.consume(token_id)
         if self._witness:
             self._update_reserve(self._num_left - 1)
         if self._run_on:

@@ -11,8 +11,12 @@ from endstop.guidance.schema import numbers, strings
 from endstop.guidance.schema.filler import Filler, string_endings
 from endstop.guidance.schema.items import canonical
 from endstop.guidance.schema.position import (
+    COLON,
+    COMMA,
+    FIRST,
+    KEY,
+    VALUE,
     Container,
-    Expecting,
     InKey,
     InKeyword,
     InNumber,
@@ -54,7 +58,7 @@ class ExactEndings:
         """Whether `ending` makes each open item of an array with `uniqueItems` differ from the earlier ones."""
         container: Container | None = position.container
         while container and container.is_within_unique:
-            if container.items.size and container.expecting is Expecting.VALUE:
+            if container.items.size and container.expecting is VALUE:
                 if len(container.shapes) > 1 or (tail := self._tail(container, container.shapes[0])) is None:
                     return False
                 item = position.text(container.member_offset) + ending.removesuffix(tail)
@@ -65,15 +69,15 @@ class ExactEndings:
 
     def _between_values(self, container: Container, lead: bytes) -> bytes | None:
         expecting = container.expecting
-        if expecting is Expecting.KEY:
+        if expecting is KEY:
             rest = self._rest_of_key(container, "")
             return None if rest is None else lead + b'"' + rest
-        if expecting is Expecting.COLON:
+        if expecting is COLON:
             lead = self.filler.colon
         for shape in container.shapes:
-            if expecting is Expecting.FIRST:
+            if expecting is FIRST:
                 ending = self._from_first_member(container, shape)
-            elif expecting is Expecting.COMMA:
+            elif expecting is COMMA:
                 ending = self._tail(container, shape)
             else:
                 example, tail = self._examples[container.member_node(shape)], self._tail(container, shape)
@@ -142,7 +146,7 @@ class ExactEndings:
         """Returns the rest of the document after the container's current member, or after its last if none is open."""
         if shape not in container.tails:
             container.tails[shape] = self._write_tail(container, shape)
-        if container.expecting is not Expecting.COMMA and isinstance(shape, Object) and shape.patterned:
+        if container.expecting is not COMMA and isinstance(shape, Object) and shape.patterned:
             return container.tails[shape] if shape.is_exact_for(container.key) else None
         return container.tails[shape]
 
@@ -154,7 +158,7 @@ class ExactEndings:
         if isinstance(shape, Object):
             members = self._missing_members(shape, container.keys)
         else:
-            members = self._missing_items(shape, container.size + (container.expecting is not Expecting.COMMA))
+            members = self._missing_items(shape, container.size + (container.expecting is not COMMA))
         return None if members is None else members + outside
 
     def _missing_items(self, shape: Array, size: int) -> bytes | None:

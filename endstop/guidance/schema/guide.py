@@ -96,6 +96,15 @@ class JsonGuide(WitnessGuide):
             return tokens & pack(quotable) & self._info.content_bits
         return tokens
 
+    def _offer(self, token_id: int) -> bool:
+        """While the budget is ample and the model has not been overruled, the parser alone decides."""
+        if self._witness is None and self._wanted is None and self._num_blanks_left >= 1:
+            data = self._info.content[token_id]
+            if data and (state := self._state.extend(data)) and self._is_budget_ample(state):
+                self._commit(token_id, (state, None))
+                return True
+        return super()._offer(token_id)
+
     def _judge(self, token_id: int) -> Step | Refusal:
         if self._num_blanks_left < 1 and self._is_layout(token_id) and not self._is_space_before_number(token_id):
             return Refusal.TOO_LONG

@@ -3,7 +3,7 @@
 import sys
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple, Self
+from typing import NoReturn, Self, final
 
 from endstop.guidance.patterns import terms
 from endstop.guidance.patterns.terms import Term
@@ -88,28 +88,36 @@ class Container:
         return f"{self.pointer}/{step}" if self.parent else ""
 
 
-class InString(NamedTuple):
+@final
+@dataclass(slots=True)
+class InString:
     """An open string value. `rests` has, for each shape that it could have, the term that its rest must match."""
 
     rests: dict[String, Term]
     partial: bytes = b""  # an unfinished character or escape
 
 
-class InKey(NamedTuple):
+@final
+@dataclass(slots=True)
+class InKey:
     """An open key: its characters so far, and the bytes of an unfinished character or escape."""
 
     text: str = ""
     partial: bytes = b""
 
 
-class InNumber(NamedTuple):
+@final
+@dataclass(slots=True)
+class InNumber:
     """An open number: the shapes that it could have, and its text so far."""
 
     shapes: list[Number]
     text: str
 
 
-class InKeyword(NamedTuple):
+@final
+@dataclass(slots=True)
+class InKeyword:
     """An open `true`, `false` or `null`, with the bytes that it still lacks."""
 
     shapes: list[Keyword]
@@ -194,46 +202,58 @@ class Position:
         other._recent += data
         try:
             while data:
-                data = other._continue_scalar(other.scalar, data) if other.scalar else other._read_structure(data)
+                if (scalar := other.scalar) is None:
+                    data = other._read_structure(data)
+                elif type(scalar) is InKey:
+                    data = other._continue_key(scalar, data)
+                elif type(scalar) is InString:
+                    data = other._continue_string(scalar, data)
+                elif type(scalar) is InNumber:
+                    data = other._continue_number(scalar, data)
+                else:
+                    data = other._continue_keyword(scalar, data)
         except _MismatchError:
             return None
         return other
 
-    def _continue_scalar(self, scalar: Scalar, data: bytes) -> bytes:
-        """Adds bytes to the open scalar, and returns those that lie past its end."""
-        if isinstance(scalar, InKeyword):
-            _require(scalar.rest.startswith(data[: len(scalar.rest)]))
-            self.scalar, rest = InKeyword(scalar.shapes, scalar.rest[len(data) :]), data[len(scalar.rest) :]
-            if len(data) >= len(scalar.rest):
-                self._end_value([*scalar.shapes], rest)
-            return rest
-        if isinstance(scalar, InNumber):
-            rest = data.lstrip(NUMBER_BYTES)
-            text = scalar.text + data[: len(data) - len(rest)].decode()
-            if rest:
-                self._end_value([shape for shape in scalar.shapes if numbers.is_complete(shape, text)], rest)
-            else:
-                self.scalar = InNumber(scalar.shapes, text)
-            return rest
+    # Each of the next four methods adds bytes to an open scalar, and returns those that lie past its end.
 
-        if (result := strings.read(scalar.partial + data)) is None:
-            raise _MismatchError
-        text, partial, beyond = result
-        if isinstance(scalar, InKey):
-            if beyond is None:
-                self.scalar = InKey(scalar.text + text, partial)
-            else:
-                self._end_key(scalar.text + text)
-            return beyond or b""
-        rests = scalar.rests
+    def _continue_key(self, key: InKey, data: bytes) -> bytes:
+        text, partial, beyond = strings.read(key.partial + data) or _mismatch()
+        if beyond is None:
+            self.scalar = InKey(key.text + text, partial)
+            return b""
+        self._end_key(key.text + text)
+        return beyond
+
+    def _continue_string(self, string: InString, data: bytes) -> bytes:
+        text, partial, beyond = strings.read(string.partial + data) or _mismatch()
+        rests = string.rests
         if text and [*rests.values()] != _ANY_TEXT:
             rests = {shape: terms.after(term, text) for shape, term in rests.items()}
-            _require(any(term is not terms.NOTHING for term in rests.values()))
+            _require([*rests.values()].count(terms.NOTHING) < len(rests))
         if beyond is not None:
             self._end_value([shape for shape, term in rests.items() if term.matches_empty], beyond)
-        elif rests is not scalar.rests or partial != scalar.partial:
+            return beyond
+        if rests is not string.rests or partial != string.partial:
             self.scalar = InString(rests, partial)
-        return beyond or b""
+        return b""
+
+    def _continue_number(self, number: InNumber, data: bytes) -> bytes:
+        rest = data.lstrip(NUMBER_BYTES)
+        text = number.text + data[: len(data) - len(rest)].decode()
+        if rest:
+            self._end_value([shape for shape in number.shapes if numbers.is_complete(shape, text)], rest)
+        else:
+            self.scalar = InNumber(number.shapes, text)
+        return rest
+
+    def _continue_keyword(self, word: InKeyword, data: bytes) -> bytes:
+        _require(word.rest.startswith(data[: len(word.rest)]))
+        self.scalar, rest = InKeyword(word.shapes, word.rest[len(data) :]), data[len(word.rest) :]
+        if len(data) >= len(word.rest):
+            self._end_value([*word.shapes], rest)
+        return rest
 
     def _read_structure(self, data: bytes) -> bytes:
         """Reads whitespace, or one other byte outside any scalar, and returns the rest."""
@@ -299,16 +319,14 @@ class Position:
             shapes = [it for node in dict.fromkeys(map(outer.member_node, outer.shapes)) for it in self.nodes[node]]
         self.num_values += 1
         if byte == b'"':
-            self.scalar = InString({shape: shape.term for shape in shapes if isinstance(shape, String)})
+            self.scalar = InString({it: it.term for it in shapes if isinstance(it, String)} or _mismatch())
         elif byte in b"{[":
             self._open(shapes, byte == b"{", rest)
-            return
         elif byte == b"-" or byte.isdigit():
-            self.scalar = InNumber([shape for shape in shapes if isinstance(shape, Number)], byte.decode())
+            self.scalar = InNumber([it for it in shapes if isinstance(it, Number)] or _mismatch(), byte.decode())
         else:
-            words = [shape for shape in shapes if isinstance(shape, Keyword) and ord(shape.text[0]) == byte[0]]
-            self.scalar = InKeyword(words, words[0].text[1:].encode() if words else b"")
-        _require(self.scalar[0])
+            words = [it for it in shapes if isinstance(it, Keyword) and ord(it.text[0]) == byte[0]] or _mismatch()
+            self.scalar = InKeyword(words, words[0].text[1:].encode())
 
     def _open(self, shapes: list[Shape], is_object: bool, rest: bytes) -> None:
         outer, kind = self.container, Object if is_object else Array
@@ -380,3 +398,7 @@ def _is_unique(shape: Shape) -> bool:
 def _require(condition: object) -> None:
     if not condition:
         raise _MismatchError
+
+
+def _mismatch() -> NoReturn:
+    raise _MismatchError

@@ -12,8 +12,18 @@ from endstop.guidance.schema.abridging import abridged
 from endstop.guidance.schema.endings import EndingSearch
 from endstop.guidance.schema.exact_endings import ExactEndings
 from endstop.guidance.schema.filler import Filler
-from endstop.guidance.schema.position import NUMBER_BYTES, Expecting, InKey, InKeyword, InNumber, InString, Position
+from endstop.guidance.schema.position import (
+    COMMA,
+    NUMBER_BYTES,
+    Expecting,
+    InKey,
+    InKeyword,
+    InNumber,
+    InString,
+    Position,
+)
 from endstop.guidance.schema.validator import Validator
+from endstop.guidance.schema.whitespace import WHITESPACE
 
 MAX_DEPTH = 64  # parsers and validators recurse, and many give up not far past this
 LAYOUT_TOKENS = 3  # the most that whitespace usually adds to a member
@@ -45,6 +55,7 @@ class JsonState(ParserState):
     exact_ending: bytes | None = None
     _previous: Position | None = None  # before the last token
     _first_ending: bytes | None = None  # the cached result of the search of width 1, not yet validated
+    is_unmoved: bool = False
 
     @property
     def is_final(self) -> bool:
@@ -65,15 +76,28 @@ class JsonState(ParserState):
         before, tools, ending = self.position, self.tools, self.exact_ending
         if (position := before.after(data)) is None:
             return None
-        if position.container.parent is None and isinstance(position.scalar, InNumber):
+        scalar, container = position.scalar, position.container
+        if scalar is before.scalar and container is before.container:
+            return self._unmoved(position)
+        if container.parent is None and isinstance(scalar, InNumber):
             return type(self)(tools, position)  # the document may be whole already, though it can go on
+        if ending is not None and position.style == "flexible":  # whose endings have no whitespace between values
+            if not before.scalar:
+                data = data.lstrip(WHITESPACE)
+            if position.space and container.expecting is not COMMA:
+                data = data.rstrip(WHITESPACE)
         if ending is not None and ending.startswith(data):
             return type(self)(tools, position, ending[len(data) :], before)
-        # Many tokens add to a free string, which can then end just as it could before.
-        is_same = position.scalar is before.scalar and position.container is before.container
-        if is_same and position.scalar and not position.container.is_within_unique:
-            return type(self)(tools, position, ending or self._exact_ending_at(position), before, self._first_ending)
         return type(self)(tools, position, self._exact_ending_at(position), before)
+
+    def _unmoved(self, position: Position) -> Self:
+        """Returns the state after whitespace or more of a free string, which can usually end as this one could."""
+        # But a unique item may now equal an earlier one, and the space of a fixed style was part of the ending.
+        ends_as_before = not position.container.is_within_unique if position.scalar else position.style == "flexible"
+        ending, first_ending = (self.exact_ending, self._first_ending) if ends_as_before else (None, None)
+        if ending is None:
+            ending = self._exact_ending_at(position)
+        return type(self)(self.tools, position, ending, self.position, first_ending, is_unmoved=True)
 
     def _exact_ending_at(self, position: Position) -> bytes | None:
         """Returns an exact ending for a later position, unless the validator has yet to see a value on the way."""

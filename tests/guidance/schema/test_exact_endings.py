@@ -62,6 +62,27 @@ def test_exact_endings_are_valid_under_random_schemas(seed, tiny_info):
     assert count > 100
 
 
+@pytest.mark.parametrize("layout", [{}, {"indent": 2}, {"indent": "\t", "separators": (" , ", " : ")}])
+def test_whitespace_and_free_text_leave_endings_valid_and_masks_as_llguidance_has_them(layout, small_info):
+    """The guide does not show such tokens to its matcher. The one beside it sees them all."""
+    row = record(n=INTEGER | {"minimum": 10}, code=STRING | {"pattern": "^a.*b"}, note=STRING, tags={"items": STRING})
+    schema = record(rows={"items": row, "uniqueItems": True, "minItems": 2}, done={"type": "boolean"})
+    rows = [{"n": n, "code": "a to b and on", "note": 'Say "é",\n\\ twice ', "tags": ["", " x "]} for n in (10, 125)]
+    compiled = compile_constraint(small_info, json_schema=schema)
+    guide, matcher, text = compiled.guide(AMPLE), compiled._matchers().take(), b""
+    ours, theirs = np.zeros((2, small_info.num_words), np.int32)
+    for token_id in small_info.encode(json.dumps({"rows": rows, "done": True}, **layout).encode()):
+        guide.fill_bitmask(ours)
+        matcher.write_mask(theirs, small_info.content_bits)
+        assert (ours == theirs).all(), text
+        assert guide.accept(token_id)
+        matcher.consume(token_id)
+        text += small_info.content[token_id]
+        if (ending := guide._state.exact_ending) is not None:
+            assert_valid((text + ending).decode(), schema)
+    assert guide.is_complete
+
+
 def test_an_abridged_document_gets_the_verdict_of_the_whole(tiny_info, monkeypatch):
     verdicts, is_ending = [], JsonState.is_ending
 
