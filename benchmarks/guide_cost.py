@@ -129,9 +129,12 @@ def long_document(timer: Timer, schema: Any) -> str:
     else:
         text = f"[{', '.join(records)}]"
     token_ids = timer.info.encode(text.encode())
-    times = timer.endstop(compile_constraint(timer.info, json_schema=schema), token_ids, _AMPLE)
+    runs = [timer.endstop(compile_constraint(timer.info, json_schema=schema), token_ids, _AMPLE) for _ in range(3)]
     tenth = len(token_ids) // 10
-    early, late = (1e6 * np.mean(part) for part in (times[tenth : 2 * tenth], times[9 * tenth :]))
+    early, late = (
+        1e6 * np.median([np.mean(times[part]) for times in runs])
+        for part in (slice(tenth, 2 * tenth), slice(9 * tenth, None))
+    )
     return f"{late / early:.2f}x; {early:.0f} µs in the second tenth, {late:.0f} µs in the last"
 
 
