@@ -26,7 +26,7 @@ MIN_STREAMS = 8  # from one caller, for a feed to be opened. It ends when none i
 _GATHER_S = 0.002
 _MAX_BATCH = 512
 _REOPEN_S = 1.0  # no feed can be opened to a replica that is draining
-_MISSING_S = 10.0
+_MISSING_S = 10.0  # for which a feed may bring nothing while a finished stream still lacks chunks
 
 
 class StreamKey(NamedTuple):
@@ -130,6 +130,7 @@ class Receiver:
         self._stream_ids = itertools.count()
         self._buffers: dict[int, _ReceiveBuffer] = {}
         self._feeds: dict[str, asyncio.Task[None]] = {}  # by replica
+        self._num_batches: Counter[str | None] = Counter()  # that each of those has brought
 
     async def stream(self, request: Any) -> AsyncGenerator[Any, None]:
         """Yields a request's chunks in order, joined if the reader is behind. Closing it cancels the call."""
@@ -173,7 +174,10 @@ class Receiver:
             return
         buffer.has_call_ended = True
         buffer.wake.set()
-        await asyncio.sleep(_MISSING_S)
+        num_seen = -1
+        while num_seen != self._num_batches[buffer.replica]:  # an overloaded caller is only behind with its feed
+            num_seen = self._num_batches[buffer.replica]
+            await asyncio.sleep(_MISSING_S)
         buffer.fail(ReplicaLostError("Some of the stream's chunks never came."))
 
     async def _read_feed(self, replica: str) -> None:
@@ -181,6 +185,7 @@ class Receiver:
         try:
             async for batch in stream(self._feed_method, FeedRequest(replica, self._caller)):
                 has_opened = True
+                self._num_batches[replica] += 1
                 for stream_id, number, chunk in batch:
                     if buffer := self._buffers.get(stream_id):
                         buffer.chunks[number] = chunk
@@ -192,4 +197,4 @@ class Receiver:
                     buffer.fail(ReplicaLostError(str(error)))
         if not has_opened:
             await asyncio.sleep(_REOPEN_S)
-        del self._feeds[replica]
+        del self._feeds[replica], self._num_batches[replica]

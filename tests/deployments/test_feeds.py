@@ -20,7 +20,7 @@ class Link:
 
     def __init__(self):
         self.sender, self.num_messages, self.open = Sender("replica"), Counter(), set()
-        self.breaks_feed = False
+        self.breaks_feed, self.feed_lag_s = False, 0
 
     def options(self, method_name, stream):
         return SimpleNamespace(remote=lambda *args: Call(self._carry(method_name, *args)))
@@ -44,7 +44,7 @@ class Link:
                 self.num_messages[method_name] += 1
                 if method_name == "feed" and item and self.breaks_feed:
                     raise ReplicaLostError("The connection broke.")
-                await asyncio.sleep(delay_s)
+                await asyncio.sleep(delay_s + (self.feed_lag_s if method_name == "feed" and item else 0))
                 yield pickle.loads(pickle.dumps(item))
         finally:
             await items.aclose()
@@ -111,6 +111,14 @@ async def test_a_broken_feed_loses_the_replica_and_never_a_chunk_in_the_middle()
     assert ReplicaLostError in {error for _, error in results}
     for token_ids, error in results:
         assert token_ids == [*range(len(token_ids) if error else LENGTH)]
+
+
+async def test_a_caller_that_is_far_behind_with_its_feed_does_not_take_the_replica_for_lost(monkeypatch):
+    monkeypatch.setattr("deployments.feeds._MISSING_S", 0.5)
+    monkeypatch.setattr("deployments.feeds._MAX_BATCH", 20)
+    receiver = Receiver(link := Link(), "generate")
+    link.feed_lag_s = 0.05
+    assert await asyncio.gather(*(read(receiver, index) for index in range(30))) == [([*range(LENGTH)], None)] * 30
 
 
 async def test_a_feed_that_reaches_another_replica_ends_at_once():
