@@ -52,11 +52,11 @@ class Ingress(Replica, BuildsOwnApp):
         return response.status_code, dict(response.headers), await response.aread()
 
 
-class _RemotePreprocessor:
-    """Has each method of `Preprocessor`, as a call to the preprocess deployment."""
+class _Remote:
+    """Has each method of an object in another deployment, whose method `dispatcher` calls them by name."""
 
-    def __init__(self, handle: Handle) -> None:
-        self._run = handle.options(method_name="run")
+    def __init__(self, handle: Handle, dispatcher: str) -> None:
+        self._run = handle.options(method_name=dispatcher)
 
     def __getattr__(self, method_name: str) -> Any:
         return partial(call, self._run, method_name)
@@ -66,7 +66,8 @@ class RayGraph:
     """The `Graph` whose stages are Ray Serve deployments."""
 
     def __init__(self, config: ServerConfig, handles: dict[str, Handle]) -> None:
-        self.preprocessor: Any = _RemotePreprocessor(handles["preprocess"])
+        self.preprocessor: Any = _Remote(handles["preprocess"], "run")
+        self.responses: Any = _Remote(handles["registry"], "responses")
         self._handles = handles
         self._postprocess = Receiver(handles["postprocess"], "stream")
         self._pool = {model.name: handles[model.deployment_name].options(method_name="pool") for model in config.models}

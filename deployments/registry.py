@@ -1,4 +1,4 @@
-"""The registry's deployment, and the way to it from the others."""
+"""The registry's deployment, which also holds the stored responses, and the way to it from the others."""
 
 import asyncio
 from typing import Any
@@ -10,6 +10,7 @@ from endstop.protocol.errors import ReplicaLostError
 from endstop.registry.client import RegistryClient
 from endstop.registry.recipe import Recipe
 from endstop.stages.registry import open_registry
+from endstop.stages.response_store import ResponseStore
 
 _RESTART_POLL_S = 0.5
 _RESTART_POLLS = 60
@@ -18,12 +19,17 @@ _RESTART_POLLS = 60
 class Registry(Replica):
     role = "registry"
 
-    def __init__(self, config: ServerConfig) -> None:
+    async def __init__(self, config: ServerConfig) -> None:  # type: ignore[misc]
         super().__init__()
         self._store = open_registry(config)
+        self._responses = ResponseStore(config)
 
     async def fetch(self, recipe: Recipe[Any]) -> bytes | Failure:
         return await answer(self._store.fetch(recipe))
+
+    async def responses(self, method_name: str, *args: Any) -> Any:
+        """Calls a method of the `ResponseStore`."""
+        return await answer(getattr(self._responses, method_name)(*args))
 
     async def stats(self) -> dict[str, Any]:
         return await super().stats() | {"counts": self._store.counts()}

@@ -128,6 +128,7 @@ class ModelConfig(_Section):
     json_style: JsonStyle = "flexible"  # this and the next two are defaults for the request fields of the same names
     show_schema: bool = True
     on_budget: OnBudget = "close"
+    truncate_inputs: bool = True
     processor_args: dict[str, JsonValue] = {}
     threads: CountOrAuto = "auto"
     gpus: Annotated[float, Field(ge=0.01, allow_inf_nan=False)] | None = None
@@ -232,6 +233,15 @@ class ImageConfig(_Section):
         return [host.lower() for host in hosts]
 
 
+class ResponsesConfig(_Section):
+    """How long responses can be named by later requests, and the room that they get. No room turns a tier off."""
+
+    disk_bytes: Annotated[int, Field(ge=0)] = 1 << 30  # for `store: true`
+    disk_ttl_s: Annotated[float, Field(gt=0, le=3650 * 86400)] = 30 * 86400
+    memory_bytes: Annotated[int, Field(ge=0)] = 256 << 20  # for a request that leaves `store` out
+    memory_ttl_s: Seconds = 3600
+
+
 class IngressConfig(_Section):
     """The top-level keys that the HTTP routes need."""
 
@@ -244,6 +254,8 @@ class IngressConfig(_Section):
     cors_origins: list[str] = []
     require_api_key: bool = False
     log_requests: bool = False
+    strict_fields: bool = False
+    responses: ResponsesConfig = ResponsesConfig()
 
     @field_validator("cors_origins")
     @classmethod
@@ -284,5 +296,5 @@ def parse_config(args: object) -> ServerConfig:
     try:
         return ServerConfig.model_validate(args)
     except ValidationError as error:
-        problems = " ".join(describe(problem, "args", "is not a known key")[1] for problem in error.errors())
+        problems = " ".join(describe(problem, "args")[1] for problem in error.errors())
         raise ConfigError(f"Bad config: {problems}") from None

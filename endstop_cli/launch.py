@@ -63,7 +63,7 @@ def _check_ray_keys(config: ServeConfig) -> None:
     try:
         ServeDeploySchema.model_validate(config.document, extra="forbid")
     except ValidationError as error:
-        raise ConfigError(f"Bad config: {describe(error.errors()[0], 'the file', 'is not a known key')[1]}") from None
+        raise ConfigError(f"Bad config: {describe(error.errors()[0], 'the file')[1]}") from None
 
 
 def listen(host: str, port: int) -> socket.socket:

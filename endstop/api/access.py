@@ -3,7 +3,7 @@
 import hashlib
 import hmac
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from endstop.protocol.errors import ConfigError, RequestError
 
@@ -25,16 +25,18 @@ def key_digests(keys: Sequence[str]) -> list[bytes]:
     return [hashlib.sha256(os.fsencode(key)).digest() for key in keys]
 
 
-def check_key(authorization: bytes, digests: Sequence[bytes]) -> None:
-    """Raises a 401 unless the header has one of the keys. A server with no keys lets everyone in.
+def check_key(headers: Mapping[bytes, bytes], digests: Sequence[bytes]) -> str:
+    """Returns the digest of the request's key, or raises a 401. A server with no keys lets everyone in, as "".
 
     Digests have one length, and every one is compared, so the time taken says nothing of the keys.
     """
     if not digests:
-        return
-    scheme, _, key = authorization.partition(b" ")
-    given = hashlib.sha256(key.strip()).digest()
-    if sum(hmac.compare_digest(given, digest) for digest in digests) and scheme.lower() == b"bearer":
-        return
-    fault = "The API key is wrong." if key.strip() and scheme.lower() == b"bearer" else "An API key is required."
-    raise RequestError(f"{fault} Send the header Authorization: Bearer KEY.", code="invalid_api_key", status=401)
+        return ""
+    scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+    keys = [token.strip() if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"").strip()]
+    for given in (hashlib.sha256(key).digest() for key in keys):
+        if sum(hmac.compare_digest(given, digest) for digest in digests):
+            return given.hex()
+    fault = "The API key is wrong." if any(keys) else "An API key is required."
+    message = f"{fault} Send the header Authorization: Bearer KEY, or x-api-key: KEY."
+    raise RequestError(message, code="invalid_api_key", status=401)

@@ -4,10 +4,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
+from endstop.api.anthropic.routes import add_anthropic_routes
 from endstop.api.chat.reply import ChatReply, ChatWriter
 from endstop.api.chat.request import ChatRequest
 from endstop.api.completions.reply import CompletionReply, CompletionWriter
@@ -15,23 +17,23 @@ from endstop.api.completions.request import CompletionRequest
 from endstop.api.errors import error_response
 from endstop.api.generation import GenerationFields
 from endstop.api.handler import RequestHandler
+from endstop.api.ignored import IGNORED_HEADER
 from endstop.api.middleware import RequestMiddleware
 from endstop.api.openapi import documented, new_app
 from endstop.api.pooling import replies as pooling
 from endstop.api.pooling.requests import ClassifyRequest, EmbeddingRequest, PoolingFields, RerankRequest, ScoreRequest
-from endstop.api.responses.items import needs_state
-from endstop.api.responses.reply import ResponsesReply, ResponsesWriter
-from endstop.api.responses.request import ResponsesRequest
+from endstop.api.responses.routes import add_responses_routes
 from endstop.api.service_routes import add_service_routes
 from endstop.api.writer import ReplyWriter
 from endstop.config import IngressConfig
+from endstop.protocol.errors import RequestError
+from endstop.protocol.validation import describe
 from endstop.stages.graph import Graph
 
 # By path: the body, which lowers itself to a neutral input; the reply, for /docs; and what writes that reply.
 _GENERATION_ROUTES: dict[str, tuple[type[GenerationFields], type[BaseModel], type[ReplyWriter[Any]]]] = {
     "/v1/chat/completions": (ChatRequest, ChatReply, ChatWriter),
     "/v1/completions": (CompletionRequest, CompletionReply, CompletionWriter),
-    "/v1/responses": (ResponsesRequest, ResponsesReply, ResponsesWriter),
 }
 _POOLING_ROUTES: dict[str, tuple[type[PoolingFields], type[BaseModel], Callable[..., BaseModel]]] = {
     "/v1/embeddings": (EmbeddingRequest, pooling.EmbeddingReply, pooling.write_embeddings),
@@ -49,25 +51,23 @@ def create_app(
     """Returns the app for a graph. Ray's proxies send X-Request-ID back themselves; without one, the app does."""
     app, handler = new_app(), RequestHandler(graph, config)
     app.add_exception_handler(HTTPException, _on_error)
+    app.add_exception_handler(RequestValidationError, _on_error)
     app.add_middleware(RequestMiddleware, config, api_keys, proxy_echoes_request_id)
     if config.cors_origins:  # outermost: a preflight has no key, and a page must be able to read a refusal
         app.add_middleware(
             CORSMiddleware,
             allow_origins=config.cors_origins,
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
-            expose_headers=["Retry-After", "X-Request-ID"],
+            expose_headers=["Retry-After", "X-Request-ID", IGNORED_HEADER],
         )
 
     for path, (body, reply, writer) in _GENERATION_ROUTES.items():
         _add_route(app, path, _endpoint(handler.generate, body, writer), documented(reply, body, streams=True))
     for path, (inputs, reply, write) in _POOLING_ROUTES.items():
         _add_route(app, path, _endpoint(handler.pool, inputs, write), documented(reply, inputs))
-
-    @app.api_route("/v1/responses/{rest:path}", methods=["GET", "POST", "DELETE"], include_in_schema=False)
-    async def stored_response() -> Response:
-        raise needs_state("response_id", "Keep the reply that you were sent.")
-
+    add_responses_routes(app, handler)
+    add_anthropic_routes(app, handler)
     add_service_routes(app, handler)
     return app
 
@@ -86,4 +86,8 @@ def _endpoint(serve: Callable[..., Awaitable[Response]], *args: Any) -> Any:
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
-    return error_response(error)
+    if isinstance(error, RequestValidationError):  # of a query parameter
+        problem = error.errors()[0]
+        param, message = describe(problem | {"loc": problem["loc"][1:]}, "The query")
+        error = RequestError(message, param)
+    return error_response(error, request.scope["path"].removeprefix(request.scope.get("root_path", "")))

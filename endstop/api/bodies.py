@@ -4,16 +4,16 @@ import asyncio
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
-from pydantic_core import from_json
+from pydantic import ValidationError
 from starlette.requests import Request
 
 from endstop import metrics
+from endstop.api.fields import Body, parse_json
 from endstop.protocol.errors import RequestError
-from endstop.protocol.validation import describe, quote
+from endstop.protocol.validation import describe
 
 T = TypeVar("T")
-B = TypeVar("B", bound=BaseModel)
+B = TypeVar("B", bound=Body)
 
 _INLINE_BYTES = 64 << 10  # validating more than this would hold up the streams on the event loop
 
@@ -42,22 +42,20 @@ async def read_body(
 
 def _decode(data: bytearray) -> Any:
     try:
-        # Unlike the standard library's, this parser refuses NaN, lone surrogates and bottomless nesting.
-        return from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+        return parse_json(data.removeprefix(b"\xef\xbb\xbf"))
     except ValueError as error:
-        hint = " A \\u escape may be half of a surrogate pair." if "hex escape" in str(error) else ""
-        raise RequestError(f"The request body is not valid JSON: {error}.{hint}", code="invalid_json") from None
+        raise RequestError(f"The request body is not valid JSON: {error}.", code="invalid_json") from None
 
 
-def parse_body(shape: type[B], data: Any) -> B:
+def parse_body(shape: type[B], data: Any, is_strict: bool = True) -> B:
+    """Returns the body, or raises `RequestError`. With `is_strict`, a field that would be left out is refused."""
     try:
-        return shape.model_validate(data)
+        body = shape.model_validate(data)
     except ValidationError as error:
         problem = error.errors(include_url=False)[0]
-        param, message = describe(problem, "The request body", "is not supported by this server. Remove it")
-        if problem["type"] != "extra_forbidden":
-            raise RequestError(message, param) from None
-        if harmless := getattr(shape, "unsupported", {}).get(param):
-            allowed = " or ".join(map(quote, harmless))
-            message = f"{param} is {quote(problem['input'])}, but any value other than {allowed} is not supported."
-        raise RequestError(message, param, "unsupported_parameter") from None
+        param, message = describe(problem, "The request body")
+        code = "unsupported_parameter" if problem["type"] == "refused_field" else None
+        raise RequestError(message, param, code) from None
+    if is_strict and (path := next(body.left_out(), None)) is not None:
+        raise RequestError(f"{path} is not supported by this server. Remove it.", path, "unsupported_parameter")
+    return body

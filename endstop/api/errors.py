@@ -1,6 +1,7 @@
-"""Writes any failure as an OpenAI error."""
+"""Writes any failure as an OpenAI error, or as an Anthropic one."""
 
 import logging
+from typing import Literal
 
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
@@ -14,8 +15,10 @@ from endstop.protocol.errors import BudgetError, RequestError, WrongTaskError, i
 logger = logging.getLogger(__name__)
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large", 504: "timeout_error"}
+_ANTHROPIC_ROUTES = "/v1/messages"
 _ROUTES_BY_TASK = {
-    "generate": "/v1/chat/completions, /v1/completions and /v1/responses",
+    "generate": "/v1/chat/completions, /v1/completions, /v1/responses and /v1/messages",
     "embed": "/v1/embeddings",
     "classify": "/v1/classify",
     "rerank": "/v1/rerank and /v1/score",
@@ -31,6 +34,11 @@ class ErrorDetail(BaseModel):
 
 
 class ErrorReply(BaseModel):
+    error: ErrorDetail
+
+
+class AnthropicErrorReply(BaseModel):
+    type: Literal["error"] = "error"
     error: ErrorDetail
 
 
@@ -53,7 +61,14 @@ def error_reply(error: Exception) -> tuple[int, ErrorReply]:
     return error.status, ErrorReply(error=detail)
 
 
-def error_response(error: Exception) -> Response:
-    status, body = error_reply(error)
+def anthropic_error_reply(error: Exception) -> tuple[int, AnthropicErrorReply]:
+    status, reply = error_reply(error)
+    reply.error.type = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    return status, AnthropicErrorReply(error=reply.error)
+
+
+def error_response(error: Exception, path: str) -> Response:
+    """Returns the error in the shape that the clients of `path` expect."""
+    status, body = anthropic_error_reply(error) if path.startswith(_ANTHROPIC_ROUTES) else error_reply(error)
     headers = {"WWW-Authenticate": "Bearer"} if status == 401 else getattr(error, "headers", None)
     return Response(body.model_dump_json(), status, headers, "application/json")

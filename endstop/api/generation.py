@@ -4,9 +4,9 @@ import dataclasses
 import time
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from endstop.api.fields import Body, CacheSalt, ModelName
 from endstop.protocol.constraints import JsonStyle, OnBudget
@@ -19,8 +19,33 @@ MAX_BIASES = 1 << 18  # over all of a request's choices, each of which carries i
 _MAX_DEADLINE_MS = 86_400_000  # a day. A greater number is most likely a time of day, and not a duration.
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-TokenBudget = Annotated[int, Field(ge=1)]
+NO_LIMIT_AS_NONE = BeforeValidator(lambda count: None if count == -1 else count)
+TokenBudget = Annotated[Annotated[int, Field(ge=1)] | None, NO_LIMIT_AS_NONE]
+Stop = Annotated[str, Field(min_length=1, max_length=1024)]
 NumLogprobs = Annotated[int, Field(ge=0, le=20)]
+
+# The fields of other servers, and of our other dialects, that would change a reply. Each has the values that ask for
+# nothing. A dialect that declares one of them takes it.
+_WOULD_CHANGE_REPLY: dict[str, list[Any]] = {
+    **{name: [0] for name in ("mirostat", "mirostat_mode", "dry_multiplier", "xtc_probability", "dynatemp_range")},
+    **{name: [0] for name in ("top_a", "no_repeat_ngram_size", "min_new_tokens", "n_probs", "top_logprobs")},
+    **{name: [1] for name in ("n", "best_of", "num_beams", "length_penalty", "repeat_penalty", "typical_p", "tfs_z")},
+    **{name: [-1] for name in ("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens")},
+    **{name: [-1] for name in ("n_predict", "num_predict", "thinking_token_budget")},
+    **{name: [False] for name in ("use_beam_search", "echo", "logprobs", "background", "continue_final_message")},
+    **{name: [[]] for name in ("stop", "stop_sequences", "stop_token_ids", "bad_words", "logits_processors")},
+    **{name: [[]] for name in ("tools", "functions", "documents", "lora", "messages")},
+    **{name: [""] for name in ("suffix", "system", "instructions", "prompt", "guided_whitespace_pattern")},
+    **{name: [] for name in ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs")},
+    **{name: [] for name in ("json_schema", "regex", "ebnf", "grammar", "structural_tag", "format", "audio")},
+    **{name: [] for name in ("allowed_token_ids", "prompt_logprobs", "prompt_embeds", "truncate_prompt_tokens")},
+    **{name: [] for name in ("chat_template", "lora_path", "previous_response_id", "conversation")},
+    **{name: ["none", "auto"] for name in ("tool_choice", "function_call")},
+    "mm_processor_kwargs": [{}],
+    "modalities": [["text"]],
+    "response_format": [{"type": "text"}],
+    "top_n_sigma": [-1, 0],
+}
 
 # Dialects spell the budget and the logprobs in ways of their own, and pass those to `_generation_input`.
 _SAMPLING_NAMES = {field.name for field in dataclasses.fields(SamplingParams)} - {"max_tokens", "logprobs"}
@@ -31,6 +56,8 @@ class GenerationFields(Body):
 
     A field that has the name of one in `SamplingParams` is passed on to it, if the client set it.
     """
+
+    unsupported: ClassVar = _WOULD_CHANGE_REPLY
 
     model: ModelName = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None

@@ -13,17 +13,22 @@ from starlette.responses import Response
 
 from endstop import metrics
 from endstop.api.bodies import parse_body, read_body
+from endstop.api.fields import Body
 from endstop.api.generation import GenerationFields
+from endstop.api.ignored import describe_ignored
 from endstop.api.limiter import Limiter, Permit
 from endstop.api.middleware import RequestContext
 from endstop.api.pooling.requests import PoolingFields
 from endstop.api.transport import EventStream, json_response
 from endstop.api.writer import ReplyWriter
 from endstop.config import IngressConfig
+from endstop.protocol.inputs import GenerationInput
+from endstop.protocol.messages import ChoiceRequest
 from endstop.stages.graph import Graph
 from endstop.stages.resume import Chunks, Retrier
 
 T = TypeVar("T")
+B = TypeVar("B", bound=Body)
 
 _INLINE_NUMBERS = 1 << 15  # writing more than this would hold up the streams on the event loop
 _LARGEST_BODIES_AT_ONCE = 32
@@ -34,8 +39,8 @@ class RequestHandler:
 
     def __init__(self, graph: Graph, config: IngressConfig) -> None:
         self.graph = graph
+        self.config = config
         self._retrier = Retrier(graph, config.max_resumes)
-        self._max_body_bytes = config.max_body_bytes
         self._bytes = Limiter(_LARGEST_BODIES_AT_ONCE * config.max_body_bytes, "too many large requests are open")
         # A choice is queued until its first token. So the bound holds whatever the replicas can take, or if none is up.
         self._queues = Limiter(config.max_queued_requests, "the queue for this model is full")
@@ -44,15 +49,25 @@ class RequestHandler:
         self, request: Request, shape: type[GenerationFields], writer_class: type[ReplyWriter[Any]]
     ) -> Response:
         """Serves a dialect that generates, given the class of its body and the class that writes its replies."""
+        body, given = await self.read(request, lambda data: _lowered(self.parse(request, shape, data)))
+        reply_id = writer_class.id_prefix + RequestContext.of(request.scope).id
+        return await self.reply(request, given, reply_id, partial(writer_class, body, given, reply_id))
+
+    async def reply(
+        self,
+        request: Request,
+        given: GenerationInput,
+        reply_id: str,
+        new_writer: Callable[[list[ChoiceRequest]], ReplyWriter[Any]],
+    ) -> Response:
+        """Does the rest of `generate`, once the body has been read and lowered."""
         context = RequestContext.of(request.scope)
-        body, given = await self.read(request, partial(_parse_and_lower, shape))
         permit = context.hold(self._queues.acquire(given.num_choices, given.model))
-        reply_id = writer_class.id_prefix + context.id
         choices = await self.preprocess(request, partial(self.graph.preprocessor.prepare, given, reply_id))
         if given.model is None:  # only now is its queue known
             permit.release()
             permit = context.hold(self._queues.acquire(len(choices), choices[0].model))
-        writer = writer_class(body, given, reply_id, choices)
+        writer = new_writer(choices)
         chunks = _measured(self._retrier.generate(choices), choices[0].model, len(choices), context.started, permit)
         if given.stream:
             return EventStream(_events(writer, chunks), writer.failure)
@@ -61,7 +76,7 @@ class RequestHandler:
     async def pool(self, request: Request, shape: type[PoolingFields], write: Callable[..., BaseModel]) -> Response:
         """Serves a pooling route. `write(body, job, vectors)` makes its reply."""
         context = RequestContext.of(request.scope)
-        body, given = await self.read(request, partial(_parse_and_lower, shape))
+        body, given = await self.read(request, lambda data: _lowered(self.parse(request, shape, data)))
         permit = context.hold(self._queues.acquire(1, given.model))
         prepare = partial(self.graph.preprocessor.prepare_pooling, given, f"{given.task}-{context.id}")
         job = await self.preprocess(request, prepare)
@@ -76,16 +91,29 @@ class RequestHandler:
     async def read(self, request: Request, parse: Callable[[Any], T]) -> T:
         """Returns what `parse` makes of the request's JSON."""
         context = RequestContext.of(request.scope)
-        reading = read_body(request, self._max_body_bytes, parse, lambda size: context.hold(self._bytes.acquire(size)))
+        reading = read_body(request, self.config.max_body_bytes, parse, partial(self.hold_bytes, request))
         return await context.run(reading, reads_body=True)
+
+    def hold_bytes(self, request: Request, size: int) -> None:
+        """Counts memory against the limit for large requests, until this one ends."""
+        RequestContext.of(request.scope).hold(self._bytes.acquire(size))
+
+    def parse(self, request: Request, shape: type[B], data: Any) -> B:
+        """Returns a request's JSON as a body, and has the reply name any of its fields that are left out."""
+        body = parse_body(shape, data, self.config.strict_fields)
+        RequestContext.of(request.scope).ignored = describe_ignored(body.left_out())
+        return body
 
     async def preprocess(self, request: Request, work: Callable[[], Awaitable[T]]) -> T:
         """Runs a call to the preprocessor within the request's deadline, and again if the replica is lost."""
         return await RequestContext.of(request.scope).run(self._retrier.call("preprocess", work))
 
+    async def registry(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Runs a call to the registry's deployment, and again if its replica is lost."""
+        return await self._retrier.call("registry", work)
 
-def _parse_and_lower(shape: type[GenerationFields | PoolingFields], data: Any) -> tuple[Any, Any]:
-    body = parse_body(shape, data)
+
+def _lowered(body: GenerationFields | PoolingFields) -> tuple[Any, Any]:
     return body, body.lower()
 
 
@@ -120,11 +148,14 @@ async def _whole(writer: ReplyWriter[Any], chunks: Chunks) -> BaseModel:
     async with aclosing(chunks):
         async for index, chunk in chunks:
             writer.add(index, chunk)
-    return writer.whole()
+    reply = writer.whole()
+    await writer.finish()
+    return reply
 
 
 async def _events(writer: ReplyWriter[Any], chunks: Chunks) -> AsyncGenerator[str, None]:
     async with aclosing(chunks):
         async for index, chunk in chunks:
             yield writer.events(index, chunk)
+    await writer.finish()
     yield writer.ending()

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from endstop import metrics
 from endstop.api.access import check_key, key_digests
 from endstop.api.errors import error_response
+from endstop.api.ignored import IGNORED_HEADER
 from endstop.api.limiter import Limiter, Permit
 from endstop.config import IngressConfig
 from endstop.logs import current_request, safe_id
@@ -25,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 _CLIENT_CLOSED = 499
 _ID_HEADER = b"x-request-id"
+_IGNORED_HEADER = IGNORED_HEADER.lower().encode()
 _PIECE_BYTES = 256 << 10
 _WATCHING_ROUTES = ("/health", "/stats", "/metrics")  # they must answer under overload
 
@@ -34,6 +36,8 @@ class RequestContext:
 
     def __init__(self, request_id: str, receive: Receive, timeout_s: float) -> None:
         self.id = request_id
+        self.key_digest = ""  # of its API key
+        self.ignored = ""  # the value of the header that names the fields which had no effect
         self.started = time.monotonic()
         self._receive = receive
         self._timeout_s = timeout_s
@@ -103,12 +107,14 @@ class RequestMiddleware:
                 status = message["status"]
                 if not (given_id and self._proxy_echoes_id):
                     message["headers"] = [*message["headers"], (_ID_HEADER, request_id.encode())]
+                if context.ignored:
+                    message["headers"] = [*message["headers"], (_IGNORED_HEADER, context.ignored.encode())]
             await self._send_in_time(send, message)
 
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         try:
             if path != "/health":
-                check_key(headers.get(b"authorization", b""), self._key_digests)
+                context.key_digest = check_key(headers, self._key_digests)
             if path in _WATCHING_ROUTES:
                 return await self._app(scope, receive, send_and_note)
             context.hold(self._open.acquire())
@@ -117,7 +123,7 @@ class RequestMiddleware:
         except ClientDisconnect:
             pass
         except Exception as error:
-            response = error_response(error)
+            response = error_response(error, path)
             if status == _CLIENT_CLOSED:
                 with contextlib.suppress(ClientDisconnect):
                     await response(scope, receive, send_and_note)

@@ -25,9 +25,11 @@ def new_app() -> FastAPI:
     return _App(title="Endstop", version=version("endstop"), redoc_url=None)
 
 
-def documented(reply: type[BaseModel], *bodies: type[BaseModel], streams: bool = False) -> dict[str, Any]:
+def documented(
+    reply: type[BaseModel], *bodies: type[BaseModel], streams: bool = False, error: type[BaseModel] = ErrorReply
+) -> dict[str, Any]:
     """Returns the keyword arguments with which a route documents its reply and the bodies that it takes."""
-    responses: dict[int | str, Any] = {"4XX": {"model": ErrorReply}, "5XX": {"model": ErrorReply}}
+    responses: dict[int | str, Any] = {"4XX": {"model": error}, "5XX": {"model": error}}
     if streams:
         responses[200] = {"content": {"text/event-stream": {}}}
     schema = {"anyOf": [body.model_json_schema(ref_template=_REFERENCE) for body in bodies]}

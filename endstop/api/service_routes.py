@@ -1,5 +1,6 @@
 """The routes that run no model: the list of models, the tokenizer, health, stats and metrics."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
@@ -8,14 +9,14 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import BaseModel, Field
 from starlette.responses import PlainTextResponse
 
-from endstop.api.bodies import parse_body
 from endstop.api.chat.request import ConversationFields
-from endstop.api.fields import Body, Items, ModelName
+from endstop.api.fields import Body, Items, ModelName, Omitted
 from endstop.api.handler import RequestHandler
 from endstop.api.openapi import documented
 from endstop.api.transport import json_response
 from endstop.protocol.errors import RequestError
 from endstop.protocol.inputs import Conversation
+from endstop.protocol.messages import FormatSource
 
 
 class ModelCard(BaseModel):
@@ -26,6 +27,9 @@ class ModelCard(BaseModel):
     root: str
     task: str
     max_model_len: int
+    tool_format: Omitted[str] = Field(None, description="How the model writes calls.")
+    tool_format_source: Omitted[FormatSource] = Field(None, description="fallback: the template shows no known way.")
+    thinking_tags: Omitted[tuple[str, str]] = None
 
 
 class ModelList(BaseModel):
@@ -70,7 +74,14 @@ def add_service_routes(app: FastAPI, handler: RequestHandler) -> None:
 
     async def model_cards(request: Request, name: str | None) -> list[ModelCard]:
         return [
-            ModelCard(id=it.name, created=it.created, root=it.checkpoint_id, task=it.task, max_model_len=it.max_length)
+            ModelCard(
+                id=it.name,
+                created=it.created,
+                root=it.checkpoint_id,
+                task=it.task,
+                max_model_len=it.max_length,
+                **(it.formats._asdict() if it.formats else {}),
+            )
             for it in await handler.preprocess(request, partial(graph.preprocessor.describe, name))
         ]
 
@@ -84,13 +95,13 @@ def add_service_routes(app: FastAPI, handler: RequestHandler) -> None:
 
     @app.post("/tokenize", **documented(TokenizeReply, TokenizeRequest, ConversationFields))
     async def tokenize(request: Request) -> Response:
-        arguments = await handler.read(request, _parse_tokenize)
+        arguments = await handler.read(request, partial(_parse_tokenize, partial(handler.parse, request)))
         tokens, max_length = await handler.preprocess(request, partial(graph.preprocessor.tokenize, *arguments))
         return json_response(TokenizeReply(tokens=tokens, count=len(tokens), max_model_len=max_length))
 
     @app.post("/detokenize", **documented(DetokenizeReply, DetokenizeRequest))
     async def detokenize(request: Request) -> Response:
-        body = await handler.read(request, partial(parse_body, DetokenizeRequest))
+        body = await handler.read(request, partial(handler.parse, request, DetokenizeRequest))
         work = partial(graph.preprocessor.detokenize, body.model, body.tokens, body.skip_special_tokens)
         return json_response(DetokenizeReply(prompt=await handler.preprocess(request, work)))
 
@@ -113,12 +124,12 @@ def add_service_routes(app: FastAPI, handler: RequestHandler) -> None:
         return Response(await graph.metrics(), media_type=CONTENT_TYPE_LATEST)
 
 
-def _parse_tokenize(data: Any) -> tuple[str | None, str | Conversation, bool]:
+def _parse_tokenize(parse: Callable[..., Any], data: Any) -> tuple[str | None, str | Conversation, bool]:
     """Returns the arguments of `Preprocessor.tokenize`, from a body that has a prompt or messages."""
     if not isinstance(data, dict) or data.get("messages") is None:
-        text = parse_body(TokenizeRequest, data)
+        text = parse(TokenizeRequest, data)
         return text.model, text.prompt, text.add_special_tokens
     if data.get("prompt") is not None:
         raise RequestError("The request has both prompt and messages. Give one of them.", "prompt")
-    chat = parse_body(ConversationFields, data)
+    chat = parse(ConversationFields, data)
     return chat.model, chat.conversation(), chat.add_special_tokens

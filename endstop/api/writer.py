@@ -59,6 +59,9 @@ class ReplyWriter(ABC, Generic[B]):
     def failure(self, error: Exception) -> str:
         """Returns the events that end a stream which has failed after its first event."""
 
+    async def finish(self) -> None:
+        """Does whatever must be done once the reply is whole, and before the client learns that it is."""
+
     @property
     def _num_cached_tokens(self) -> int:
         return sum(self._cached_by_prompt.values())
@@ -114,5 +117,5 @@ def token_text(token: bytes) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token)
 
 
-def new_call_id() -> str:
-    return f"call_{uuid.uuid4().hex[:24]}"
+def new_call_id(prefix: str = "call") -> str:
+    return f"{prefix}_{uuid.uuid4().hex[:24]}"

@@ -11,7 +11,7 @@ from endstop.protocol.messages import GenerationRequest, PoolingRequest
 
 
 def fit_budget(request: GenerationRequest, max_length: int) -> GenerationRequest:
-    """Lowers a budget that the client left open to what this replica has room for, if a whole reply still fits."""
+    """Lowers a budget to what this replica has room for, if a whole reply still fits."""
     room = max_length - len(request.prompt_ids)
     if request.least_budget and len(request.output_ids) + request.least_budget <= room < request.sampling.max_tokens:
         return replace(request, sampling=replace(request.sampling, max_tokens=room))

@@ -1,85 +1,110 @@
 """Turns a conversation into the text of a prompt, and works out the format of the reply to it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
+from typing import Any
 
 from endstop.formats import tool_prompts
-from endstop.formats.model_formats import CALL_FORMATS, detect_call_format, detect_thinking_tags
+from endstop.formats.message_style import in_style
+from endstop.formats.model_format import ModelFormat
+from endstop.formats.patterns import atoms, certain_part, is_tag
 from endstop.formats.schema_prompts import SchemaPrompter
 from endstop.models.tokenizers.encoder import PromptEncoder
-from endstop.protocol.constraints import ReplyFormat, ThinkingTags, ToolCalling
-from endstop.protocol.errors import ConfigError
-from endstop.protocol.inputs import Conversation
+from endstop.protocol.inputs import ChatMessage, Conversation
+from endstop.protocol.reply_format import NAME, ContentTags, ReplyFormat, ThinkingTags, ToolCalling
 
 
 class ChatFormat:
     """One model's chat template, and the way in which it writes calls and thinking."""
 
-    def __init__(self, encoder: PromptEncoder, takes_parts: bool, tool_format: str, reasoning: bool | str) -> None:
+    def __init__(
+        self,
+        encoder: PromptEncoder,
+        takes_parts: bool,
+        end_tokens: Sequence[str],
+        tool_format: str = "auto",
+        reasoning: bool | str = "auto",
+    ) -> None:
         """A vision-language model's template `takes_parts` as a message's content, and any other a string."""
         self._encoder = encoder
         self._takes_parts = takes_parts
-        self._thinking = detect_thinking_tags(encoder.source, reasoning is True) if reasoning else None
-        detected = detect_call_format(lambda messages, tools: encoder.render(messages, True, False, {}, tools))
-        if detected is None and tool_format not in ("auto", "hermes"):
-            raise ConfigError(f"tool_format is {tool_format}, but the chat template does not write tools and calls.")
-        name = detected if tool_format == "auto" else tool_format
-        # None where the template writes no calls, or writes them in a format that we do not know.
-        self._own_format = name if detected and name in CALL_FORMATS else None
+        self.format = ModelFormat.derive(self._render_probe, encoder.source, end_tokens, tool_format, reasoning)
+        found = (token for text in self.format.texts for token in encoder.control_tokens.found_in(text))
+        self._special_tokens = tuple(dict.fromkeys(found))
         self.schemas = SchemaPrompter(self.render, encoder.source)
 
     def render(self, conversation: Conversation) -> str:
-        """Returns the conversation as the chat template writes it."""
-        messages, tools = list(conversation.messages), None
+        """Returns the conversation as the chat template writes it. Only `PromptEncoder.encode` can tokenise that."""
+        style, escape = self.format.style, self._encoder.control_tokens.escape
+        # Templates look for these in what an assistant said earlier, to take its thinking out.
+        own_tags = (tags.opener, tags.closer) if (tags := self.format.thinking) else ()
+        messages = list(conversation.messages)
         if not self._takes_parts:
             messages = [message | {"content": tool_prompts.text_of(message["content"])} for message in messages]
-        if self._own_format is None:
-            messages = tool_prompts.for_any_template(messages, conversation.tool_definitions)
-        elif conversation.tool_definitions or any("tool_calls" in it or it["role"] == "tool" for it in messages):
-            messages, tools = tool_prompts.for_own_template(messages, self._own_format), conversation.tool_definitions
+        messages = [escape(message, own_tags if message["role"] == "assistant" else ()) for message in messages]
+        tools = escape(conversation.tool_definitions)
+        involves_tools = tools or any("tool_calls" in it or it["role"] == "tool" for it in messages)
         return self._encoder.render(
-            messages,
+            in_style(tool_prompts.with_tools_as_text(messages, tools, style, self.format.calls), style),
             conversation.add_generation_prompt,
             conversation.continue_final_message,
-            conversation.template_variables,
-            tools,
+            escape(dict(conversation.template_variables)),
+            tools if involves_tools and style.shows_tools else None,
             conversation.param,
         )
 
     def prompt(self, conversation: Conversation) -> tuple[str, ReplyFormat | None]:
         """Returns the prompt for a reply, and the reply's format if it may have more than content."""
-        text = self.render(conversation)
+        text, content = self.render(conversation), self.format.content
         thinking = self._thinking_after(text, conversation.continue_final_message)
+        if conversation.continue_final_message and not thinking:
+            content = ContentTags((), content.closer)
         if not conversation.tools:
-            return text, ReplyFormat(thinking) if thinking else None
+            has_markers = thinking or content.openers
+            return text, ReplyFormat(thinking, None, content, self._special_tokens) if has_markers else None
         calls = self._calls(conversation, comes_first=thinking is None)
-        return text + calls.prefilled, ReplyFormat(thinking, calls)
+        if calls.prefilled and (tags := self.format.thinking) and text.endswith(tags.closer):
+            text += tags.gap
+        return text + calls.prefilled, ReplyFormat(thinking, calls, content, self._special_tokens)
 
     def prefill(self, conversation: Conversation) -> str:
         """Returns the part of the reply's content that the client has written itself. Thinking is no part of that."""
         if not conversation.continue_final_message:
             return ""
         text = tool_prompts.text_of(conversation.messages[-1]["content"])
-        if (tags := self._thinking) and text.lstrip().startswith(tags.opener):
+        if (tags := self.format.thinking) and text.lstrip().startswith(tags.opener):
             return text.partition(tags.closer)[2].lstrip()
         return text
 
+    def _render_probe(self, messages: list[ChatMessage], tools: Sequence[Any] | None, opens_turn: bool) -> str:
+        if self._takes_parts:
+            messages = [it | {"content": [{"type": "text", "text": it["content"]}]} for it in messages]
+        return self._encoder.render(messages, opens_turn, False, {}, tools)
+
     def _thinking_after(self, text: str, is_continued: bool) -> ThinkingTags | None:
         """Returns how the reply to a prompt may think. A template may open the thinking, or close it to turn it off."""
-        if (tags := self._thinking) is None or text.rstrip().endswith(tags.closer):
+        if (tags := self.format.thinking) is None or self.format.has_closed_thinking(text):
             return None
         if text.rstrip().endswith(tags.opener):
             return replace(tags, has_begun=True)
         return None if is_continued else tags
 
     def _calls(self, conversation: Conversation, comes_first: bool) -> ToolCalling:
-        call_format, tools, prefilled = CALL_FORMATS[self._own_format or "hermes"], conversation.tools, ""
+        call_format, tools, prefilled = self.format.calls, conversation.tools, ""
+        if call_format.arguments:  # the JSON is ours and not the model's, so no style applies
+            tools = tuple(replace(tool, arguments=tool.arguments.in_style("flexible")) for tool in tools)
         if conversation.requires_call and comes_first:
             # What is certain goes in the prompt, where it costs no budget. It stops where a token would.
-            prefilled = "".join(call_format.starts[0])
-            if len(tools) == 1:
-                prefilled = (prefilled + tools[0].name + call_format.middle).rstrip()
-            else:
-                prefilled = prefilled.rstrip(' "')
+            certain = certain_part(call_format.starts[0].text.encode()).decode()
+            beginnings = accumulate(atoms(certain if len(tools) == 1 else certain.partition(NAME)[0]))
+            stops = [each for each in beginnings if each.endswith('":') or is_tag(atoms(each)[-1])]
+            prefilled = call_format.fill(stops[-1], tools[0].name, 0) if stops else ""
         return ToolCalling(
-            call_format, tools, conversation.requires_call, conversation.allows_parallel_calls, prefilled
+            call_format,
+            tools,
+            is_required=conversation.requires_call,
+            is_parallel=conversation.allows_parallel_calls,
+            may_be_cut=conversation.withholds_cut_call,
+            prefilled=prefilled,
         )

@@ -2,8 +2,9 @@
 
 from typing import Self
 
+from endstop.formats.call_phases import BetweenCalls
 from endstop.formats.phase_graph import PhaseGraph
-from endstop.formats.phases import BetweenCalls, Document, FreeText, TokenEffects
+from endstop.formats.phases import Document, FreeText, TokenEffects
 from endstop.guidance.guide import Guide
 from endstop.guidance.tokenizer_info import TokenizerInfo
 from endstop.protocol.bitmask import Bitmask, Mask
@@ -118,6 +119,6 @@ class ReplyGuide(Guide):
             self._fallback = self._fallback or self._phase.guide.fallback
         if following is None:
             return False
-        self._phase, self._position, self._refused = following, self._position + 1, ()
+        self._phase, self._position, self._refused = following.entered(effects), self._position + 1, ()
         self._segments += effects.segments
         return True

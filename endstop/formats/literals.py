@@ -6,14 +6,19 @@ from functools import cached_property, lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
+from endstop.formats.patterns import ID_BYTES, shortest
 from endstop.guidance.tokenizer_info import TokenizerInfo
 
 
 class FormatSpeller:
     """A model's vocabulary as one reply format sees it: the format's own special tokens count as text."""
 
-    def __init__(self, info: TokenizerInfo, special_tokens: tuple[str, ...], skips_special_tokens: bool) -> None:
+    def __init__(
+        self, info: TokenizerInfo, special_tokens: tuple[str, ...], skips_special_tokens: bool, followers: bytes
+    ) -> None:
+        """`followers` are the bytes that may come straight after a call's arguments."""
         self.info = info
+        self._followers = followers
         vocabulary = info.vocabulary
         self._special = {vocabulary.token_bytes[each]: each for each in vocabulary.special_ids_of(special_tokens)}
         self._skips_special_tokens = skips_special_tokens
@@ -39,15 +44,20 @@ class FormatSpeller:
 
     def cost(self, text: bytes) -> float:
         """Returns the fewest tokens that spell the text."""
-        plain, special_id, rest = self.split(text)
+        plain, special_id, rest = self.split(shortest(text))
         if not (spelling := self.info.speller.spell(plain)).is_possible:
             return math.inf
         return spelling.num_tokens + (0 if special_id is None else 1 + self.cost(rest))
 
     def openings(self, text: bytes) -> list[int]:
         """Returns every token that the text starts with."""
-        plain, special_id, _ = self.split(text)
+        plain, special_id, _ = self.split(shortest(text))
         return self.info.speller.openings(plain) if plain or special_id is None else [special_id]
+
+    @cached_property
+    def id_tokens(self) -> list[int]:
+        """The tokens that could be part of a call's id."""
+        return [token_id for token_id, data in enumerate(self.info.content) if data and not data.strip(ID_BYTES)]
 
     @cached_property
     def entries(self) -> dict[bytes, dict[int, int]]:
@@ -70,8 +80,9 @@ class FormatSpeller:
         """
         table: dict[int, list[tuple[int, bytes]]] = {}
         for token_id, data in enumerate(self.info.content):
-            for cut in range(1, len(data)) if b"}}" in data else ():
-                if data[cut - 1 : cut + 1] == b"}}" and (inside := self.info.speller.token_for(data[:cut])) is not None:
+            for cut in range(1, len(data)) if b"}" in data else ():
+                is_exit = data[:cut].endswith(b"}") and data[cut] in self._followers
+                if is_exit and (inside := self.info.speller.token_for(data[:cut])) is not None:
                     table.setdefault(token_id, []).append((inside, data[cut:]))
         return table
 

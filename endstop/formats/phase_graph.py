@@ -1,18 +1,19 @@
 """Links the phases of a reply format, and works out the least budget that gets through them."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
-from itertools import product
 
+from endstop.formats.call_graph import CallGraph
 from endstop.formats.first_token import CallOrDocument, ThinkingOrAnswer
 from endstop.formats.literals import shared_speller
 from endstop.formats.markers import MarkerScanner, without_space
-from endstop.formats.phases import BetweenCalls, Document, FreeText, Phase, Transition, after, choose
+from endstop.formats.phases import Document, FreeText, Literal, Phase, Transition, choose, least_needs
 from endstop.guidance.compiled import CompiledConstraint
 from endstop.guidance.tokenizer_info import TokenizerInfo
-from endstop.protocol.constraints import Constraint, ReplyFormat, ThinkingTags, Tool, ToolCalling
+from endstop.protocol.constraints import Constraint
+from endstop.protocol.reply_format import ContentTags, ReplyFormat, ThinkingTags
+
+_USUAL_GAP = b"\n\n"  # models write it after their thinking, even where their templates do not
 
 
 class PhaseGraph:
@@ -29,105 +30,94 @@ class PhaseGraph:
         info: TokenizerInfo,
     ) -> None:
         """`constraint` is the content's. `compiled` has that one, and that of each tool that can be called."""
-        self._compiled = compiled
-        self._speller = shared_speller(info, reply_format.special_tokens, reply_format.skips_special_tokens)
-        calls, thinking = reply_format.calls, reply_format.thinking
-        if calls and calls.is_required:
-            opening = "".join(calls.format.starts[0])
-            answer = self._choice(after(calls.prefilled.encode(), self._calls(calls, opening, 0)))
+        calls, thinking, content = reply_format.calls, reply_format.thinking, reply_format.content
+        followers = [calls.format.closing, *(each.marker for each in calls.format.again)] if calls else []
+        self._speller = shared_speller(
+            info,
+            reply_format.special_tokens,
+            reply_format.skips_special_tokens,
+            b"".join(each.encode()[:1] for each in followers),
+        )
+        self._calls = calls and CallGraph(calls, compiled, self._speller, reply_format.special_tokens)
+        if calls and self._calls and calls.is_required:
+            answers = self._calls.required()
         elif constraint:
-            # A grammar may have no known sentence. It is then given any budget, and may be cut off.
-            needs = compiled[constraint].required_tokens
-            answer = Transition(b"", 1 if needs is None else needs, partial(self._content, constraint, calls))
+            answers = self._constrained_answers(compiled[constraint], content)
         else:
-            first = self._free_reply(calls, thinking)
+            first = self._free_reply(thinking, content)
             self.start = Transition(b"", 0, lambda left: first)
             return
-        self.start = self._thinking_before(answer, thinking) if thinking else answer
+        self.start = self._thinking_before(answers, thinking) if thinking else self._choice(answers)
 
-    def _free_reply(self, calls: ToolCalling | None, thinking: ThinkingTags | None) -> FreeText:
+    def _free_reply(self, thinking: ThinkingTags | None, tags: ContentTags) -> FreeText:
         """Returns the first phase of a reply that need hold nothing in particular. Its thinking is never ended."""
-        transitions = self._call_markers(calls) if calls else {}
-        if calls and calls.format.is_only_at_start:
-            scanner = MarkerScanner(at_start=tuple(transitions))
-        else:
-            scanner = MarkerScanner(anywhere=tuple(transitions))
-        content = FreeText("content", self._speller, scanner, transitions)
+        anywhere, at_start = self._calls.markers() if self._calls else ({}, {})
+        end = {tags.closer.encode(): Phase()} if tags.closer else {}
+        content = FreeText("content", self._speller, MarkerScanner((*anywhere, *end)), anywhere | at_start, end)
+        opened = _with_openers(content, {without_space(each.encode()): content for each in tags.openers})
+        answer = replace(opened, scanner=opened.scanner._replace(at_start=(*opened.scanner.at_start, *at_start)))
         if thinking is None:
-            return content
-        answer = replace(content, gap=thinking.gap.encode())
-        thought = replace(self._thought(thinking), free_text_after={thinking.closer.encode(): answer})
+            return answer
+        after_thought = replace(answer, gap=max(thinking.gap.encode(), _USUAL_GAP, key=len))
+        thought = replace(self._thought(thinking), free_text_after={thinking.closer.encode(): after_thought})
         if thinking.has_begun:
             return thought
-        opener = thinking.opener.encode()
-        scanner = scanner._replace(at_start=(*scanner.at_start, opener))
-        return replace(content, scanner=scanner, free_text_after={opener: thought})
+        return _with_openers(answer, {without_space(thinking.opener.encode()): thought})
 
-    def _call_markers(self, calls: ToolCalling) -> dict[bytes, list[Transition]]:
-        """Returns each marker that may begin a call in free text, with the ways from it to a tool's arguments."""
-        markers: dict[bytes, list[Transition]] = {}
-        for tool, (marker, lead) in product(calls.tools, calls.format.starts):
-            rest = lead + tool.name + calls.format.middle
-            if marker.startswith("{"):  # plain JSON is a call only once it has named a tool and the arguments' key
-                markers[without_space((marker + rest).encode())] = [self._call(calls, " ", tool, 0)]
-            else:
-                markers.setdefault(marker.encode(), []).append(self._call(calls, rest, tool, 0))
-        return markers
+    def _constrained_answers(self, compiled: CompiledConstraint, tags: ContentTags) -> list[Transition]:
+        """Returns the ways to a document, or to calls in its place."""
+        # A grammar may have no known sentence. It is then given any budget, and may be cut off.
+        needs = 1 if compiled.required_tokens is None else compiled.required_tokens
+        calls = self._calls.beside_document() if self._calls else []
 
-    def _content(self, constraint: Constraint, calls: ToolCalling | None, left: float) -> Phase:
-        document = Document(self._compiled[constraint].new_guide(left), self._speller)
-        if calls is None:
-            return document
-        # A call in plain JSON could not be told from the document.
-        openings = (marker + lead for marker, lead in calls.format.starts if not marker.startswith("{"))
-        call = choose(self._speller, (each for opening in openings for each in self._calls(calls, opening, 0)), left)
-        return CallOrDocument(document, call) if call else document
+        def document(left: float) -> Document:
+            return Document(compiled.new_guide(left), self._speller)
 
-    def _calls(self, calls: ToolCalling, opening: str, index: int) -> list[Transition]:
-        """Returns, for each tool, the way from `opening` through its name to its arguments."""
-        return [self._call(calls, opening + tool.name + calls.format.middle, tool, index) for tool in calls.tools]
+        def document_or_call(left: float) -> Phase:
+            call = choose(self._speller, calls, left)
+            return CallOrDocument(document(left), call) if call else document(left)
 
-    def _call(self, calls: ToolCalling, text: str, tool: Tool, index: int) -> Transition:
-        if (compiled := self._compiled.get(tool.arguments)) is None:
-            return Transition(text.encode(), math.inf, lambda left: Phase())
-
-        def begin(left: float) -> Phase:
-            then = partial(self._after_call, calls, index + 1)
-            return Document(compiled.new_guide(left), self._speller, then, tool.name, f"/tool_calls/{index}/arguments")
-
-        return Transition(text.encode(), compiled.required_tokens or 0, begin)
-
-    def _after_call(self, calls: ToolCalling, index: int, written: bytes, left: float) -> Phase:
-        """A call is whole once its arguments are. Its closing syntax matters only on the way to another."""
-        marker, lead = calls.format.again
-        transitions = self._calls(calls, lead, index) if calls.is_parallel else []
-        if not any(self._speller.cost(each.text) + each.needs < left for each in transitions):
-            return Phase()
-        return BetweenCalls(self._speller, MarkerScanner(at_start=(marker.encode(),)), transitions).read(written, left)
+        if not tags.openers:
+            return [Transition(b"", needs, document_or_call)]
+        return [Transition(tags.openers[0].encode(), needs, document), *calls]
 
     def _thought(self, thinking: ThinkingTags) -> FreeText:
         return FreeText("reasoning", self._speller, MarkerScanner((thinking.closer.encode(),)), drops_space=True)
 
-    def _thinking_before(self, answer: Transition, thinking: ThinkingTags) -> Transition:
+    def _thinking_before(self, answers: list[Transition], thinking: ThinkingTags) -> Transition:
         """Puts thinking before a constrained answer. It is ended in time to leave the answer its tokens."""
         opener, closer, gap = thinking.opener.encode(), thinking.closer.encode(), thinking.gap.encode()
-        needs = self._speller.cost(closer + gap) + answer.needs
+        answer = self._choice(answers)
+        after_thought = [answer._replace(text=gap)]
+        if gap.isspace() and all(each.text for each in answers):  # before fixed text, the model's own gap does no harm
+            gaps = dict.fromkeys((gap, b"", b"\n", _USUAL_GAP))
+            after_thought = [each._replace(text=space + each.text) for space in gaps for each in answers]
+        needs = least_needs(self._speller, after_thought, closer)
 
         def think(left: float) -> Phase:
-            transitions = {closer: [answer._replace(text=gap)]}
+            transitions = {closer: after_thought}
             thought = replace(self._thought(thinking), transitions=transitions, may_end=False).with_budget(left, 0)
             return thought if left > (thought.closing_at or 0) else thought.closed(left) or Phase()
 
         def think_or_answer(left: float) -> Phase:
-            if self._speller.cost(opener) > 1:  # only a whole token can tell thinking from the start of a document
-                return answer.begin(left)
-            (token_id,) = (each for each in self._speller.openings(opener) if self._speller.text_of(each) == opener)
+            first, is_one_token = answer.begin(left), self._speller.cost(opener) == 1
+            if isinstance(first, Literal) and (thinking.space or not is_one_token):
+                openings = [Transition(text, needs, think) for text in (thinking.space.encode() + opener, opener)]
+                return choose(self._speller, [*first.transitions, *openings], left) or first
+            if not is_one_token and self._speller.split(opener)[0]:
+                return first  # only a token of its own can tell thinking from the start of a document
             # Where thinking does not fit, the opener is still kept out of the document.
             opening = choose(self._speller, [Transition(opener, needs, think)], left) or Phase()
-            return ThinkingOrAnswer(answer.begin(left), opening, token_id)
+            return ThinkingOrAnswer(first, opening, self._speller.openings(opener)[-1])
 
         return Transition(b"", needs, think) if thinking.has_begun else Transition(b"", answer.needs, think_or_answer)
 
     def _choice(self, transitions: list[Transition]) -> Transition:
-        needs = min(self._speller.cost(each.text) + each.needs for each in transitions)
+        needs = least_needs(self._speller, transitions)
         return Transition(b"", needs, lambda left: choose(self._speller, transitions, left) or Phase())
+
+
+def _with_openers(phase: FreeText, following: Mapping[bytes, Phase]) -> FreeText:
+    """Returns the phase with more markers that may begin it, each of which leads to other free text."""
+    scanner = phase.scanner._replace(at_start=(*following, *phase.scanner.at_start))
+    return replace(phase, scanner=scanner, free_text_after={**phase.free_text_after, **following})

@@ -13,6 +13,7 @@ import numpy as np
 
 from endstop.formats.literals import FormatSpeller
 from endstop.formats.markers import SPACE, MarkerScanner, Match, without_space
+from endstop.formats.patterns import certain_part, consume
 from endstop.guidance.guide import Guide
 from endstop.guidance.tokenizer_info import TokenizerInfo
 from endstop.protocol.bitmask import Bitmask, Mask, has_bits, pack, set_bits
@@ -20,7 +21,6 @@ from endstop.protocol.messages import ReplyPart, Segment
 
 _TELLING_SHARE = 0.75  # of a marker, from which the model is taken to be starting a call
 _MARKER_TOKENS = 1  # for the rest of a marker, at the least
-_LONGEST_PAUSE = 64  # bytes between two calls
 _MOST_ROOM = 1024  # tokens that thinking leaves an answer beyond its least; up to that, half of what is spare
 THINKING_POINTER = "/reasoning_content"  # in `closed_at`, for thinking that the budget ended
 
@@ -34,8 +34,8 @@ class TokenEffects:
     segments: list[Segment] = field(default_factory=list)
     closed_at: list[str] = field(default_factory=list)
 
-    def emit(self, part: ReplyPart, data: bytes, tool: str | None = None) -> None:
-        self.segments.append(Segment(self.position, part, data, tool))
+    def emit(self, part: ReplyPart, data: bytes, tool: str | None = None, ends_call: bool = False) -> None:
+        self.segments.append(Segment(self.position, part, data, tool, ends_call))
 
 
 class Phase:
@@ -62,6 +62,14 @@ class Phase:
         """Returns the phase after the token, or None to refuse it."""
         return None
 
+    def read(self, data: bytes, left: float, effects: TokenEffects) -> "Phase | None":
+        """Like `step`, for the rest of a token that began in another phase."""
+        return self
+
+    def entered(self, effects: TokenEffects) -> "Phase":
+        """Returns the phase in which the next token is taken. It is another if this one needs no token."""
+        return self
+
     def flush(self, effects: TokenEffects) -> None:
         """Emits the text that is held back, because the reply ends here."""
 
@@ -80,7 +88,7 @@ class Phase:
         return self
 
 
-class _Unmasked(Phase):
+class Unmasked(Phase):
     """A phase in which the model may sample any token."""
 
     def mask(self, info: TokenizerInfo, left: float, has_refused: bool) -> Mask:
@@ -99,13 +107,21 @@ class Transition(NamedTuple):
     """Fixed text that leads to a phase."""
 
     text: bytes
-    needs: float  # the fewest tokens from the end of the text to the end of the reply
+    needs: float  # the fewest tokens from the end of the text to the end of the reply; -inf if it may be cut off
     begin: Callable[[float], Phase]  # makes that phase, given the tokens left
+    is_open_ended: bool = False  # a token may run on past the text, and the phase's `read` takes the rest of it
 
 
 def after(text: bytes, transitions: Iterable[Transition]) -> list[Transition]:
     """Returns what is left of the transitions that start with `text`."""
-    return [each._replace(text=each.text[len(text) :]) for each in transitions if each.text.startswith(text)]
+    rests = ((each, consume(each.text, text)) for each in transitions)
+    return [each._replace(text=rest[0]) for each, rest in rests if rest and not rest[1]]
+
+
+def least_needs(speller: FormatSpeller, transitions: Iterable[Transition], before: bytes = b"") -> float:
+    """Returns the fewest tokens for `before` and a whole reply after it. A call that may be cut off does not count."""
+    costs = (speller.cost(before + each.text) + each.needs for each in transitions)
+    return min((cost for cost in costs if cost >= 0), default=0)
 
 
 def choose(
@@ -129,12 +145,15 @@ class Literal(Phase):
 
     def mask(self, info: TokenizerInfo, left: float, has_refused: bool) -> Mask:
         speller, mask = self.speller, np.zeros(info.vocab_size, np.bool_)
-        for text, needs, _ in self.transitions:
+        for text, needs, _, is_open_ended in self.transitions:
             for token_id in speller.openings(text):
-                if not mask[token_id]:
-                    mask[token_id] = speller.cost(text[len(speller.text_of(token_id)) :]) + needs < left
-            if not has_refused:
-                mask[list(speller.entries.get(text, ()))] = True
+                if not mask[token_id] and (rest := consume(text, speller.text_of(token_id))):
+                    mask[token_id] = speller.cost(rest[0]) + needs < left
+            if has_refused:
+                continue
+            if not certain_part(text):
+                mask[speller.id_tokens] = True
+            mask[info.speller.extensions(text) if is_open_ended else list(speller.entries.get(text, ()))] = True
         return mask
 
     def step(self, token_id: int, left: float, effects: TokenEffects) -> Phase | None:
@@ -145,8 +164,15 @@ class Literal(Phase):
             effects.closed_at.append(THINKING_POINTER)
         if phase := choose(self.speller, after(data, self.transitions), left - 1, self.reasoning_bytes - len(data)):
             return phase
-        for text, _, begin in self.transitions:  # the token may run on into a document
-            if (inside := self.speller.entries.get(text, {}).get(token_id)) is not None:
+        for text, _, begin, is_open_ended in self.transitions:  # the token may run on into a document
+            if is_open_ended:
+                if (
+                    data.startswith(text)
+                    and data != text
+                    and (phase := begin(left).read(data[len(text) :], left - 1, effects))
+                ):
+                    return phase
+            elif (inside := self.speller.entries.get(text, {}).get(token_id)) is not None:
                 document = begin(left)
                 if isinstance(document, Document) and document.has(inside):
                     return document.step(inside, left, replace(effects, is_sampled=False))
@@ -154,23 +180,23 @@ class Literal(Phase):
         return None
 
     def required_tokens(self) -> float:
-        return min(self.speller.cost(each.text) + each.needs for each in self.transitions)
+        return least_needs(self.speller, self.transitions)
 
     def forced_tokens(self) -> list[int]:
         info, shared = self.speller.info, os.path.commonprefix([each.text for each in self.transitions]) or b""
-        plain, special_id, _ = self.speller.split(shared)
+        plain, special_id, _ = self.speller.split(certain_part(shared))
         return info.settled_tokens(plain) if special_id is None else [*info.encode(plain), special_id]
 
 
 @dataclass(frozen=True)
-class FreeText(_Unmasked):
+class FreeText(Unmasked):
     """Thinking or content that the model writes freely, until a marker."""
 
     part: ReplyPart
     speller: FormatSpeller
     scanner: MarkerScanner
     transitions: Mapping[bytes, list[Transition]] = field(default_factory=dict)  # by the marker that leads to them
-    free_text_after: Mapping[bytes, "FreeText"] = field(default_factory=dict)  # for the other markers
+    free_text_after: Mapping[bytes, Phase] = field(default_factory=dict)  # for the other markers
     may_end: bool = True
     closing_at: float | None = None  # with so few tokens left, the marker is written for the model
     gap: bytes = b""  # is dropped from the start, as far as the model writes it
@@ -181,7 +207,6 @@ class FreeText(_Unmasked):
         return self.read(self.speller.text_of(token_id), left - 1, effects)
 
     def read(self, data: bytes, left: float, effects: TokenEffects) -> Phase | None:
-        """Like `step`, for any text: a token's, or the rest of one that began in another phase."""
         if self.gap:
             length = len(os.path.commonprefix([self.gap, data]))
             if length == len(data):
@@ -224,7 +249,7 @@ class FreeText(_Unmasked):
 
     def _needs_after(self) -> float:
         ((marker, transitions),) = self.transitions.items()
-        return min(self.speller.cost(marker + each.text) + each.needs for each in transitions)
+        return least_needs(self.speller, transitions, marker)
 
     def flush(self, effects: TokenEffects) -> None:
         self._emit(self.scanner.held.rstrip(SPACE) if self.part == "reasoning" else self.scanner.held, effects)
@@ -247,26 +272,6 @@ class FreeText(_Unmasked):
         return bool(markers) and not any(cost + _MARKER_TOKENS <= left for cost in costs)
 
 
-@dataclass(frozen=True)
-class BetweenCalls(_Unmasked):
-    """Follows a call. The model is free, so that no mask pushes it into another call. Any other text ends the reply."""
-
-    speller: FormatSpeller
-    scanner: MarkerScanner
-    transitions: list[Transition]
-    is_final = False
-
-    def step(self, token_id: int, left: float, effects: TokenEffects) -> Phase:
-        return self.read(self.speller.text_of(token_id), left - 1)
-
-    def read(self, data: bytes, left: float) -> Phase:
-        result = self.scanner.feed(data)
-        if isinstance(result, Match):
-            return choose(self.speller, after(result.after, self.transitions), left) or Phase()
-        scanner = result[1]
-        return replace(self, scanner=scanner) if scanner.at_start and len(scanner.held) < _LONGEST_PAUSE else Phase()
-
-
 @dataclass
 class Document(Phase):
     """Text under a guide of its own: the content under the request's constraint, or a call's arguments."""
@@ -276,6 +281,7 @@ class Document(Phase):
     then: Callable[[bytes, float], Phase] | None = None  # for arguments: given the text that ran past their end
     tool: str | None = None  # the function's name, until it has been emitted
     pointer: str = ""  # of the document within the reply
+    may_be_cut: bool = False  # then its guide has no budget
 
     @property
     def may_end(self) -> bool:  # type: ignore[override]
@@ -327,10 +333,11 @@ class Document(Phase):
         return self.guide.forced_tokens()
 
     def required_tokens(self) -> float:
-        return self.guide.required_tokens
+        return 0 if self.may_be_cut else self.guide.required_tokens
 
     def with_budget(self, left: float, num_spent: int) -> Self:
-        self.guide.set_budget(left)
+        if not self.may_be_cut:
+            self.guide.set_budget(left)
         return self
 
     def fork(self) -> Self:
@@ -343,13 +350,18 @@ class Document(Phase):
         effects.closed_at.extend(self.pointer + pointer for pointer in self.guide.closed_at)
         if taken_id is None:
             return
-        data = self.speller.info.content[taken_id]
+        data = self._text_of(taken_id)
         if self.then is None:
             effects.emit("content", data)
             return
         # Whitespace around the arguments is the call's syntax.
         if self.guide.is_finished:
             data = data.rstrip(SPACE)
-        if data := data.lstrip(SPACE) if self.tool else data:
-            effects.emit("arguments", data, self.tool)
+        if self.tool:
+            data = data.lstrip(SPACE)
+        if data or self.guide.is_finished:
+            effects.emit("arguments", data, self.tool, ends_call=self.guide.is_finished)
             self.tool = None
+
+    def _text_of(self, taken_id: int) -> bytes:
+        return self.speller.info.content[taken_id]

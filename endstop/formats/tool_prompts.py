@@ -1,50 +1,37 @@
-"""Puts tools, earlier calls and their results into the form that a model's chat template takes."""
+"""Writes tools, earlier calls and their results as plain text, wherever a chat template does not write them itself."""
 
-import hashlib
 import json
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
+from endstop.formats.message_style import MessageStyle, joined
+from endstop.formats.patterns import shortest
+from endstop.guidance.arguments.writing import write_arguments
 from endstop.protocol.inputs import ChatMessage
+from endstop.protocol.reply_format import CallFormat
 
-_INSTRUCTIONS = (
-    "You can call these functions, each described as JSON:\n<tools>\n{tools}\n</tools>\n"
-    'To call one, write:\n<tool_call>\n{{"name": "the function\'s name", "arguments": {{its arguments}}}}\n</tool_call>'
-)
-_MISTRAL_ID_LENGTH = 9
+_INSTRUCTIONS = "You can call these functions, each described as JSON:\n<tools>\n{}\n</tools>\nTo call one, write:\n{}"
 
 
-def for_own_template(messages: Sequence[ChatMessage], call_format: str) -> list[ChatMessage]:
-    """Fits messages to a template that writes calls. Llama's takes one call a message, and Mistral's only short ids."""
-    fitted = []
-    for message in messages:
-        if call_format.startswith("mistral"):
-            if "tool_calls" in message:
-                message = message | {"tool_calls": [it | {"id": _short(it["id"])} for it in message["tool_calls"]]}
-            if "tool_call_id" in message:
-                message = message | {"tool_call_id": _short(message["tool_call_id"])}
-        if call_format == "llama3" and "tool_calls" in message:
-            fitted += [message | {"tool_calls": [call]} for call in message["tool_calls"]]
-        else:
-            fitted.append(message)
-    return fitted
-
-
-def for_any_template(messages: Sequence[ChatMessage], tools: Sequence[Any]) -> list[ChatMessage]:
-    """Writes tools, calls and results as plain text in the Hermes format, in turns that still alternate."""
+def with_tools_as_text(
+    messages: Sequence[ChatMessage], tools: Sequence[Any], style: MessageStyle, calls: CallFormat
+) -> list[ChatMessage]:
+    """Returns the messages with whatever the template would leave out, in turns that still alternate."""
     turns: list[ChatMessage] = []
     for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
-        if is_result:
-            results = (f"<tool_response>\n{text_of(each['content'])}\n</tool_response>" for each in group)
-            is_parts = isinstance(messages[0]["content"], list)
-            turns.append(_extended({"role": "user", "content": [] if is_parts else ""}, "\n".join(results)))
+        if is_result and not style.shows_results:
+            text = "\n".join(f"<tool_response>\n{text_of(each['content'])}\n</tool_response>" for each in group)
+            turns.append({"role": "user", "content": joined(messages[0]["content"][:0], text)})
         else:
-            turns += map(_with_calls_as_text, group)
-    if tools:
-        text = _INSTRUCTIONS.format(tools="\n".join(_json(tool["function"]) for tool in tools))
+            turns += group if style.writes_calls else (_with_calls_as_text(each, calls) for each in group)
+    if tools and not style.shows_tools:
+        arguments = write_arguments(calls.arguments, {"name": "value"}) if calls.arguments else "{its arguments}"
+        example = _write_calls(calls, [("the function's name", arguments)])
+        text = _INSTRUCTIONS.format("\n".join(_json(tool["function"]) for tool in tools), example)
         # The first turn takes it, since not every template has a system role.
-        turns[0] = _extended(turns[0], text, is_before=turns[0]["role"] == "user")
+        first, content = turns[0], turns[0]["content"]
+        turns[0] = first | {"content": joined(text, content) if first["role"] == "user" else joined(content, text)}
     return turns
 
 
@@ -53,23 +40,22 @@ def text_of(content: str | list[dict[str, str]]) -> str:
     return content if isinstance(content, str) else "\n".join(part.get("text", "") for part in content)
 
 
-def _with_calls_as_text(message: ChatMessage) -> ChatMessage:
-    calls = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in message.get("tool_calls", ())]
-    return _extended({"role": message["role"], "content": message["content"]}, "\n".join(calls)) if calls else message
+def _with_calls_as_text(message: ChatMessage, calls: CallFormat) -> ChatMessage:
+    if "tool_calls" not in message:
+        return message
+    written = [(call["function"]["name"], _json(call["function"]["arguments"])) for call in message["tool_calls"]]
+    others = {name: value for name, value in message.items() if name != "tool_calls"}
+    return others | {"content": joined(message["content"], _write_calls(calls, written))}
 
 
-def _extended(message: ChatMessage, text: str, is_before: bool = False) -> ChatMessage:
-    content = message["content"]
-    if isinstance(content, list):
-        part = {"type": "text", "text": text}
-        return message | {"content": [part, *content] if is_before else [*content, part]}
-    paragraphs = [text, content] if is_before else [content, text]
-    return message | {"content": "\n\n".join(filter(None, paragraphs))}
+def _write_calls(calls: CallFormat, written: list[tuple[str, str]]) -> str:
+    """Writes calls, given each one's name and the text of its arguments."""
+    text = ""
+    for index, (name, arguments) in enumerate(written):
+        start = calls.again[0] if index and calls.again else calls.starts[0]
+        text += shortest(calls.fill(start.text, name, index).encode()).decode() + arguments
+    return text + shortest(calls.closing.encode()).decode()
 
 
 def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
-
-
-def _short(call_id: str) -> str:
-    return hashlib.sha256(call_id.encode()).hexdigest()[:_MISTRAL_ID_LENGTH]

@@ -9,6 +9,7 @@ from functools import cache, partial
 from itertools import islice
 from typing import Any, Self, get_args
 
+from endstop.guidance.arguments.compiled import TranslatedArguments
 from endstop.guidance.compiler import CompilerOutput, pattern_start, run_compiler
 from endstop.guidance.grammars.extended import ExtendedState
 from endstop.guidance.grammars.loading import read_grammar, start_state
@@ -28,6 +29,7 @@ from endstop.guidance.tokenizer_info import TokenizerInfo
 from endstop.guidance.witness import WitnessGuide
 from endstop.protocol.constraints import Constraint, ConstraintKind, JsonStyle
 from endstop.protocol.errors import BudgetError, bad_constraint
+from endstop.protocol.reply_format import ArgumentSyntax
 from endstop.protocol.validation import quote
 
 logger = logging.getLogger(__name__)
@@ -53,6 +55,7 @@ class CompiledConstraint:
         self._prefill_ids: Sequence[int] = ()
         self._quotes: Callable[[], QuoteMasks] | None = None
         self._ends_run_ons = True
+        self._translations: dict[object, TranslatedArguments] = {}
         if self.required_tokens is None and not output.is_extended:
             raise bad_constraint("This model's vocabulary has no tokens with which to write a valid reply.")
 
@@ -97,8 +100,7 @@ class CompiledConstraint:
 
         Without `keeps_reserve`, no tokens are set aside for later values, which may then get only their placeholders.
         """
-        is_watched = self._ends_run_ons and MIN_BUDGET <= budget < math.inf
-        run_on = RunOnDetector((self._source, self._schema_text), self.info.content) if is_watched else None
+        run_on = self.run_on_detector(budget)
         if self._output.table:
             return TableGuide(self._output.table, self.info, budget, self._table_state, run_on)
         matcher = self._matchers().take()
@@ -108,6 +110,19 @@ class CompiledConstraint:
         if self._output.plan:
             return JsonGuide(*arguments, self._quotes() if self._quotes else None)
         return WitnessGuide(*arguments)
+
+    def run_on_detector(self, budget: float) -> RunOnDetector | None:
+        """Returns a detector for one reply, if a reply with this budget is to be watched."""
+        is_watched = self._ends_run_ons and MIN_BUDGET <= budget < math.inf
+        return RunOnDetector((self._source, self._schema_text), self.info.content) if is_watched else None
+
+    def as_arguments(self, syntax: ArgumentSyntax | None, special_tokens: tuple[str, ...]) -> TranslatedArguments:
+        """Returns the constraint as that of a tool that takes text, or of one whose arguments are tagged."""
+        if (key := (syntax, special_tokens)) not in self._translations:
+            info = self.info.with_text_tokens(special_tokens) if syntax else self.info
+            takes_text = self._constraint.kind != "schema"
+            self._translations[key] = TranslatedArguments(self._start(), takes_text, syntax, info)
+        return self._translations[key]
 
     def warm_up(self) -> None:
         """Builds the matcher and the parser ahead of time, which the first guide would otherwise wait for."""
@@ -146,6 +161,7 @@ class CompiledConstraint:
         """Makes `state` the start of every guide. Returns False if no document can come of it."""
         if state is None:
             return False
+        self._translations = {}
         self._start, self._witness = lambda: state, self._cheapest(islice(state.endings(), 1))
         return self._witness is not None or state.may_lack_ending
 

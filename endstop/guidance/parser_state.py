@@ -15,7 +15,7 @@ class ParserState(ABC):
 
     __slots__ = ()
 
-    may_lack_ending: ClassVar[bool] = False  # True if every state has an ending, but `candidates` may miss it
+    may_lack_ending: bool = False  # True if every state has an ending, but `candidates` may miss it
     # The tokens that a grammar takes next by their ids, even if they have no text.
     named_tokens: ClassVar[Sequence[int]] = ()
     # An ending that is known without a search or a check, though it may not be the shortest.

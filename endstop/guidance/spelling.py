@@ -1,6 +1,6 @@
 """Splits a text into as few tokens as it can. That count is the cost of closing a document with the text."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
 from itertools import pairwise
@@ -93,6 +93,13 @@ class Speller:
         """Returns every token that starts with the text."""
         start, stop = (bisect_left(self._sorted, each) for each in (text, text + _MARK))
         return [self._ids[data] for data in self._sorted[start:stop]]
+
+    def next_bytes(self, text: bytes) -> Iterator[bytes]:
+        """Yields each byte that follows the text in some token which starts with it."""
+        tokens, index = self._sorted, bisect_right(self._sorted, text)
+        while index < len(tokens) and tokens[index].startswith(text):
+            yield (byte := tokens[index][len(text) : len(text) + 1])
+            index = bisect_left(tokens, text + byte + _MARK, index)
 
     @cached_property
     def _sorted(self) -> list[bytes]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from types import SimpleNamespace
 from typing import Any, Self
@@ -39,6 +40,7 @@ class TokenizerInfo:
         self.is_blank = np.array([bool(data) and not data.strip(b" \t\r\n") for data in self.content], np.bool_)
         self.speller = Speller(self.content)
         self._tokenizer = tokenizer
+        self._variants: dict[frozenset[int], TokenizerInfo] = {}
         self._tokenize_short = lru_cache(_MAX_CACHED_TEXTS)(self._tokenize)
         self._settle_short = lru_cache(_MAX_CACHED_TEXTS)(self._settle)
         if tokenizer:
@@ -65,6 +67,15 @@ class TokenizerInfo:
     def llguidance_for_json(self) -> LLTokenizer:
         """The same without the tokens that no JSON text has, such as `;\\n`, which each mask would try."""
         return llguidance_tokenizer([data if may_be_in_json(data) else b"" for data in self.content], self.encode)
+
+    def with_text_tokens(self, special_tokens: tuple[str, ...]) -> "TokenizerInfo":
+        """Returns a vocabulary in which these special tokens count as text. It has no tokenizer to encode with."""
+        if not (token_ids := self.vocabulary.special_ids_of(special_tokens)):
+            return self
+        if token_ids not in self._variants:
+            vocabulary = replace(self.vocabulary, special_ids=self.vocabulary.special_ids - token_ids)
+            self._variants[token_ids] = TokenizerInfo(vocabulary)
+        return self._variants[token_ids]
 
     def is_end(self, token_id: int) -> bool:
         return token_id in self.end_ids

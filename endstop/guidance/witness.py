@@ -12,12 +12,11 @@ import math
 import os
 from enum import Enum, auto
 from itertools import accumulate, chain, islice
-from typing import Self
+from typing import Protocol, Self
 
 import numpy as np
 
 from endstop.guidance.guide import Guide
-from endstop.guidance.matcher import Matcher
 from endstop.guidance.parser_state import ParserState
 from endstop.guidance.reserve import TokenReserve
 from endstop.guidance.run_on import RunOnDetector
@@ -50,6 +49,19 @@ class Refusal(Enum):
 Step = tuple[ParserState, Spelling | None]
 
 
+class MaskSource(Protocol):
+    """What a `WitnessGuide` needs of a `Matcher`."""
+
+    @property
+    def fallback(self) -> str | None: ...
+    def fork(self) -> Self: ...
+    def write_mask(self, words: Bitmask, among: Bitmask) -> bool: ...
+    def allows(self, token_id: int) -> bool: ...
+    def forced_bytes(self) -> bytes: ...
+    def forced_tokens(self) -> list[int]: ...
+    def consume(self, token_id: int) -> None: ...
+
+
 class WitnessGuide(Guide):
     """A guide for a schema, a grammar, or a pattern that has no token table.
 
@@ -60,7 +72,7 @@ class WitnessGuide(Guide):
         self,
         info: TokenizerInfo,
         budget: float,
-        matcher: Matcher,
+        matcher: MaskSource,
         state: ParserState,
         witness: Spelling | None,
         keeps_reserve: bool,

@@ -1,6 +1,6 @@
 """Reads from a checkpoint how its hidden states become one vector for each input."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -38,6 +38,7 @@ class Embedder:
     dimensions: int
     prefix: str = ""  # the checkpoint's default prompt, which is put before every text
     lowers_case: bool = False
+    prompts: dict[str, str] = field(default_factory=dict)  # those that a request may name in its place
 
     @property
     def is_normalised(self) -> bool:
@@ -108,7 +109,8 @@ def read_embedder(folder: Path, hidden_size: int, mode: str | None, default_mode
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ConfigError(f"Cannot use {folder / 'modules.json'}: {error}.") from error
     lowers_case = bool(read_json(folder / "sentence_bert_config.json", {}).get("do_lower_case"))
-    return Embedder(modes, tuple(layers), dimensions, prefix, lowers_case)
+    prompts = read_json(folder / "config_sentence_transformers.json", {}).get("prompts") if pools_prefix else None
+    return Embedder(modes, tuple(layers), dimensions, prefix, lowers_case, prompts or {})
 
 
 def _is_inside(path: str) -> bool:

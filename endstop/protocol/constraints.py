@@ -1,4 +1,4 @@
-"""Describes what a reply must be: the constraint on its content, and the format of its thinking and tool calls."""
+"""Describes what a reply must hold: the constraint on its content, and the tools that it may call."""
 
 import json
 from dataclasses import dataclass, replace
@@ -9,6 +9,8 @@ from endstop.protocol.errors import RequestError
 ConstraintKind = Literal["schema", "regex", "choice", "grammar"]
 JsonStyle = Literal["flexible", "compact", "spaced"]
 OnBudget = Literal["close", "truncate"]
+
+TEXT_INPUT_KEY = "input"  # the one argument of a tool that takes text
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,58 +42,8 @@ class Constraint:
 
 @dataclass(frozen=True, slots=True)
 class Tool:
-    """A function that the model may call."""
+    """A function that the model may call. Under a pattern or a grammar, its one argument is a text that matches."""
 
     name: str
     arguments: Constraint
     param: str = "tools"  # the client's field that held the schema, for errors
-
-
-@dataclass(frozen=True, slots=True)
-class CallFormat:
-    """How a family of models writes a tool call: a marker, a lead, the name, `middle`, and the arguments as JSON.
-
-    In `<tool_call>{"name": "f", "arguments": {}}`, the marker is `<tool_call>` and the lead is `{"name": "`.
-    """
-
-    starts: tuple[tuple[str, str], ...]  # each marker with its lead; a required call begins with the first
-    middle: str
-    again: tuple[str, str]  # the marker and the lead between one call's arguments and the next one's name
-    is_only_at_start: bool = False  # whether a call must come before any content
-    special_tokens: tuple[str, ...] = ()  # parts of the above that a tokenizer may have as special tokens
-
-
-@dataclass(frozen=True, slots=True)
-class ToolCalling:
-    """The calls that one reply may or must make."""
-
-    format: CallFormat
-    tools: tuple[Tool, ...]
-    is_required: bool = False
-    is_parallel: bool = True
-    prefilled: str = ""  # the beginning of a required call, if the prompt already ends with it
-
-
-@dataclass(frozen=True, slots=True)
-class ThinkingTags:
-    """The markers around a model's thinking."""
-
-    opener: str
-    closer: str
-    gap: str  # between the closer and the answer
-    has_begun: bool = False  # whether the prompt ends with the opener; if not, the model may write it
-
-
-@dataclass(frozen=True, slots=True)
-class ReplyFormat:
-    """The parts that a reply may have besides its content: thinking before it, and tool calls after it."""
-
-    thinking: ThinkingTags | None = None
-    calls: ToolCalling | None = None
-    skips_special_tokens: bool = True
-
-    @property
-    def special_tokens(self) -> tuple[str, ...]:
-        """The markers that a tokenizer may have as special tokens."""
-        tags = (self.thinking.opener, self.thinking.closer) if self.thinking else ()
-        return tags + (self.calls.format.special_tokens if self.calls else ())

@@ -26,6 +26,7 @@ class Conversation:
     tools: tuple[Tool, ...] = ()  # those that the model may call
     requires_call: bool = False
     allows_parallel_calls: bool = True
+    withholds_cut_call: bool = False  # a call that outruns the budget is not closed; preprocess sets this
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     template_variables: Mapping[str, Any] = field(default_factory=dict)
@@ -46,7 +47,7 @@ class GenerationInput:
     source: Conversation | Sequence[Prompt]
     add_special_tokens: bool = False
     n: int = 1
-    max_tokens: int | None = None  # None is all that the context leaves
+    max_tokens: int | None = None  # it is lowered to what the context leaves, and None is all of that
     sampling: Mapping[str, Any] = field(default_factory=dict)  # the fields of `SamplingParams` that the client set
     constraint: Constraint | None = None
     # For these three, None is the model's default. Preprocess puts the constraint and the tools in that style.
@@ -99,7 +100,12 @@ class PoolingInput:
     task: Task
     items: Sequence[PoolingItem]
     add_special_tokens: bool | None = None  # None is on for text, and off for a conversation
+    truncates: bool | None = None  # whether an input past the model's limit is cut; None is the model's default
     truncate_prompt_tokens: int | None = None  # -1 is the model's limit
-    max_second_tokens: int | None = None  # of a pair's second text
+    truncation_side: Literal["left", "right"] | None = None  # None is the tokenizer's own
+    max_first_tokens: int | None = None  # of a pair's first text
+    max_second_tokens: int | None = None
+    prompt_names: Sequence[str] = ()  # the first that the checkpoint has a prompt for replaces its default prompt
+    needs_prompt: bool = False  # it is an error if it has none of them
     dimensions: int | None = None
     cache_salt: str | None = field(default=None, repr=False)

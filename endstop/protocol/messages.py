@@ -12,10 +12,12 @@ from typing import Literal, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from endstop.protocol.constraints import Constraint, ReplyFormat, Tool
+from endstop.protocol.constraints import Constraint, Tool
+from endstop.protocol.reply_format import ReplyFormat
 
 Vectors = NDArray[np.float32]  # a row for each input
 FinishReason = Literal["stop", "length"]
+FormatSource = Literal["template", "config", "fallback"]
 ReplyPart = Literal["reasoning", "content", "arguments"]
 
 
@@ -74,7 +76,7 @@ class GenerationRequest:
     prompt_ids: tuple[int, ...]
     sampling: SamplingParams
     output_ids: tuple[int, ...] = ()  # already delivered; they count against max_tokens
-    least_budget: int | None = None  # if the client set no max_tokens: a replica may lower it this far, to fit
+    least_budget: int | None = None  # a replica with less room may lower max_tokens this far
     chunk_interval_s: float = 0.0  # the least time between chunks, the first and the last aside
     constraint: Constraint | None = None
     closes_within_budget: bool = True  # or else a constrained reply is cut off
@@ -116,6 +118,7 @@ class Segment(NamedTuple):
     part: ReplyPart
     data: bytes
     tool: str | None = None  # the function's name, in the first segment of a call
+    ends_call: bool = False
 
 
 class _Chunk:
@@ -163,6 +166,7 @@ class TextOptions:
     skip_special_tokens: bool = True
     echo: str | None = None  # the prompt, if the reply is to begin with it
     starts_text: bool = False  # the reply is a text of its own (chat), and does not run on from the prompt
+    holds_calls: bool = False  # each is released only once it is whole, so one that is cut off is never seen
 
 
 @dataclass(frozen=True, slots=True)
@@ -195,12 +199,16 @@ class CallDelta:
     index: int
     name: str | None
     arguments: str
+    is_last: bool = False  # the call is now whole
 
     @classmethod
     def join(cls, deltas: Iterable[Self]) -> tuple[Self, ...]:
         """Joins consecutive pieces, which leaves one for each call."""
         groups = (list(group) for _, group in groupby(deltas, lambda delta: delta.index))
-        return tuple(replace(group[0], arguments="".join(delta.arguments for delta in group)) for group in groups)
+        return tuple(
+            cls(group[0].index, group[0].name, "".join(delta.arguments for delta in group), group[-1].is_last)
+            for group in groups
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -216,6 +224,7 @@ class TextChunk(_Chunk):
     reasoning: str = ""
     num_reasoning_tokens: int = 0
     calls: tuple[CallDelta, ...] = ()
+    stop_string: str | None = None  # the one that ended the reply
 
     @classmethod
     def join(cls, chunks: Sequence[Self]) -> Self:
@@ -259,6 +268,15 @@ class PoolingJob:
     labels: tuple[str, ...] = ()
     activation: str = "identity"
     is_normalised: bool = False
+    truncated: tuple[int, ...] = ()  # the indices of the inputs that were cut
+
+
+class FormatDescription(NamedTuple):
+    """How a chat model writes calls and thinking, in a few words."""
+
+    tool_format: str
+    tool_format_source: FormatSource
+    thinking_tags: tuple[str, str] | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -270,3 +288,4 @@ class ModelDescription:
     task: str
     max_length: int
     created: int  # Unix time
+    formats: FormatDescription | None = None

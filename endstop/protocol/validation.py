@@ -27,7 +27,7 @@ def quote(value: object) -> str:
     return text if len(text) <= _MAX_QUOTED else text[:_MAX_QUOTED] + "..."
 
 
-def describe(problem: ErrorDetails, root: str, unknown: str) -> tuple[str | None, str]:
+def describe(problem: ErrorDetails, root: str) -> tuple[str | None, str]:
     """The field's path, such as `messages[0].role`, and a sentence. `root` names the whole document."""
     path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"] if part != "[key]")
     param = path.removeprefix(".") or None
@@ -37,8 +37,10 @@ def describe(problem: ErrorDetails, root: str, unknown: str) -> tuple[str | None
             return param, f"{subject} is required."
         case "missing_field":  # one that only its siblings make necessary
             return f"{param}.{problem['msg']}", f"{param}.{problem['msg']} is required."
+        case "refused_field":
+            return f"{path}.{problem['ctx']['name']}".removeprefix("."), f"{path}.{problem['msg']}.".removeprefix(".")
         case "extra_forbidden":
-            return param, f"{subject} {unknown}."
+            return param, f"{subject} is not a known key."
         case "value_error":
             return param, f"{subject}: {problem['ctx']['error']}."
         case "model_type" | "dict_type":

@@ -89,7 +89,7 @@ class Admission:
 
 def _budget_error(request: GenerationRequest, given: GenerationInput, required: int) -> BudgetError:
     param, budget = given.field_name("max_tokens"), request.sampling.max_tokens
-    if given.max_tokens is None:
+    if given.max_tokens != budget:
         limit, remedy = f"The prompt leaves room for {budget} tokens", "Shorten the prompt"
     else:
         limit, remedy = f"{param} is {budget}", f"Raise {param}"

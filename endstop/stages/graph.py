@@ -7,12 +7,14 @@ from endstop.protocol.messages import ChoiceRequest, PoolingJob, TextChunk, Vect
 
 if TYPE_CHECKING:
     from endstop.stages.preprocess import Preprocessor
+    from endstop.stages.response_store import ResponseStore
 
 
 class Graph(Protocol):
-    """Any call, the preprocessor's too, may raise `RequestError` or `ReplicaLostError`."""
+    """Any call, those to the preprocessor and the store too, may raise `RequestError` or `ReplicaLostError`."""
 
     preprocessor: "Preprocessor"
+    responses: "ResponseStore"
 
     def stream(self, choice: ChoiceRequest) -> AsyncGenerator[TextChunk, None]:
         """Runs one choice through its model and postprocess. Closing the generator aborts it."""

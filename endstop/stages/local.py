@@ -18,6 +18,7 @@ from endstop.stages.engine_loader import ReplicaResources, import_engine_librari
 from endstop.stages.postprocess import postprocess
 from endstop.stages.preprocess import Preprocessor
 from endstop.stages.registry import open_registry
+from endstop.stages.response_store import ResponseStore
 from endstop.stages.served_model import ServedModel
 
 T = TypeVar("T")
@@ -31,6 +32,7 @@ class LocalGraph:
     def __init__(self, config: ServerConfig) -> None:
         """Use `start`, which also loads the models."""
         self.registry: RegistryStore = open_registry(config)
+        self.responses = ResponseStore(config)
         self.models: dict[str, ServedModel] = {}
         self.vocabularies: dict[str, Vocabulary] = {}
         self._configs = {model.name: model for model in config.models}
@@ -95,6 +97,7 @@ class LocalGraph:
             if not model.is_hung:  # closing an engine waits for its step to end
                 model.engine.close()
         self.registry.close()
+        self.responses.close()
 
     async def _load(self, config: ServerConfig, resources: ReplicaResources | None) -> None:
         async def read_infos() -> None:

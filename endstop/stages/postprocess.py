@@ -63,6 +63,7 @@ class ChoiceDecoder:
         # The text since the last chunk.
         self._content = self._reasoning = ""
         self._calls: list[CallDelta] = []
+        self._held_call: list[CallDelta] = []
 
     def decode(self, chunk: TokenChunk) -> TextChunk:
         segments: dict[int, list[Segment]] = defaultdict(list)
@@ -93,6 +94,7 @@ class ChoiceDecoder:
             reasoning=self._reasoning,
             num_reasoning_tokens=num_reasoning_tokens,
             calls=CallDelta.join(self._calls),
+            stop_string=self._stops.stop_string,
         )
         self._content, self._reasoning, self._calls = "", "", []
         return text
@@ -138,7 +140,7 @@ class ChoiceDecoder:
         return {part}
 
     def _add_segments(self, segments: list[Segment]) -> None:
-        for _, part, data, tool in segments:
+        for _, part, data, tool, ends_call in segments:
             if self._stops.has_stopped:
                 return
             if self._drops_space and (data or part != "content"):
@@ -152,7 +154,10 @@ class ChoiceDecoder:
             else:
                 self._content += self._stops.flush()  # the content is over, and comes before the calls
                 self._num_calls += tool is not None
-                self._calls.append(CallDelta(self._num_calls - 1, tool, text))
+                self._held_call.append(CallDelta(self._num_calls - 1, tool, text, ends_call))
+                if ends_call or not self._options.holds_calls:
+                    self._calls += self._held_call
+                    self._held_call = []
 
     def _spell(self, entry: TokenLogprob, offset: int) -> TextLogprob:
         spelling = self._vocabulary.token_bytes

@@ -1,6 +1,7 @@
 """The preprocess stage: it finds a request's model, tokenises the request, and refuses what the model cannot take."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -12,12 +13,14 @@ from endstop.models.images.decoding import ImageReader
 from endstop.models.recipes import ModelInfo, load_model_info
 from endstop.protocol.errors import BudgetError, RequestError, WrongTaskError
 from endstop.protocol.inputs import Conversation, GenerationInput, PoolingInput
-from endstop.protocol.messages import ChoiceRequest, Image, ModelDescription, PoolingJob
+from endstop.protocol.messages import ChoiceRequest, FormatDescription, Image, ModelDescription, PoolingJob
 from endstop.protocol.validation import quote
 from endstop.registry.client import RegistryClient
 from endstop.stages.admission import Admission
 from endstop.stages.pooling import PoolingBuilder
 from endstop.stages.prompts import PromptBuilder
+
+logger = logging.getLogger(__name__)
 
 AskMaxLength = Callable[[str], Awaitable[int]]  # asks a replica of the named model for its longest request
 
@@ -31,6 +34,9 @@ class _ModelState:
         self.config = config
         self.task = info.architecture.task
         self.prompts = PromptBuilder(config, info)
+        self.formats = self.prompts.describe_formats() if self.task == "generate" else None
+        if self.formats:
+            _log_formats(config.name, self.formats)
         self.admission = Admission(registry, info) if self.task == "generate" else None
         self.pooling = None if self.task == "generate" else PoolingBuilder(config, info, self.prompts)
         self.max_length = info.architecture.limit_context(config.max_model_len)
@@ -84,13 +90,21 @@ class Preprocessor:
         token_ids, _ = await asyncio.to_thread(model.prompts.encode, source, add_special_tokens, images)
         return list(token_ids), await self._max_length(model)
 
+    async def count_tokens(self, given: GenerationInput) -> int:
+        """Returns the length of the prompt that `prepare` would make for a conversation, even if it is too long."""
+        model = self._find(given.model, "generate")
+        images = await self._read_images(model, given.source)
+        return await asyncio.to_thread(model.prompts.count_tokens, model.prompts.with_defaults(given), images)
+
     async def detokenize(self, name: str | None, token_ids: list[int], skip_special_tokens: bool) -> str:
         return await asyncio.to_thread(self._find(name).prompts.detokenize, token_ids, skip_special_tokens)
 
     async def describe(self, name: str | None) -> list[ModelDescription]:
         """Describes one model, or with None every model."""
         return [
-            ModelDescription(it.config.name, it.config.id, it.task, await self._max_length(it), self._created)
+            ModelDescription(
+                it.config.name, it.config.id, it.task, await self._max_length(it), self._created, it.formats
+            )
             for it in (self._models.values() if name is None else [self._find(name)])
         ]
 
@@ -132,19 +146,36 @@ class Preprocessor:
         return model.max_length
 
 
+def _log_formats(name: str, formats: FormatDescription) -> None:
+    reason = {
+        "template": "as its chat template does",
+        "config": "as its config says",
+        "fallback": "as a fallback: its chat template shows no way that Endstop can follow, so it may call badly",
+    }[formats.tool_format_source]
+    thinking = f" It thinks between {' and '.join(map(quote, formats.thinking_tags))}." if formats.thinking_tags else ""
+    logger.info("%s writes tool calls in the %s format, %s.%s", name, formats.tool_format, reason, thinking)
+
+
 async def _admitted_choices(
     model: _ModelState, given: GenerationInput, request_id: str, images: list[Image]
 ) -> list[ChoiceRequest]:
     """A schema that would crowd out the reply is not shown to the model."""
+    shown = None
     if given.shows_schema:
         try:
-            choices = await _checked_choices(model, given, request_id, images)
-            if given.max_tokens or choices[0].generation.sampling.max_tokens >= _LEAST_ROOM:
-                return choices
+            shown = await _checked_choices(model, given, request_id, images)
+            if _budget_of(shown) >= (given.max_tokens or _LEAST_ROOM):
+                return shown
         except RequestError as error:
             if not _may_be_for_want_of_room(error):
                 raise
-    return await _checked_choices(model, replace(given, show_schema=False), request_id, images)
+    plain = await _checked_choices(model, replace(given, show_schema=False), request_id, images)
+    is_lowered_anyway = _budget_of(plain) != given.max_tokens
+    return shown if shown and is_lowered_anyway and _budget_of(shown) >= _LEAST_ROOM else plain
+
+
+def _budget_of(choices: list[ChoiceRequest]) -> int:
+    return choices[0].generation.sampling.max_tokens
 
 
 def _may_be_for_want_of_room(error: RequestError) -> bool:
@@ -161,7 +192,5 @@ async def _checked_choices(
     if not any(each.may_quote for each in requests[0].constraints):  # then only their budgets differ
         requests = [min(requests, key=lambda request: request.sampling.max_tokens)]
     required = [await model.admission.check(request, given) for request in requests]
-    if given.max_tokens is not None:
-        return choices
     least_budget = max(1, requests[0].sampling.min_tokens, *required)
     return [replace(each, generation=replace(each.generation, least_budget=least_budget)) for each in choices]

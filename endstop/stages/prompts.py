@@ -14,10 +14,18 @@ from endstop.models.images.processor import find_processor
 from endstop.models.recipes import ModelInfo
 from endstop.models.tokenizers.detokenizer import detokenize
 from endstop.models.tokenizers.encoder import PromptEncoder
-from endstop.protocol.constraints import ReplyFormat
 from endstop.protocol.errors import RequestError
 from endstop.protocol.inputs import Conversation, GenerationInput, Prompt
-from endstop.protocol.messages import ChoiceRequest, GenerationRequest, Image, PlacedImage, SamplingParams, TextOptions
+from endstop.protocol.messages import (
+    ChoiceRequest,
+    FormatDescription,
+    GenerationRequest,
+    Image,
+    PlacedImage,
+    SamplingParams,
+    TextOptions,
+)
+from endstop.protocol.reply_format import ReplyFormat
 from endstop.stages.prefix_keys import prefix_keys
 
 TokenIds = tuple[int, ...]
@@ -44,7 +52,8 @@ class PromptBuilder:
         self._config = config
         self._architecture, self._vocabulary = model.architecture, model.vocabulary
         self._placer = ImagePlacer(processor) if processor else None
-        self._chat = ChatFormat(self._encoder, self.takes_images, config.tool_format, config.reasoning)
+        end_tokens = [model.vocabulary.token_bytes[each].decode(errors="replace") for each in model.vocabulary.end_ids]
+        self._chat = ChatFormat(self._encoder, self.takes_images, end_tokens, config.tool_format, config.reasoning)
         self._longest_token = max(map(len, model.vocabulary.token_bytes))
 
     def encode(
@@ -55,6 +64,15 @@ class PromptBuilder:
             return self._encode(self._chat.render(source), add_special_tokens, images, source.param)
         return self._encode(source, add_special_tokens, (), "prompt")
 
+    def count_tokens(self, given: GenerationInput, images: Sequence[Image]) -> int:
+        """Returns the length of a conversation's prompt. `given` has been through `with_defaults`."""
+        assert isinstance(given.source, Conversation)
+        rendered, _ = self._chat.prompt(self._with_schema(given, given.source))
+        return len(self._encode(rendered, given.add_special_tokens, images, given.source.param)[0])
+
+    def describe_formats(self) -> FormatDescription | None:
+        return self._chat.format.describe() if self.has_chat_template else None
+
     def detokenize(self, token_ids: list[int], skip_special_tokens: bool) -> str:
         check_token_ids(token_ids, self._vocabulary.size, "tokens")
         return detokenize(self._vocabulary, token_ids, skip_special_tokens)
@@ -64,7 +82,9 @@ class PromptBuilder:
         config, source, style = self._config, given.source, given.json_style or self._config.json_style
         if isinstance(source, Conversation):
             tools = tuple(replace(tool, arguments=tool.arguments.in_style(style)) for tool in source.tools)
-            source = replace(source, tools=tools)
+            # Agents run whatever call they get, and never read `closed_at`.
+            withholds = given.on_budget is None and not source.requires_call
+            source = replace(source, tools=tools, withholds_cut_call=withholds)
         return replace(
             given,
             source=source,
@@ -83,9 +103,7 @@ class PromptBuilder:
         prompts: Sequence[Prompt]
         reply_format, placed, prefill = None, tuple[PlacedImage, ...](), ""
         if isinstance(given.source, Conversation):
-            conversation = given.source
-            if given.shows_schema and given.constraint:
-                conversation = self._chat.schemas.with_schema(conversation, json.loads(given.constraint.source))
+            conversation = self._with_schema(given, given.source)
             rendered, reply_format = self._chat.prompt(conversation)
             if given.constraint and not conversation.requires_call and (prefill := self._chat.prefill(conversation)):
                 reply_format = None  # the document has begun, so neither thinking nor a call can come
@@ -98,7 +116,8 @@ class PromptBuilder:
 
         choices: list[ChoiceRequest] = []
         for prompt, prompt_ids in zip(prompts, self._encode_prompts(prompts, given, max_length), strict=True):
-            max_tokens = max_length - len(prompt_ids) if given.max_tokens is None else given.max_tokens
+            room = max_length - len(prompt_ids)
+            max_tokens = room if given.max_tokens is None else min(given.max_tokens, room)
             if (min_tokens := shared.sampling.min_tokens) > max_tokens:
                 message = f"min_tokens is {min_tokens}, but the reply can have at most {max_tokens} tokens."
                 raise RequestError(message, "min_tokens")
@@ -123,6 +142,11 @@ class PromptBuilder:
                 choices.append(ChoiceRequest(self._config.name, generation, text))
         return choices
 
+    def _with_schema(self, given: GenerationInput, conversation: Conversation) -> Conversation:
+        if not (given.shows_schema and given.constraint):
+            return conversation
+        return self._chat.schemas.with_schema(conversation, json.loads(given.constraint.source))
+
     def _texts_of(self, given: GenerationInput, prompt: Prompt) -> tuple[str, ...]:
         """Returns what the client itself wrote, without the chat template's text."""
         if isinstance(given.source, Conversation):
@@ -140,6 +164,8 @@ class PromptBuilder:
             text = TextOptions()
         elif calls:
             text = replace(text, skip_special_tokens=True)
+        if calls and calls.may_be_cut and not given.stream:
+            text = replace(text, holds_calls=True)
         request = GenerationRequest(
             request_id="",
             prompt_ids=(),
@@ -182,7 +208,8 @@ class PromptBuilder:
             if not prompt:
                 raise RequestError(f"{param} is empty, but the model needs a token to continue from.", param)
             check_token_ids(prompt, self._vocabulary.size, param)
-            check_length(len(prompt), given.max_tokens, max_length, param, given.field_name("max_tokens"))
+            least_tokens = 0 if given.max_tokens == 0 else 1
+            check_length(len(prompt), least_tokens, max_length, param, given.field_name("max_tokens"))
             encoded[index] = tuple(prompt)
         return [encoded[index] for index in range(len(prompts))]
 

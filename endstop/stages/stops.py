@@ -16,6 +16,7 @@ class StopMatcher:
         self._include_stop = include_stop
         self._held = ""
         self.has_stopped = False
+        self.stop_string: str | None = None
 
     def add(self, piece: str, may_stop: bool = True) -> str:
         """Returns the text that can now be released. With `may_stop` off, a stop string that ends here is ignored."""
@@ -28,6 +29,7 @@ class StopMatcher:
         if matches:
             end, start = min(matches)
             self._held, self.has_stopped = "", True
+            self.stop_string = text[start:end]
             return text[: end if self._include_stop else start]
         cut = min((partial_match(text, stop) for stop in self._stops), default=len(text))
         self._held = text[cut:]

@@ -128,7 +128,7 @@ async def test_past_a_bound_comes_a_429_and_the_rest_are_served(graph, stall, li
 
 async def test_refused_requests_give_their_places_back(graph):
     http = client_for(graph, max_queued_requests=1, max_open_requests=1)
-    for fault in ({"max_tokens": 9999}, {"guided_regex": "("}, {"top_p": 2}):
+    for fault in ({"prompt": [1] * 9999}, {"guided_regex": "("}, {"top_p": 2}):
         assert (await http.post("/v1/completions", json=BODY | fault)).status_code == 400
     assert (await http.post("/v1/completions", json=BODY)).status_code == 200
 

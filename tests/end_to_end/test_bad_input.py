@@ -21,9 +21,12 @@ AUDIO = {"type": "input_audio", "input_audio": {"data": "", "format": "wav"}}
         (CHAT, {"repetition_penalty": 0}, "repetition_penalty", "greater than 0"),
         (CHAT, {"max_tokens": 0}, "max_tokens", "greater than or equal to 1"),
         (CHAT, {"max_tokens": True}, "max_tokens", "integer"),
-        (CHAT, {"max_tokens": 10**30}, "max_tokens", "Lower max_tokens to 8161"),
-        (CHAT, {"max_completion_tokens": 9000}, "max_completion_tokens", "Lower max_completion_tokens to 8161"),
-        (CHAT, {"store": True}, "store", "is true, but any value other than false is not supported"),
+        (
+            CHAT,
+            {"use_beam_search": True},
+            "use_beam_search",
+            "is true, but any value other than false is not supported",
+        ),
         (CHAT, {"messages": [{"role": "user", "content": 5}]}, "messages[0].content", "a string or a list of parts"),
         (CHAT, {"logit_bias": dict.fromkeys(map(str, range(2000)), 1), "n": 200}, "logit_bias", "262144 in all"),
         (CHAT, {"min_tokens": 3}, "min_tokens", "at most 2"),
@@ -62,9 +65,7 @@ def test_a_bad_field_is_named(http, base, change, param, cause, stream):
     assert cause in error["message"]
 
 
-@pytest.mark.parametrize(
-    "body", [b"", b'{"model":', b'{"top_p":NaN}', b'{"prompt":"\\ud800"}', b"\xff", b"[" * 100_000]
-)
+@pytest.mark.parametrize("body", [b"", b'{"model":', b'{"top_p":NaN}', b"\xff", b"[" * 100_000])
 def test_broken_json_is_a_400(http, body):
     assert error_of(http.post("/v1/completions", content=body))["code"] == "invalid_json"
 
@@ -75,7 +76,6 @@ def test_other_mistakes_are_openai_errors_too(http):
     assert error_of(http.post("/detokenize", json={"model": "small", "tokens": [2**70]}))["param"] == "tokens"
     assert "both prompt and messages" in error_of(http.post("/tokenize", json=CHAT[1] | {"prompt": "a"}))["message"]
     assert "far past" in error_of(http.post("/tokenize", json={"model": "small", "prompt": "x " * 10**6}))["message"]
-    assert "surrogate" in error_of(http.post(TEXT[0], content=b'{"prompt":"\\ud800"}'))["message"]
     error_of(http.get("/v1/nothing"), 404)
     error_of(http.get(TEXT[0]), 405)
 

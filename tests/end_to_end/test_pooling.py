@@ -69,6 +69,44 @@ def test_other_clients_spellings_mean_the_same(http):
     assert len(post("embeddings", input=[{"text": "a"}, {"text": "b"}])["data"]) == 2
 
 
+def test_one_long_or_empty_text_fails_no_batch_and_the_reply_says_which_were_cut(http, reference, real_folders):
+    texts = [TEXTS[0], "far too long " * 300, TEXTS[1]]
+    reply = http.post("/v1/embeddings", json={"texts": texts, "input_type": "search_document"}).json()
+    np.testing.assert_allclose([each["embedding"] for each in reply["data"]], reference.encode(texts), atol=1e-4)
+    assert reply["truncated"] == [1]
+
+    texts = ["", *texts]
+    reply = http.post("/v1/rerank", json={"query": QUERY, "texts": texts, "top_k": 4, "raw_scores": True}).json()
+    expected = reference_head(real_folders["ranker"], [QUERY] * 4, texts, truncation=True)[:, 0]
+    scores = [each["relevance_score"] for each in sorted(reply["results"], key=lambda each: each["index"])]
+    np.testing.assert_allclose(scores, expected, atol=1e-4)
+    assert reply["truncated"] == [2]
+
+
+@pytest.mark.parametrize("side", [{"truncation_side": "left"}, {"truncation_direction": "Left"}, {"truncate": "START"}])
+def test_a_text_can_be_cut_from_the_left(http, side):
+    body = {"query": QUERY, "documents": ["a " * 900 + "it is paris", "it is paris"], "max_tokens_per_doc": 3}
+    cut, whole = (each["relevance_score"] for each in http.post("/v1/rerank", json=body | side).json()["results"])
+    assert cut == pytest.approx(whole, abs=1e-4)
+
+
+def test_an_images_placeholder_in_a_message_is_text(http):
+    response = http.post(f"/v1/{CHAT}", json=chat_body([disc("red"), "<image>"], 1, model="vision"))
+    assert response.status_code == 200, response.text
+
+
+def test_anthropics_images_reach_the_model_even_from_a_tools_result(http):
+    source = {
+        "type": "base64",
+        "media_type": "image/png",
+        "data": base64.b64encode(as_file(disc("blue"), "PNG")).decode(),
+    }
+    image, question = {"type": "image", "source": source}, {"type": "text", "text": "What colour is the circle?"}
+    for block in (image, {"type": "tool_result", "tool_use_id": "a", "content": [image]}):
+        body = {"model": "vision", "messages": [{"role": "user", "content": [block, question]}], "max_tokens": 10}
+        assert "blue" in http.post("/v1/messages", json=body | {"temperature": 0}).json()["content"][0]["text"].lower()
+
+
 def test_long_pairs_cut_short_cost_only_what_is_kept(http):
     body = {"query": "w " * 30_000, "documents": ["x " * 3000] * 256, "truncate_prompt_tokens": 5}
     assert http.post("/v1/rerank", json=body).json()["usage"]["prompt_tokens"] == 5 * 256
@@ -122,8 +160,12 @@ CHAT, IMAGE = "chat/completions", "messages[0].content[0].image_url"
         ("embeddings", {"input": [[1], []]}, "input[1]", "is empty"),
         ("embeddings", {"input": ["a", 1]}, "input", "must be a string, token ids"),
         ("embeddings", {"input": ["a"] * 2049}, "input", "limit is 2048"),
-        ("embeddings", {"input": ["a", "a " * 255]}, "input[1]", "257 tokens, but the limit for this model is 256"),
-        ("embeddings", {"input": "a " * 10**6}, "input", "set truncate_prompt_tokens"),
+        ("embeddings", {"input": ["a", "a " * 255], "truncate": "NONE"}, "input[1]", "257 tokens, but the limit"),
+        ("embeddings", {"input": "a", "normalize": False}, "normalize", "own last layer"),
+        ("embeddings", {"input": "a", "prompt_name": "sts"}, "prompt_name", "this model has"),
+        ("embeddings", {"input": "a", "output_dtype": "int8"}, "output_dtype", "other than"),
+        ("embeddings", {"input": "a", "texts": ["b"]}, None, "input and texts are the same field"),
+        ("embeddings", {"input": "a " * 10**6, "truncate_inputs": False}, "input", "set truncate_prompt_tokens"),
         ("embeddings", {"input": "a", "truncate_prompt_tokens": 2}, "truncate_prompt_tokens", "from 3 to 256"),
         ("embeddings", {"input": "a", "dimensions": 385}, "dimensions", "have 384"),
         ("embeddings", {"input": BROKEN}, "input[0].image_url", "does not take images"),
@@ -131,11 +173,16 @@ CHAT, IMAGE = "chat/completions", "messages[0].content[0].image_url"
         ("embeddings", {"input": "a", "model": "small"}, "model", "task embed, of which this server has: embedder"),
         ("embeddings", {"input": content([""])}, "input", "is empty"),
         ("embeddings", {"messages": [{"role": "user", "content": []}]}, "messages", "is empty"),
-        ("rerank", {"query": "w " * 600, "documents": ["a"]}, "query", "604 tokens with its pair"),
+        ("rerank", {"query": "w " * 600, "documents": ["a"], "truncate": False}, "query", "604 tokens with its pair"),
         ("rerank", {"query": "a", "documents": [1]}, "documents[0]", "must be a string, or an object"),
         ("rerank", {"query": "", "documents": ["a"]}, "query", "is empty"),
         ("rerank", {"query": "a", "documents": []}, "documents", "is empty"),
-        ("rerank", {"query": "a", "documents": ["b " * 600]}, "documents[0]", "limit for this model is 512"),
+        (
+            "rerank",
+            {"query": "a", "documents": ["b " * 600], "truncation": False},
+            "documents[0]",
+            "limit for this model is 512",
+        ),
         ("rerank", {"query": "a", "documents": ["b"], "model": "classifier"}, "model", "serves /v1/classify"),
         ("score", {"text_1": ["a", "b"], "text_2": ["c"] * 3}, "text_1", "as many as text_2"),
         ("completions", {"prompt": "a", "model": "embedder"}, "model", "serves /v1/embeddings"),
@@ -143,7 +190,6 @@ CHAT, IMAGE = "chat/completions", "messages[0].content[0].image_url"
         (CHAT, {"model": "vision", "messages": [{"role": "user", "content": BROKEN}]}, IMAGE, "not an image"),
         (CHAT, chat_body([disc("red")] * 17, model="vision"), IMAGE.replace("t[0]", "t[16]"), "limit is 16"),
         (CHAT, chat_body([disc("red")] * 16, model="vision"), "messages", "longest request"),
-        (CHAT, chat_body([disc("red"), "<image>"], model="vision"), "messages", "its text has <image>"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

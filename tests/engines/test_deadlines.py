@@ -11,8 +11,9 @@ from endstop.engines import policy as policy_module
 from endstop.engines.guide_cache import GuideCache
 from endstop.guidance import TokenizerInfo
 from endstop.guidance.compiler import run_compiler
-from endstop.protocol.constraints import Constraint, ReplyFormat, ThinkingTags
+from endstop.protocol.constraints import Constraint
 from endstop.protocol.errors import RequestError
+from endstop.protocol.reply_format import ReplyFormat, ThinkingTags
 from tests.engines.driving import request
 from tests.guidance.schema.test_keywords import STRING, record
 

@@ -15,28 +15,10 @@ from endstop.engines.native.generation import Generation
 from endstop.guidance import TokenizerInfo
 from endstop.guidance.compiler import run_compiler
 from endstop.stages.preprocess import Preprocessor
+from tests.formats.templates import SPECIAL_TOKENS, TEMPLATES
 from tests.local import client_for, serving
 from tests.tiny import save_checkpoint, tiny_model
 
-_TURNS = (
-    "{%% if tools %%}tools: {{ tools | tojson }}{%% endif %%}{%% for m in messages %%}{{ m.role }}: {{ m.content }}"
-    "{%% for c in m.tool_calls %%}%s{%% endfor %%}{%% endfor %%}%s"
-)
-_HERMES = "<tool_call>{{ c.function | tojson }}"
-TEMPLATES = {
-    "hermes": _TURNS % (_HERMES, "assistant:"),
-    "llama3": _TURNS % ('{"name": "{{ c.function.name }}", "parameters": {{ c.function.arguments | tojson }}}', ":"),
-    "mistral": _TURNS % ("[TOOL_CALLS][{{ c.function | tojson }}]{{ c.id }}", "assistant:"),
-    "mistral_args": _TURNS
-    % ("[TOOL_CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}", "assistant:"),
-    "plain": None,
-    "thinker": _TURNS % (_HERMES, "{% if enable_thinking is false %}<think></think>{% endif %}"),
-    "eager_thinker": _TURNS % (_HERMES, "<think>\n"),
-    "bracket_thinker": _TURNS % (_HERMES, "{# [THINK] #}"),  # its tags take several tokens each
-    "schema_place": "{% if json_schema %}format: {{ json_schema }}{% endif %}user: {{ messages[0].content }}",
-    "no_system": "{{ raise_exception('No system role') if messages[0].role == 'system' else messages[0].content }}",
-    "configured": None,
-}
 SETTINGS = {"configured": {"show_schema": False, "json_style": "compact", "on_budget": "truncate"}}
 
 
@@ -79,6 +61,11 @@ class Stage:
             graph.models = {"model": Actor(self._guides, self.tokenizer, script)}
         return graph
 
+    async def prompt(self, template, **fields):
+        response = await client_for(self.on(template)).post("/tokenize", json=fields)
+        assert response.status_code == 200, response.text
+        return self.tokenizer.decode(response.json()["tokens"])
+
     async def chat(self, template, script=None, **fields):
         """The one choice, or the error. The streamed reply must say the same."""
         http = client_for(self.on(template, script))
@@ -96,17 +83,19 @@ class Stage:
         for delta in (call for each in choices for call in each["delta"].get("tool_calls", ())):
             calls += [{"name": delta["function"]["name"], "arguments": ""}] if "id" in delta else []
             calls[delta["index"]]["arguments"] += delta["function"]["arguments"]
-        assert calls == [call["function"] for call in message.get("tool_calls", ())]
+        whole_calls = [call["function"] for call in message.get("tool_calls", ())]
+        unclosed = calls.pop() if choice["finish_reason"] == "length" and len(calls) > len(whole_calls) else None
+        assert calls == whole_calls
         assert choices[-1]["finish_reason"] == choice["finish_reason"]
         assert whole.json()["usage"]["completion_tokens"] <= body["max_tokens"]
-        return choice | {"calls": calls, "usage": whole.json()["usage"]}
+        return choice | {"calls": calls, "unclosed": unclosed, "usage": whole.json()["usage"]}
 
 
 @pytest_asyncio.fixture(scope="package", loop_scope="package")
 async def stage(small_folder, tmp_path_factory, shared_cache):
     tokenizer, folder = transformers.AutoTokenizer.from_pretrained(small_folder), tmp_path_factory.mktemp("model")
     tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<think>", "</think>"])
-    tokenizer.add_tokens(["[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"], special_tokens=True)
+    tokenizer.add_tokens(SPECIAL_TOKENS, special_tokens=True)
     save_checkpoint(folder, tiny_model("llama", vocab_size=len(tokenizer), max_position_embeddings=2048), tokenizer)
     async with serving(folder, shared_cache, kv_cache_tokens=16384, threads=1) as local:
         configs = {

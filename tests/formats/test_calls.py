@@ -70,6 +70,7 @@ async def test_every_call_is_valid_at_every_budget(stage, template, tool_choice)
     num_calls = 0
     for budget in (1, 4, 8, 12, 17, 24, 33, 48, 70):
         fields = {"tools": TOOLS, "tool_choice": tool_choice, "logit_bias": eager(stage, template), "seed": budget}
+        fields["on_budget"] = "close"
         if template == "eager_thinker" and tool_choice == "auto":  # a random model would never end its thinking
             fields["logit_bias"] |= {stage.tokenizer.convert_tokens_to_ids("</think>"): 31}
             fields["presence_penalty"] = fields["frequency_penalty"] = 2
@@ -99,10 +100,30 @@ async def test_a_function_with_no_properties_takes_none(stage):
     assert choice["calls"] == [{"name": "a", "arguments": "{}"}]
 
 
-async def test_a_call_that_is_cut_short_says_where(stage):
+@pytest.mark.parametrize("content_format", [{}, {"guided_json": {"type": "array"}}])
+@pytest.mark.parametrize("template", ["hermes", "configured"])
+async def test_a_call_that_the_budget_cuts_is_never_whole(stage, template, content_format):
+    seen = set()
+    for budget in range(3, 64, 3):
+        choice = await stage.chat(
+            template, WRITTEN["hermes"], tools=TOOLS, max_tokens=budget, json_style="flexible", **content_format
+        )
+        assert (choice["calls"], choice["message"]["content"] or "") == (CALLS[: len(choice["calls"])], "")
+        assert choice["calls"] or choice["finish_reason"] == "length"
+        if unclosed := choice["unclosed"]:
+            with pytest.raises(json.JSONDecodeError):
+                json.loads(unclosed["arguments"])
+        seen.add((len(choice["calls"]), bool(unclosed), choice["finish_reason"]))
+    assert seen >= {(0, False, "length"), (0, True, "length"), (1, False, "length"), (2, False, "tool_calls")}
+
+
+@pytest.mark.parametrize(
+    "fields", [{"on_budget": "close"}, {"tool_choice": "required"}, {"tool_choice": named("weather")}]
+)
+async def test_a_call_that_must_be_closed_says_where_it_was_cut(stage, fields):
     script = WRITTEN["hermes"].replace("Rome", "Rome and " * 30)
-    choice = await stage.chat("hermes", script, tools=TOOLS, max_tokens=40)
-    assert (choice["finish_reason"], choice["closed_at"]) == ("tool_calls", ["/tool_calls/0/arguments/city"])
+    choice = await stage.chat("hermes", script, tools=TOOLS, max_tokens=40, **fields)
+    assert (choice["calls"][0]["name"], choice["closed_at"]) == ("weather", ["/tool_calls/0/arguments/city"])
     choice = await stage.chat("hermes", script, tools=TOOLS, max_tokens=40, on_budget="truncate")
     assert (choice["finish_reason"], choice["calls"][0]["arguments"][-1] != "}") == ("length", True)
 
@@ -154,8 +175,11 @@ async def test_a_reply_resumes_the_same_from_any_token(stage, template):
 @pytest.mark.parametrize(
     ("template", "expected"),
     [
-        ("hermes", '<tool_call>{"name": "weather", "arguments": {"city": "Rome"}}tool: Sunny'),
-        ("mistral", '"Rome"}}]74196fe72tool'),
+        ("hermes", '{"name": "weather", "arguments": {"city": "Rome"}}\n</tool_call><|im_end|>tool:Sunny'),
+        ("mistral", '"Rome"}, "id": "74196fe72"}]'),
+        ("named_ids", '<|one|>functions.weather:0<|message|>{"city": "Rome"}'),
+        ("fenced", '<|one|>weather\n```json\n{"city": "Rome"}\n```<|im_end|>tool:Sunny'),
+        ("asks_only", '<|tool_call|>[{"name": "weather", "arguments": {"city": "Rome"}}]<|im_end|>tool:Sunny'),
         ("plain", '"Rome"}}\n</tool_call><|im_end|>\n<|im_start|>user\n<tool_response>\nSunny\n</tool_response>'),
     ],
 )
@@ -183,7 +207,7 @@ async def test_calls_and_results_reach_the_next_prompt(stage, template, expected
         ({"tools": [named('a"b')]}, "tools[0].function.name"),
         ({"tools": [{"function": {"name": "a", "parameters": {"type": "string"}}}]}, "tools[0].function"),
         (
-            {"tools": [*TOOLS, {"function": {"name": "a", "parameters": {"$ref": "#/x"}}}]},
+            {"tools": [*TOOLS, {"function": {"name": "a", "parameters": {"$ref": "#/x"}, "strict": True}}]},
             "tools[3].function.parameters",
         ),
         ({"tools": TOOLS, "guided_regex": ".*"}, "guided_regex"),

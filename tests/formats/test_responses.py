@@ -1,6 +1,9 @@
 """The SDK is the judge: it validates each event strictly, and builds the response up from them."""
 
+import json
+
 import httpx
+import lark
 import openai
 import pytest
 
@@ -14,6 +17,9 @@ pytestmark = pytest.mark.asyncio(loop_scope="package")
 FLAT = [{"type": "function", **tool["function"]} for tool in TOOLS]
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Rome"}}\n</tool_call>'
 SCRIPT = f"<think>\nHm.\n</think>\n\nLooking.\n{CALL}\n{CALL}"
+GRAMMAR = {"type": "grammar", "syntax": "lark", "definition": 'start: "EDIT\\n" (/[a-z"é]+/ "\\n")+ "END"'}
+CUSTOM = {"type": "custom", "name": "edit", "format": GRAMMAR}
+EDIT = 'EDIT\nsay"é"\nEND'
 
 
 def sdk(graph):
@@ -89,15 +95,25 @@ async def test_a_failure_in_the_stream_reaches_the_client(stage):
 @pytest.mark.parametrize(
     ("fields", "param", "words"),
     [
-        *(({name: "x"}, name, "needs stored state") for name in ("previous_response_id", "conversation")),
-        *(({name: True}, name, "needs stored state") for name in ("store", "background")),
-        ({"input": [{"type": "item_reference", "id": "a"}]}, "item_reference", "needs stored state"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type", "function"),
+        ({"previous_response_id": "x"}, "previous_response_id", "no stored response"),
+        ({"conversation": "x"}, "conversation", "not supported"),
+        ({"background": True}, "background", "not supported"),
+        ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0].id", "no stored item"),
+        ({"input": []}, "input", "required"),
+        (
+            {"tools": [{"type": "namespace", "name": "a", "tools": [{"type": "custom"}]}]},
+            "tools[0].tools[0].name",
+            "req",
+        ),
+        ({"tools": [CUSTOM | {"format": GRAMMAR | {"definition": "start: x"}}]}, "tools[0].format", "grammar"),
         ({"input": [{"type": "function_call_output", "output": "a"}]}, "input[0].call_id", "required"),
-        ({"max_output_tokens": 9999}, "max_output_tokens", "but input has"),
         ({"temperature": 9}, "temperature", "9"),
         ({"reasoning": {"effort": "some"}}, "reasoning.effort", "some"),
-        ({"tools": [FLAT[0] | {"parameters": {"$ref": "#/x"}}]}, "tools[0].parameters", r"tools\[0\].parameters: "),
+        (
+            {"tools": [FLAT[0] | {"parameters": {"$ref": "#/x"}, "strict": True}]},
+            "tools[0].parameters",
+            r"tools\[0\].parameters: ",
+        ),
         ({"tools": FLAT, "tool_choice": "required", "max_output_tokens": 1}, "max_output_tokens", "Raise max_output"),
         *(
             (
@@ -131,7 +147,71 @@ async def test_a_refusal_names_the_field_that_was_sent(stage, fields, param, wor
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_so_does_a_refusal_by_a_replica_with_a_smaller_pool(stage, monkeypatch, stream):
-    monkeypatch.setattr(stage.graph.models["model"].engine, "max_length", 100)
-    with pytest.raises(openai.BadRequestError, match=r"but input has \d+ and max_output_tokens is 200") as refusal:
+    monkeypatch.setattr(stage.graph.models["model"].engine, "max_length", 10)
+    with pytest.raises(openai.BadRequestError, match=r"but input has \d+") as refusal:
         await sdk(stage.on("plain")).responses.create(input="Hi", max_output_tokens=200, stream=stream)
-    assert refusal.value.param == "max_output_tokens"
+    assert refusal.value.param == "input"
+
+
+@pytest.mark.parametrize("tool", [CUSTOM, {"type": "custom", "name": "edit"}])
+@pytest.mark.parametrize(
+    ("template", "script"),
+    [
+        *(
+            ("hermes", f'<tool_call>\n{{"name": "edit", "arguments": {{"input": {text}}}}}\n</tool_call>')
+            for text in (json.dumps(EDIT), json.dumps(EDIT, ensure_ascii=False))
+        ),
+        ("pairs", f"<tool_call>edit<arg_key>input</arg_key><arg_value>{EDIT}</arg_value></tool_call>"),
+    ],
+)
+async def test_a_custom_tool_gets_its_text(stage, template, script, tool):
+    client, options = sdk(stage.on(template, script)), {"input": "Hi", "tools": [tool]}
+    (call,) = (await client.responses.create(**options)).output
+    assert (call.type, call.name, call.input) == ("custom_tool_call", "edit", EDIT)
+    events = [event async for event in await client.responses.create(**options, stream=True)]
+    assert "".join(it.delta for it in events if it.type == "response.custom_tool_call_input.delta") == EDIT
+
+    spelt = {"type": "custom", "custom": {"name": "edit"}}
+    reply = await client.chat.completions.create(
+        model=None, messages=[{"role": "user", "content": "Hi"}], tools=[spelt]
+    )
+    assert reply.choices[0].message.tool_calls[0].custom.input == EDIT
+
+
+@pytest.mark.parametrize("template", ["hermes", "parameters", "quoted"])
+async def test_a_random_model_keeps_to_a_custom_tools_grammar(stage, template):
+    for budget in (30, 36, 60):
+        options = {
+            "tools": [CUSTOM],
+            "tool_choice": {"type": "custom", "name": "edit"},
+            "max_output_tokens": budget + 15,
+        }
+        (call,) = (
+            await sdk(stage.on(template)).responses.create(input="Hi", **options, extra_body={"seed": budget})
+        ).output
+        assert lark.Lark(GRAMMAR["definition"]).parse(call.input)
+
+
+async def test_a_namespaces_tools_are_called_by_their_own_names_and_hosted_tools_are_left_out(stage):
+    tools = [
+        {"type": "web_search"},
+        {"type": "namespace", "name": "sky", "description": "Above.", "tools": FLAT},
+        *FLAT,
+    ]
+    client = sdk(stage.on("hermes", CALL.replace("weather", "sky__weather")))
+    raw = await client.responses.with_raw_response.create(input="Hi", tools=tools)
+    (call,) = raw.parse().output
+    assert (call.namespace, call.name, raw.headers["x-endstop-ignored"]) == (
+        "sky",
+        "weather",
+        "tools[0].type=web_search",
+    )
+
+
+async def test_a_cut_call_is_never_said_to_be_done(stage):
+    client, options = sdk(stage.on("hermes", CALL)), {"input": "Hi", "tools": FLAT, "max_output_tokens": 16}
+    events = [event async for event in await client.responses.create(**options, stream=True)]
+    assert any(event.type == "response.function_call_arguments.delta" for event in events)
+    assert not any(event.type.endswith(".done") for event in events)
+    for response in (events[-1].response, await client.responses.create(**options)):
+        assert (response.status, [item for item in response.output if item.type != "message"]) == ("incomplete", [])

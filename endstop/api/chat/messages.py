@@ -1,14 +1,15 @@
 """Messages, as chat spells them."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core import PydanticCustomError
 
-from endstop.api.chat.tools import PastCall
-from endstop.api.conversation import MAX_MESSAGES, NO_IMAGE_IN_RESULT, count_first, lower_call
+from endstop.api.chat.tools import CalledFunction, PastCall
+from endstop.api.conversation import MAX_MESSAGES, count_first, text_part, with_images_after_results
 from endstop.api.fields import Body, Items
+from endstop.api.tools import lower_call
 from endstop.protocol.inputs import ChatMessage
 
 
@@ -27,7 +28,7 @@ class ContentPart(Body):
 
     @model_validator(mode="after")
     def _check_type(self) -> Self:
-        if self.model_fields_set != {"type", self.type}:
+        if self.model_fields_set - {"unknown_fields"} != {"type", self.type}:
             raise ValueError(f"a part of type {self.type} must have the field {self.type}, and no other")
         return self
 
@@ -45,8 +46,9 @@ def _as_parts(content: Any) -> Any:
 
 class Message(Body):
     ignored = frozenset({"annotations", "parsed"})  # a reply's message may be sent back as it came
+    unsupported: ClassVar = {"audio": [], "images": [[]], "prefix": [False], "partial": [False]}
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Annotated[
         Items[ContentPart], BeforeValidator(_as_parts, json_schema_input_type=str | list[ContentPart])
     ] = []
@@ -54,25 +56,46 @@ class Message(Body):
     reasoning_content: str | None = None
     tool_calls: Items[PastCall] = []
     tool_call_id: str | None = None
+    function_call: CalledFunction | None = None
+
+    @classmethod
+    def _respelt(cls, data: dict[str, Any]) -> dict[str, Any]:
+        """Servers have three names for a message's thinking, and a client may send it under several."""
+        names = [name for name in ("reasoning_content", "reasoning", "thinking") if isinstance(data.get(name), str)]
+        if not names:
+            return data
+        return data | dict.fromkeys(names) | {"reasoning_content": next(filter(None, map(data.get, names)), None)}
 
     @model_validator(mode="after")
     def _check_role(self) -> Self:
-        if self.tool_calls and self.role != "assistant":
+        if (self.tool_calls or self.function_call) and self.role != "assistant":
             raise ValueError("only an assistant's message can have tool_calls")
-        if self.role == "tool" and any(part.image_url for part in self.content):
-            raise ValueError(NO_IMAGE_IN_RESULT)
-        if not self.content and self.role != "assistant":
+        if not self.content and self.role not in ("assistant", "function"):
             raise PydanticCustomError("missing_field", "content")
         return self
 
     def lower(self) -> ChatMessage:
-        parts = [{"type": "image"} if it.text is None else {"type": "text", "text": it.text} for it in self.content]
+        parts = [{"type": "image"} if it.text is None else text_part(it.text) for it in self.content]
         extras = {name: getattr(self, name) for name in ("name", "reasoning_content", "tool_call_id")}
-        extras["tool_calls"] = [lower_call(it.id, it.function.name, it.function.arguments) for it in self.tool_calls]
+        extras["tool_calls"] = [call.lower() for call in self.tool_calls]
         return {"role": self.role, "content": parts} | {name: value for name, value in extras.items() if value}
 
 
 Messages = Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES), BeforeValidator(count_first)]
+
+
+def lower_messages(messages: Sequence[Message]) -> list[ChatMessage]:
+    """Returns the messages as chat templates take them. A legacy call and its result get an id that pairs them."""
+    lowered, call_id = [], "call_0"
+    for index, message in enumerate(messages):
+        fields = message.lower()
+        if (call := message.function_call) and not message.tool_calls:
+            call_id = f"call_{index}"
+            fields["tool_calls"] = [lower_call(call_id, call.name, call.arguments)]
+        if message.role == "function":
+            fields |= {"role": "tool", "tool_call_id": call_id}
+        lowered.append(fields)
+    return with_images_after_results(lowered)
 
 
 def image_urls_of(messages: Sequence[Message]) -> dict[str, str]:

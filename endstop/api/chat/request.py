@@ -1,53 +1,60 @@
 """The body that /v1/chat/completions takes."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from endstop.api.chat.messages import Messages, image_urls_of
-from endstop.api.chat.tools import FunctionTool, ToolChoice, ToolChoiceOrMode
+from endstop.api.chat.messages import Messages, image_urls_of, lower_messages
+from endstop.api.chat.tools import ChatTool, LegacyChoice, ToolChoice, ToolChoiceOrMode
 from endstop.api.choices.request import ChoicesRequest
-from endstop.api.conversation import MAX_TOOLS, ReasoningEffort, lower_tools, template_variables
-from endstop.api.fields import Body, Items, ModelName
+from endstop.api.fields import Items, ModelName
 from endstop.api.generation import NumLogprobs
+from endstop.api.thinking import ThinkingFields
+from endstop.api.tools import MAX_TOOLS, Function, lower_tools
 from endstop.protocol.errors import RequestError
 from endstop.protocol.inputs import Conversation, GenerationInput
 
 
-class ConversationFields(Body):
+class ConversationFields(ThinkingFields):
     """The fields that make a chat prompt. /tokenize takes them too."""
+
+    unsupported: ClassVar = {"chat_template": [], "documents": [[]], "mm_processor_kwargs": [{}]}
 
     model: ModelName = None
     messages: Messages
-    tools: Annotated[Items[FunctionTool], Field(max_length=MAX_TOOLS)] = []
+    tools: Annotated[Items[ChatTool], Field(max_length=MAX_TOOLS)] = []
     tool_choice: ToolChoiceOrMode = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
+    functions: Annotated[Items[Function], Field(max_length=MAX_TOOLS, description="The older form of tools.")] = []
+    function_call: LegacyChoice | None = None
     add_generation_prompt: bool | None = Field(None, description="On, unless continue_final_message is.")
     continue_final_message: bool = False
     add_special_tokens: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
-    reasoning_effort: ReasoningEffort | None = None
+
+    @property
+    def choice(self) -> ToolChoice:
+        return self.function_call if self.function_call and not self.tools else self.tool_choice
 
     def conversation(self) -> Conversation:
-        functions, (mode, names) = [tool.function for tool in self.tools], self.tool_choice.mode_and_names()
+        if self.functions and self.tools:
+            raise RequestError("The request has both functions and tools. Put them all in tools.", "functions")
+        if self.tools and self.function_call and self.function_call.function:
+            raise RequestError("function_call is for functions. With tools, use tool_choice.", "function_call")
+        offered = [each for index, tool in enumerate(self.tools) for each in tool.offered(f"tools[{index}]")]
+        offered += (each.offered(f"functions[{index}].parameters") for index, each in enumerate(self.functions))
         adds_turn = self.add_generation_prompt
         return Conversation(
-            messages=[message.lower() for message in self.messages],
+            messages=lower_messages(self.messages),
             image_urls=image_urls_of(self.messages),
-            **lower_tools(functions, mode, names, "tools[{}].function.parameters"),
-            allows_parallel_calls=self.parallel_tool_calls and not self.tool_choice.function,
+            **lower_tools(offered, *self.choice.mode_and_names()),
+            allows_parallel_calls=self.parallel_tool_calls and not (self.choice.function or self.functions),
             add_generation_prompt=not self.continue_final_message if adds_turn is None else adds_turn,
             continue_final_message=self.continue_final_message,
-            template_variables=template_variables(self.reasoning_effort, self.chat_template_kwargs),
+            template_variables=self.template_variables(),
         )
 
 
 class ChatRequest(ChoicesRequest, ConversationFields):
-    ignored = ChoicesRequest.ignored - {"parallel_tool_calls"}
-    unsupported: ClassVar = {
-        name: values for name, values in ChoicesRequest.unsupported.items() if not name.startswith("tool")
-    }
-
     logprobs: bool = False
     top_logprobs: NumLogprobs = 0
 

@@ -1,26 +1,56 @@
 """Tools, the choice among them, and earlier calls, as chat spells them."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 from pydantic_core import PydanticCustomError
 
-from endstop.api.conversation import Function
-from endstop.api.fields import Body, Items
+from endstop.api.fields import Body, Items, renamed
+from endstop.api.tools import CustomTool, Function, OfferedTool, lower_call
+from endstop.protocol.constraints import TEXT_INPUT_KEY
 
 
-class FunctionTool(Body):
+class ChatTool(Body):
+    """A function or a custom tool. Any other type is one that its own server would run, and is left out."""
+
     ignored = frozenset({"cache_control"})
 
-    type: Literal["function"] = "function"
-    function: Function
+    type: Literal["function", "custom"] | str = "function"
+    function: Function | None = None
+    custom: CustomTool | None = None
+
+    @model_validator(mode="after")
+    def _check_type(self) -> Self:
+        if self.type in ("function", "custom") and getattr(self, self.type) is None:
+            raise PydanticCustomError("missing_field", self.type)
+        if self.function and self.type != "function":
+            raise ValueError('it has a function, so its type must be "function"')
+        return self
+
+    def offered(self, param: str) -> Iterator[OfferedTool]:
+        if self.function:
+            yield self.function.offered(f"{param}.function.parameters")
+        elif self.custom:
+            yield self.custom.offered(f"{param}.custom.format")
+
+    def left_out(self) -> Iterator[str]:
+        return super().left_out() if self.function or self.custom else iter([f"type={self.type}"])
 
 
 class FunctionName(Body):
     name: str
 
 
-class NamedTool(Body):
+class _NamesTool(Body):
+    """A choice names a custom tool just as it does a function."""
+
+    @classmethod
+    def _respelt(cls, data: dict[str, Any]) -> dict[str, Any]:
+        return renamed(data | {"type": "function"}, {"custom": "function"}) if data.get("type") == "custom" else data
+
+
+class NamedTool(_NamesTool):
     type: Literal["function"] = "function"
     function: FunctionName
 
@@ -30,7 +60,7 @@ class AllowedTools(Body):
     tools: Items[NamedTool]
 
 
-class ToolChoice(Body):
+class ToolChoice(_NamesTool):
     type: Literal["none", "auto", "required", "function", "allowed_tools"] = "function"
     function: FunctionName | None = None
     allowed_tools: AllowedTools | None = None
@@ -66,6 +96,15 @@ ToolChoiceOrMode = Annotated[
 ]
 
 
+def _as_legacy_choice(choice: Any) -> Any:
+    return {"function": choice} if isinstance(choice, dict) else _as_choice(choice)
+
+
+LegacyChoice = Annotated[
+    ToolChoice, BeforeValidator(_as_legacy_choice, json_schema_input_type=Literal["none", "auto"] | FunctionName)
+]
+
+
 class CalledFunction(Body):
     ignored = frozenset({"parsed_arguments"})
 
@@ -79,3 +118,13 @@ class PastCall(Body):
     id: str = ""
     type: Literal["function"] = "function"
     function: CalledFunction
+
+    @classmethod
+    def _respelt(cls, data: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(custom := data.get("custom"), dict):
+            return data
+        function = {"name": custom.get("name"), "arguments": {TEXT_INPUT_KEY: custom.get("input", "")}}
+        return data | {"type": "function", "function": function, "custom": None}
+
+    def lower(self) -> dict[str, Any]:
+        return lower_call(self.id, self.function.name, self.function.arguments)

@@ -36,7 +36,7 @@ class Usage(BaseModel):
 
 class Choice(BaseModel):
     index: int
-    finish_reason: FinishReason | Literal["tool_calls"] | None = None
+    finish_reason: FinishReason | Literal["tool_calls", "function_call"] | None = None
     token_ids: Omitted[list[int]] = None
     closed_early: Omitted[bool] = None
     closed_at: Omitted[list[str]] = None

@@ -1,18 +1,16 @@
 """The fields that chat and completions both take."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
 from endstop.api.choices.constraints import ConstraintFields
 from endstop.api.fields import Body, Items
-from endstop.api.generation import MAX_CHOICES, TokenBudget
+from endstop.api.generation import MAX_CHOICES, Stop, TokenBudget
 from endstop.protocol.errors import RequestError
 from endstop.protocol.inputs import Conversation, GenerationInput, Prompt
 from endstop.protocol.messages import TextOptions
-
-Stop = Annotated[str, Field(min_length=1, max_length=1024)]
 
 
 def _as_stops(stop: Any) -> Any:
@@ -35,20 +33,9 @@ class ChoicesRequest(ConstraintFields):
         {"user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"}
         | {"prediction", "parallel_tool_calls", "guided_decoding_backend"}
     )
-    unsupported: ClassVar = {
-        "function_call": ["none", "auto"],
-        "functions": [[]],
-        "guided_whitespace_pattern": [""],
-        "modalities": [["text"]],
-        "store": [False],
-        "suffix": [""],
-        "tool_choice": ["none", "auto"],
-        "tools": [[]],
-        "use_beam_search": [False],
-    }
 
-    max_tokens: TokenBudget | None = None
-    max_completion_tokens: TokenBudget | None = Field(None, description="Takes precedence over max_tokens.")
+    max_tokens: TokenBudget = None
+    max_completion_tokens: TokenBudget = Field(None, description="Takes precedence over max_tokens.")
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     best_of: int | None = Field(None, description="Only 1 or n, which ask for nothing.")
     stop: Annotated[
@@ -59,6 +46,12 @@ class ChoicesRequest(ConstraintFields):
     skip_special_tokens: bool = True
     return_token_ids: bool = False
     stream_options: StreamOptions = StreamOptions()
+
+    @classmethod
+    def _respelt(cls, data: dict[str, Any]) -> dict[str, Any]:
+        """Only /v1/responses stores anything, so `store: true` is noted as ignored, and `false` has been obeyed."""
+        data = super()._respelt(data)
+        return data | {"store": None} if data.get("store") is False else data
 
     def _choices_input(
         self, source: Conversation | Sequence[Prompt], num_logprobs: int | None, **others: Any

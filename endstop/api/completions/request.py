@@ -6,7 +6,7 @@ from pydantic import Field
 
 from endstop.api.choices.request import ChoicesRequest
 from endstop.api.fields import Items
-from endstop.api.generation import NumLogprobs
+from endstop.api.generation import NO_LIMIT_AS_NONE, NumLogprobs
 from endstop.protocol.errors import RequestError
 from endstop.protocol.inputs import GenerationInput
 from endstop.protocol.validation import one_message
@@ -17,7 +17,9 @@ class CompletionRequest(ChoicesRequest):
         str | Items[int] | Items[str] | Items[Items[int]],
         one_message("must be a string, a list of token ids, or a list of either"),
     ]
-    max_tokens: Annotated[int, Field(ge=0)] | None = Field(None, description="0 is for scoring a prompt, with echo.")
+    max_tokens: Annotated[Annotated[int, Field(ge=0)] | None, NO_LIMIT_AS_NONE] = Field(
+        None, description="0 is for scoring a prompt, with echo."
+    )
     logprobs: NumLogprobs | None = None
     echo: bool = False
     add_special_tokens: bool = True

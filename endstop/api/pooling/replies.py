@@ -5,7 +5,7 @@ import time
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from endstop.api.fields import Omitted
 from endstop.api.pooling.requests import ClassifyRequest, EmbeddingRequest, RerankRequest, ScoreRequest
@@ -24,6 +24,7 @@ class PoolingReply(BaseModel):
     created: int
     model: str
     usage: PoolingUsage
+    truncated: list[int] = Field(description="The indices of the inputs that were cut to fit.")
 
 
 class Embedding(BaseModel):
@@ -69,10 +70,11 @@ class RerankReply(PoolingReply):
 
 def write_embeddings(body: EmbeddingRequest, job: PoolingJob, vectors: Vectors) -> EmbeddingReply:
     shared = _shared_fields(job, vectors)
-    if body.dimensions:
-        vectors = vectors[:, : body.dimensions]
-        if job.is_normalised:
-            vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), np.float32(1e-12))
+    if body.normalize is False and job.is_normalised:
+        raise RequestError("normalize is false, but normalising is this model's own last layer.", "normalize")
+    vectors = vectors[:, : body.dimensions]
+    if body.normalize or (body.dimensions and job.is_normalised):
+        vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), np.float32(1e-12))
     is_packed = body.encoding_format == "base64"
     rows = (
         [base64.b64encode(row.tobytes()).decode() for row in vectors.astype("<f4")] if is_packed else vectors.tolist()
@@ -122,4 +124,5 @@ def _shared_fields(job: PoolingJob, vectors: Vectors) -> dict[str, Any]:
         raise RequestError("The model's output is not finite. Its dtype may be too narrow for it.", status=500)
     count = sum(len(each.token_ids) for each in job.request.inputs)
     usage = PoolingUsage(prompt_tokens=count, total_tokens=count)
-    return {"id": job.request.request_id, "created": int(time.time()), "model": job.model, "usage": usage}
+    identity = {"id": job.request.request_id, "created": int(time.time()), "model": job.model}
+    return identity | {"usage": usage, "truncated": list(job.truncated)}

@@ -6,14 +6,20 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError
 
-from endstop.api.chat.messages import ContentPart, Message, Messages, image_urls, image_urls_of
-from endstop.api.fields import Body, CacheSalt, Items, ModelName
+from endstop.api.chat.messages import ContentPart, Message, Messages, image_urls, image_urls_of, lower_messages
+from endstop.api.fields import Body, CacheSalt, Items, ModelName, renamed
 from endstop.protocol.errors import RequestError
 from endstop.protocol.inputs import Conversation, PoolingInput, PoolingItem, Task, TextPair
 from endstop.protocol.validation import one_message
 
 MAX_INPUTS = 2048
-_SCORE_NAMES = {"queries": "text_1", "data_1": "text_1", "documents": "text_2", "data_2": "text_2"}
+_COHERE_CUTS: dict[str, dict[str, Any]] = {
+    "NONE": {"truncate": False},
+    "START": {"truncate": True, "truncation_side": "left"},
+    "END": {"truncate": True, "truncation_side": "right"},
+}
+_QUERY_TYPES = ("query", "search_query")
+_DOCUMENT_TYPES = ("document", "search_document", "passage")
 
 Texts = Annotated[str | Items[str], one_message("must be a string or a list of strings")]
 Inputs = Annotated[
@@ -21,16 +27,35 @@ Inputs = Annotated[
 ]
 
 
+def _in_lower_case(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
 class PoolingFields(Body):
     """The base of each pooling route's body."""
 
     ignored = frozenset({"user"})
-    unsupported: ClassVar = {"priority": [0]}
+    unsupported: ClassVar = {"instruction": [""], "chat_template": [], "mm_processor_kwargs": [{}]}
+    # The names that the clients of vLLM, TEI, Cohere and Voyage have for our fields.
+    other_names: ClassVar = {
+        "truncate": "truncate_inputs",
+        "truncation": "truncate_inputs",
+        "truncation_direction": "truncation_side",
+    }
 
     model: ModelName = None
     add_special_tokens: bool | None = Field(None, description="On for text, and off for messages.")
     truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = Field(None, description="-1 is the model's limit.")
+    truncate_inputs: bool | None = Field(None, description="false refuses an input that is too long.")
+    truncation_side: Annotated[Literal["left", "right"] | None, BeforeValidator(_in_lower_case)] = None
     cache_salt: CacheSalt | None = None
+
+    @classmethod
+    def _respelt(cls, data: dict[str, Any]) -> dict[str, Any]:
+        data = data | _COHERE_CUTS.get(str(data.get("truncate")).upper(), {})
+        if isinstance(data.get("raw_scores"), bool):
+            data = data | {"raw_scores": not data["raw_scores"]}
+        return renamed(data, cls.other_names)
 
     @abstractmethod
     def lower(self) -> PoolingInput:
@@ -42,21 +67,25 @@ class PoolingFields(Body):
             task=task,
             items=items,
             add_special_tokens=self.add_special_tokens,
+            truncates=self.truncate_inputs,
+            truncation_side=self.truncation_side,
             truncate_prompt_tokens=self.truncate_prompt_tokens,
             cache_salt=self.cache_salt,
             **others,
         )
 
 
-def _listed(value: Any, param: str) -> list[PoolingItem]:
-    """Returns the items of a field that holds one input or a list of them. It refuses an empty one."""
+def _listed(value: Any, param: str, may_be_blank: bool = False) -> list[PoolingItem]:
+    """Returns the items of a field that holds one input or a list of them. Only a document `may_be_blank`."""
     is_batch = isinstance(value, list) and bool(value) and not isinstance(value[0], int)
     if is_batch and len(value) > MAX_INPUTS:
         raise RequestError(f"{param} has {len(value)} items, but the limit is {MAX_INPUTS}.", param, "too_many_inputs")
     items = [PoolingItem(param, value)]
     if is_batch:
         items = [PoolingItem(f"{param}[{index}]", each) for index, each in enumerate(value)]
-    if empty := next((each.param for each in items if not each.value), None):
+    if empty := next(
+        (each.param for each in items if not each.value and not (may_be_blank and each.value == "")), None
+    ):
         raise RequestError(f"{empty} is empty.", empty)
     return items
 
@@ -78,11 +107,27 @@ class _Parts(Body):
 
 
 class EmbeddingRequest(PoolingFields):
+    unsupported: ClassVar = PoolingFields.unsupported | {
+        "embed_dtype": ["float32"],
+        "endianness": ["native", "little"],
+        "output_dtype": ["float"],
+        "embedding_types": [["float"]],
+    }
+    other_names: ClassVar = PoolingFields.other_names | {
+        "inputs": "input",
+        "texts": "input",
+        "output_dimension": "dimensions",
+        "use_activation": "normalize",
+    }
+
     input: Inputs | None = Field(None, description="Or a list of content parts, which make one user message.")
     messages: Messages | None = Field(None, description="In place of input: one conversation, for the chat template.")
     add_generation_prompt: bool = False
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[int, Field(ge=1)] | None = None
+    normalize: bool | None = Field(None, description="By default, as the checkpoint says.")
+    input_type: str | None = Field(None, description="query or document: the checkpoint's prompt for it, if any.")
+    prompt_name: str | None = Field(None, description="One of the checkpoint's prompts.")
     _parts: list[ContentPart] | None = None
 
     @model_validator(mode="wrap")
@@ -108,7 +153,15 @@ class EmbeddingRequest(PoolingFields):
 
     def lower(self) -> PoolingInput:
         items = [self._conversation_item()] if self._parts or self.messages else _listed(self.input, "input")
-        return self._pooling_input("embed", items, dimensions=self.dimensions)
+        name = self.prompt_name or self.input_type
+        synonyms = next((each for each in (_QUERY_TYPES, _DOCUMENT_TYPES) if self.input_type in each), ())
+        return self._pooling_input(
+            "embed",
+            items,
+            dimensions=self.dimensions,
+            prompt_names=[name, *synonyms] if name else [],
+            needs_prompt=bool(self.prompt_name),
+        )
 
     def _conversation_item(self) -> PoolingItem:
         param = "input" if self._parts else "messages"
@@ -116,7 +169,7 @@ class EmbeddingRequest(PoolingFields):
         if not any(part.text or part.image_url for message in messages for part in message.content):
             raise RequestError(f"{param} is empty.", param)
         conversation = Conversation(
-            messages=[message.lower() for message in messages],
+            messages=lower_messages(messages),
             image_urls=image_urls(self._parts, param) if self._parts else image_urls_of(messages),
             add_generation_prompt=self.add_generation_prompt,
             param=param,
@@ -125,31 +178,44 @@ class EmbeddingRequest(PoolingFields):
 
 
 class ScoringFields(PoolingFields):
+    other_names: ClassVar = PoolingFields.other_names | dict.fromkeys(("raw_scores", "activation"), "use_activation")
+
     use_activation: bool = Field(True, description="false gives the logits.")
 
 
 class ClassifyRequest(ScoringFields):
+    other_names: ClassVar = ScoringFields.other_names | {"inputs": "input"}
+
     input: Inputs
 
     def lower(self) -> PoolingInput:
         return self._pooling_input("classify", _listed(self.input, "input"))
 
 
-class ScoreRequest(ScoringFields):
+class PairFields(ScoringFields):
+    """The base of the bodies that pair a query with documents. Either limit also turns truncation on."""
+
+    max_tokens_per_query: Annotated[int, Field(ge=0)] = 0
+    max_tokens_per_doc: Annotated[int, Field(ge=0)] = 0
+
+    def _pairs_input(self, firsts: list[PoolingItem], seconds: list[PoolingItem]) -> PoolingInput:
+        limits = {"max_first_tokens": self.max_tokens_per_query, "max_second_tokens": self.max_tokens_per_doc}
+        return self._pooling_input("rerank", _paired(firsts, seconds), **limits)
+
+
+class ScoreRequest(PairFields):
     unsupported: ClassVar = PoolingFields.unsupported | {"encoding_format": ["float"]}
+    other_names: ClassVar = (
+        ScoringFields.other_names
+        | dict.fromkeys(("queries", "data_1"), "text_1")
+        | dict.fromkeys(("documents", "items", "data_2"), "text_2")
+    )
 
     text_1: Texts = Field(description="Also taken as queries or data_1.")
     text_2: Texts = Field(description="Also taken as documents or data_2.")
 
-    @model_validator(mode="before")
-    @classmethod
-    def _rename(cls, data: Any) -> Any:
-        if not isinstance(data, dict) or "text_1" in data or "text_2" in data:
-            return data
-        return {_SCORE_NAMES.get(name, name): value for name, value in data.items()}
-
     def lower(self) -> PoolingInput:
-        return self._pooling_input("rerank", _paired(_listed(self.text_1, "text_1"), _listed(self.text_2, "text_2")))
+        return self._pairs_input(_listed(self.text_1, "text_1"), _listed(self.text_2, "text_2", may_be_blank=True))
 
 
 class RerankDocument(BaseModel):
@@ -166,8 +232,13 @@ def _as_document(document: Any) -> Any:
     return {"text": document} if isinstance(document, str) else document
 
 
-class RerankRequest(ScoringFields):
+class RerankRequest(PairFields):
     unsupported: ClassVar = PoolingFields.unsupported | {"rank_fields": [["text"]], "max_chunks_per_doc": [1]}
+    other_names: ClassVar = ScoringFields.other_names | {
+        "texts": "documents",
+        "top_k": "top_n",
+        "return_text": "return_documents",
+    }
 
     query: str
     documents: Items[
@@ -175,8 +246,7 @@ class RerankRequest(ScoringFields):
     ]
     top_n: Annotated[int, Field(ge=0)] = Field(0, description="0 is all of them.")
     return_documents: bool = True
-    max_tokens_per_doc: Annotated[int, Field(ge=1)] | None = Field(None, description="It also turns truncation on.")
 
     def lower(self) -> PoolingInput:
-        pairs = _paired(_listed(self.query, "query"), _listed([each.text for each in self.documents], "documents"))
-        return self._pooling_input("rerank", pairs, max_second_tokens=self.max_tokens_per_doc)
+        documents = _listed([each.text for each in self.documents], "documents", may_be_blank=True)
+        return self._pairs_input(_listed(self.query, "query"), documents)

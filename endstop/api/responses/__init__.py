@@ -1,1 +1,1 @@
-"""OpenAI's Responses dialect, without stored state: POST /v1/responses."""
+"""OpenAI's Responses dialect: POST /v1/responses, and the routes for the responses that it stores."""

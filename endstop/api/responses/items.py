@@ -1,41 +1,46 @@
 """The items of a request's `input`, and their lowering to messages."""
 
-from typing import Annotated, Any, Literal, Self
+import uuid
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 from pydantic_core import PydanticCustomError
 
-from endstop.api.conversation import NO_IMAGE_IN_RESULT, lower_call
-from endstop.api.fields import Body, Items
-from endstop.protocol.errors import RequestError
+from endstop.api.conversation import text_part, with_images_after_results
+from endstop.api.fields import Body, Items, renamed
+from endstop.api.responses.tools import qualified
+from endstop.api.tools import lower_call
+from endstop.protocol.constraints import TEXT_INPUT_KEY
 from endstop.protocol.inputs import ChatMessage
 
-_FIELDS_BY_TYPE = {
-    "message": ("role", "content"),
-    "function_call": ("call_id", "name", "arguments"),
-    "function_call_output": ("call_id", "output"),
-    "reasoning": (),
+_KINDS = {  # by type: the start of such an item's id, and the fields that it needs
+    "message": ("msg", ("role", "content")),
+    "function_call": ("fc", ("call_id", "name", "arguments")),
+    "function_call_output": ("fco", ("call_id", "output")),
+    "custom_tool_call": ("ctc", ("call_id", "name", "input")),
+    "custom_tool_call_output": ("ctco", ("call_id", "output")),
+    "reasoning": ("rs", ()),
+    "item_reference": ("", ("id",)),
 }
+_HOSTED_ENDINGS = ("_call", "_output", "_list_tools")  # of the types that record what a hosted tool did
 
 
-def needs_state(param: str, remedy: str = "Send the whole conversation in input.") -> RequestError:
-    message = f"{param} needs stored state, but this server stores nothing. {remedy}"
-    return RequestError(message, param, "unsupported_parameter")
+def new_item_id(kind: str) -> str:
+    return f"{_KINDS[kind][0]}_{uuid.uuid4().hex}"
 
 
 class InputPart(Body):
     ignored = frozenset({"annotations", "logprobs", "parsed", "detail", "prompt_cache_breakpoint"})
+    unsupported: ClassVar = {"file_id": []}
 
-    type: Literal["input_text", "output_text", "reasoning_text", "text", "input_image"]
+    type: Literal["input_text", "output_text", "reasoning_text", "text", "refusal", "input_image"]
     text: str | None = None
     image_url: str | None = None
 
-    @model_validator(mode="before")
     @classmethod
-    def _check_stateless(cls, data: Any) -> Any:
-        if isinstance(data, dict) and data.get("file_id") is not None:
-            raise needs_state("file_id", "Send the image as a data URL in image_url.")
-        return data
+    def _respelt(cls, data: dict[str, Any]) -> dict[str, Any]:
+        return renamed(data, {"refusal": "text"})
 
     @model_validator(mode="after")
     def _check_type(self) -> Self:
@@ -44,7 +49,12 @@ class InputPart(Body):
         return self
 
     def lower(self) -> dict[str, Any]:
-        return {"type": "image"} if self.type == "input_image" else {"type": "text", "text": self.text}
+        return {"type": "image"} if self.type == "input_image" else text_part(self.text)
+
+    def listed(self, text_type: str) -> dict[str, Any]:
+        if self.type == "input_image":
+            return {"type": "input_image", "image_url": self.image_url, "detail": "auto"}
+        return {"type": text_type, "text": self.text} | ({"annotations": []} if text_type == "output_text" else {})
 
 
 def _as_parts(content: Any) -> Any:
@@ -55,60 +65,91 @@ Parts = Annotated[Items[InputPart], BeforeValidator(_as_parts, json_schema_input
 
 
 class InputItem(Body):
-    """A message, a call, its result, or reasoning. An earlier reply's output may be sent back as it came."""
+    """A message, a call, its result, reasoning, or a stored item's id. A reply's output may be sent back as it came."""
 
-    ignored = frozenset({"id", "status", "phase", "summary", "encrypted_content", "parsed_arguments"})
+    ignored = frozenset({"status", "phase", "summary", "encrypted_content", "parsed_arguments"})
 
-    type: Literal["message", "function_call", "function_call_output", "reasoning"] = "message"
+    type: Literal[
+        "message",
+        "function_call",
+        "function_call_output",
+        "custom_tool_call",
+        "custom_tool_call_output",
+        "reasoning",
+        "item_reference",
+        "hosted",
+    ] = "message"
+    id: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Parts | None = None
     call_id: str | None = None
     name: str | None = None
+    namespace: str | None = None
     arguments: str | None = None
+    input: str | None = None
     output: Parts | None = None
 
-    @model_validator(mode="before")
     @classmethod
-    def _check_stateless(cls, data: Any) -> Any:
-        if isinstance(data, dict) and (data.get("type") == "item_reference" or data.keys() == {"id"}):
-            raise needs_state("item_reference")
-        return data
+    def _respelt(cls, data: dict[str, Any]) -> dict[str, Any]:
+        kind = data.get("type")
+        if isinstance(kind, str) and kind not in _KINDS and kind.endswith(_HOSTED_ENDINGS):
+            return {"type": "hosted", "name": kind}
+        is_bare_id = [name for name, value in data.items() if value is not None] == ["id"]
+        return data | {"type": "item_reference"} if is_bare_id else data
 
     @model_validator(mode="after")
     def _check_type(self) -> Self:
-        if missing := next((name for name in _FIELDS_BY_TYPE[self.type] if getattr(self, name) is None), None):
+        needed = _KINDS[self.type][1] if self.type in _KINDS else ()
+        if missing := next((name for name in needed if getattr(self, name) is None), None):
             raise PydanticCustomError("missing_field", missing)
         return self
 
+    def left_out(self) -> Iterator[str]:
+        return iter([f"type={self.name}"]) if self.type == "hosted" else super().left_out()
 
-def lower_items(items: list[InputItem]) -> tuple[list[ChatMessage], dict[str, str]]:
-    """Returns the messages, and each image's URL by its field. An assistant's reasoning, text and calls are joined."""
+    def listed(self) -> dict[str, Any]:
+        """Returns the item in full, as it is stored and as /input_items lists it."""
+        fields = self.model_dump(exclude={"content", "output"}, exclude_none=True)
+        fields |= {"id": self.id or new_item_id(self.type), "status": "completed"}
+        text_type = "output_text" if self.role == "assistant" else "input_text"
+        if self.type == "reasoning":
+            text_type, fields["summary"] = "reasoning_text", []
+        for name, parts in (("content", self.content), ("output", self.output)):
+            if parts is not None:
+                fields[name] = [part.listed(text_type) for part in parts]
+        return fields
+
+
+def lower_items(items: Iterable[tuple[str, InputItem]]) -> tuple[list[ChatMessage], dict[str, str]]:
+    """Returns the messages, and each image's URL by its field. An assistant's reasoning, text and calls are joined.
+
+    Each item comes with the field that held it. None is a reference or a hosted tool's.
+    """
     messages: list[ChatMessage] = []
     image_urls: dict[str, str] = {}
-    for index, item in enumerate(items):
+    last_type = None
+    for param, item in items:
         last = messages[-1] if messages else {}
         if item.type == "reasoning":
             thought = "\n".join(part.text or "" for part in item.content or ())
             messages.append({"role": "assistant", "content": []} | ({"reasoning_content": thought} if thought else {}))
-        elif item.type == "function_call":
+        elif item.type in ("function_call", "custom_tool_call"):
             if last.get("role") != "assistant":
                 messages.append(last := {"role": "assistant", "content": []})
-            call = lower_call(item.call_id or "", item.name or "", item.arguments or "")
+            arguments = item.arguments or "" if item.type == "function_call" else {TEXT_INPUT_KEY: item.input}
+            call = lower_call(item.call_id or "", qualified(item.namespace, item.name or ""), arguments)
             last.setdefault("tool_calls", []).append(call)
-        elif item.type == "function_call_output":
-            if any(part.type == "input_image" for part in item.output or ()):
-                raise RequestError(f"input[{index}]: {NO_IMAGE_IN_RESULT}.", f"input[{index}]")
-            messages.append({"role": "tool", "content": _lower_parts(item.output), "tool_call_id": item.call_id})
         else:
-            for place, part in enumerate(item.content or ()):
+            field, parts = ("content", item.content) if item.type == "message" else ("output", item.output)
+            for place, part in enumerate(parts or ()):
                 if part.type == "input_image":
-                    image_urls[f"input[{index}].content[{place}].image_url"] = part.image_url or ""
-            if item.role == "assistant" and index > 0 and items[index - 1].type == "reasoning":
-                last["content"] = _lower_parts(item.content)
+                    image_urls[f"{param}.{field}[{place}].image_url"] = part.image_url or ""
+            content = [part.lower() for part in parts] if parts else [text_part("")]
+            if item.type != "message":
+                messages.append({"role": "tool", "content": content, "tool_call_id": item.call_id})
+            elif item.role == "assistant" and last_type == "reasoning":
+                last["content"] = content
             else:
-                messages.append({"role": item.role, "content": _lower_parts(item.content)})
-    return messages, image_urls
-
-
-def _lower_parts(parts: list[InputPart] | None) -> list[dict[str, Any]]:
-    return [part.lower() for part in parts] if parts else [{"type": "text", "text": ""}]
+                messages.append({"role": item.role, "content": content})
+        last_type = item.type
+    return with_images_after_results(messages), image_urls

@@ -2,8 +2,8 @@
 
 import itertools
 import time
-import uuid
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
+from functools import cached_property
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -11,16 +11,18 @@ from pydantic_core import to_json
 
 from endstop.api.errors import error_reply
 from endstop.api.fields import Omitted
+from endstop.api.responses.items import new_item_id
 from endstop.api.responses.request import ResponsesRequest
+from endstop.api.responses.tools import callable_tools, echoed_tools, qualified
+from endstop.api.tools import TextInput
 from endstop.api.writer import ReplyWriter, new_call_id, write_logprobs
 from endstop.protocol.inputs import GenerationInput
-from endstop.protocol.messages import ChoiceRequest, TextChunk, TextLogprob
+from endstop.protocol.messages import CallDelta, ChoiceRequest, TextChunk, TextLogprob
 
 Item = dict[str, Any]
 Event = tuple[str, dict[str, Any]]  # its type, less "response.", and its fields
 
 _PART_TYPES = {"reasoning": "reasoning_text", "message": "output_text"}
-_ID_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc"}
 
 
 class ResponsesReply(BaseModel):
@@ -47,10 +49,23 @@ class ResponsesWriter(ReplyWriter[ResponsesRequest]):
     id_prefix = "resp_"
 
     def __init__(
-        self, body: ResponsesRequest, given: GenerationInput, reply_id: str, choices: list[ChoiceRequest]
+        self,
+        body: ResponsesRequest,
+        given: GenerationInput,
+        reply_id: str,
+        keep: Callable[[ResponsesReply], Awaitable[None]],
+        choices: list[ChoiceRequest],
     ) -> None:
+        """`keep` stores the finished response, if it is to be stored."""
         super().__init__(body, given, reply_id, choices)
         self._settings = _settings(body, choices[0])
+        self._keep = keep
+        self._tools = {
+            qualified(group.name if group else None, tool.name): (group, tool)
+            for group, tool, _ in callable_tools(body.tools)
+        }
+        self._text_input = TextInput()  # of the open call, if its tool is custom
+        self._has_open_call = False
         self._items: list[Item] = []
         self._logprobs: list[TextLogprob] = []  # of text that is still held back
         self._numbers = itertools.count()
@@ -59,7 +74,7 @@ class ResponsesWriter(ReplyWriter[ResponsesRequest]):
 
     def whole(self) -> ResponsesReply:
         list(self._build(TextChunk.join(self._chunks[0])))
-        return self._finished()
+        return self._finished
 
     def events(self, index: int, chunk: TextChunk) -> str:
         opening = ("created", "in_progress") if index not in self._started else ()
@@ -67,9 +82,11 @@ class ResponsesWriter(ReplyWriter[ResponsesRequest]):
         self._count(index, chunk)
         return text + "".join(self._encode(f"response.{kind}", fields) for kind, fields in self._build(chunk))
 
+    async def finish(self) -> None:
+        await self._keep(self._finished)
+
     def ending(self) -> str:
-        reply = self._finished()
-        return self._encode(f"response.{reply.status}", {"response": reply})
+        return self._encode(f"response.{self._finished.status}", {"response": self._finished})
 
     def failure(self, error: Exception) -> str:
         detail = error_reply(error)[1].error
@@ -86,14 +103,32 @@ class ResponsesWriter(ReplyWriter[ResponsesRequest]):
             logprobs, self._logprobs = write_logprobs(self._logprobs), []
             yield from self._write("message", chunk.text, logprobs)
         for call in chunk.calls:
-            if call.name is not None:
-                yield from self._open("function_call", call_id=new_call_id(), name=call.name, arguments="")
-            if call.arguments:
-                self._items[-1]["arguments"] += call.arguments
-                yield "function_call_arguments.delta", self._place() | {"delta": call.arguments}
+            yield from self._write_call(call)
         if chunk.finish_reason:
             self._is_cut, self._closing = chunk.finish_reason == "length", self._closing_fields(0, chunk)
-            yield from self._close("incomplete" if chunk.finish_reason == "length" else "completed")
+            if self._has_open_call and self._body.on_budget is None:
+                self._items.pop()  # agents run a call when they are told that it is done, whatever its status
+            else:
+                yield from self._close("incomplete" if self._is_cut else "completed")
+
+    def _write_call(self, call: CallDelta) -> Iterator[Event]:
+        if call.name is not None:
+            namespace, tool = self._tools[call.name]
+            fields = {"call_id": new_call_id(), "name": tool.name} | (
+                {"namespace": namespace.name} if namespace else {}
+            )
+            if tool.type == "custom":
+                self._text_input = TextInput()
+                yield from self._open("custom_tool_call", **fields, input="")
+            else:
+                yield from self._open("function_call", **fields, arguments="")
+        item, self._has_open_call = self._items[-1], not call.is_last
+        if item["type"] == "function_call" and call.arguments:
+            item["arguments"] += call.arguments
+            yield "function_call_arguments.delta", self._place() | {"delta": call.arguments}
+        elif item["type"] == "custom_tool_call" and (text := self._text_input.add(call.arguments)):
+            item["input"] += text
+            yield "custom_tool_call_input.delta", self._place() | {"delta": text}
 
     def _write(self, kind: str, text: str, logprobs: list[Any]) -> Iterator[Event]:
         is_message = kind == "message"
@@ -111,7 +146,7 @@ class ResponsesWriter(ReplyWriter[ResponsesRequest]):
 
     def _open(self, kind: str, **fields: Any) -> Iterator[Event]:
         yield from self._close("completed")
-        item = {"id": f"{_ID_PREFIXES[kind]}_{uuid.uuid4().hex}", "type": kind, "status": "in_progress", **fields}
+        item = {"id": new_item_id(kind), "type": kind, "status": "in_progress", **fields}
         self._items.append(item)
         yield "output_item.added", {"output_index": len(self._items) - 1, "item": item}
 
@@ -121,6 +156,8 @@ class ResponsesWriter(ReplyWriter[ResponsesRequest]):
             if item["type"] == "function_call":
                 fields = {"name": item["name"], "arguments": item["arguments"]}
                 yield "function_call_arguments.done", self._place() | fields
+            if item["type"] == "custom_tool_call":
+                yield "custom_tool_call_input.done", self._place() | {"input": item["input"]}
             for part in item.get("content", ()):
                 fields = {name: part[name] for name in ("text", "logprobs") if name in part}
                 yield f"{part['type']}.done", self._place() | fields
@@ -135,6 +172,7 @@ class ResponsesWriter(ReplyWriter[ResponsesRequest]):
         event = {"type": kind, "sequence_number": next(self._numbers), **fields}
         return f"event: {kind}\ndata: {to_json(event).decode()}\n\n"
 
+    @cached_property
     def _finished(self) -> ResponsesReply:
         return self._reply(
             "incomplete" if self._is_cut else "completed",
@@ -163,16 +201,15 @@ class ResponsesWriter(ReplyWriter[ResponsesRequest]):
 
 
 def _settings(source: ResponsesRequest, choice: ChoiceRequest) -> dict[str, Any]:
-    sampling, tool_choice, text_format = choice.generation.sampling, source.tool_choice, source.text.format
-    is_word = tool_choice.type in ("none", "auto", "required")
-    shown = {"function": {"type", "name"}, "allowed_tools": {"type", "mode", "tools"}}.get(tool_choice.type)
+    sampling, text_format = choice.generation.sampling, source.text.format
     format_fields = None if text_format.type == "json_schema" else {"type"}
-    return source.model_dump(include={"instructions", "max_output_tokens", "parallel_tool_calls", "metadata"}) | {
+    echoed = {"instructions", "max_output_tokens", "parallel_tool_calls", "metadata"}
+    return source.model_dump(include=echoed | (source.model_fields_set & {"previous_response_id"})) | {
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,
-        "tools": [tool.model_dump() | {"strict": True} for tool in source.tools],
-        "tool_choice": tool_choice.type if is_word else tool_choice.model_dump(include=shown),
+        "tools": echoed_tools(source.tools),
+        "tool_choice": source.tool_choice.echoed(),
         "text": {"format": text_format.model_dump(by_alias=True, exclude_none=True, include=format_fields)},
-        "store": False,
+        "store": bool(source.store),
         "truncation": "disabled",
     }

@@ -1,27 +1,21 @@
 """The body that /v1/responses accepts."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import Sequence
+from typing import Annotated, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field
 
-from endstop.api.conversation import (
-    MAX_MESSAGES,
-    MAX_TOOLS,
-    Function,
-    ReasoningEffort,
-    count_first,
-    lower_tools,
-    template_variables,
-)
+from endstop.api.conversation import MAX_MESSAGES, count_first, text_part
 from endstop.api.fields import ANY_OBJECT, Body, Items, Schema
 from endstop.api.generation import GenerationFields, NumLogprobs, TokenBudget
-from endstop.api.responses.items import InputItem, lower_items, needs_state
+from endstop.api.responses.items import InputItem, lower_items
+from endstop.api.responses.tools import AnyTool, ChoiceOrMode, FlatChoice, offered_tools
+from endstop.api.thinking import ThinkingFields
+from endstop.api.tools import MAX_TOOLS, lower_tools
 from endstop.protocol.constraints import Constraint
 from endstop.protocol.errors import RequestError
 from endstop.protocol.inputs import Conversation, GenerationInput
 from endstop.protocol.messages import TextOptions
-
-_STATEFUL = ("previous_response_id", "conversation", "prompt", "background", "context_management", "store")
 
 
 class TextFormat(Body):
@@ -38,92 +32,47 @@ class TextSettings(Body):
     format: TextFormat = TextFormat(type="text", schema=None)
 
 
-class ReasoningSettings(Body):
-    ignored = frozenset({"summary", "generate_summary"})  # the thinking itself is returned
-
-    effort: ReasoningEffort | None = None
-
-
-class FlatTool(Body):
-    type: Literal["function"]
-
-
-class FlatFunction(Function, FlatTool):
-    """A function tool. Its type is checked first, so that a built-in tool is refused for what it is."""
-
-
-class FlatName(FlatTool):
-    name: str
-
-
-class FlatChoice(Body):
-    type: Literal["none", "auto", "required", "function", "allowed_tools"]
-    name: str | None = None
-    mode: Literal["auto", "required"] = "auto"
-    tools: Items[FlatName] = []
-
-    def mode_and_names(self) -> tuple[str, list[str] | None]:
-        """Returns whether a call is forbidden, allowed or required, and the tools to which the choice is narrowed."""
-        if self.type == "allowed_tools":
-            return self.mode, [each.name for each in self.tools]
-        if self.type != "function":
-            return self.type, None
-        if self.name is None:
-            raise RequestError("tool_choice.name is required.", "tool_choice.name")
-        return "required", [self.name]
-
-
-class ResponsesRequest(GenerationFields):
+class ResponsesRequest(GenerationFields, ThinkingFields):
     ignored = frozenset(
-        {"user", "service_tier", "safety_identifier", "stream_options", "max_tool_calls", *_STATEFUL}
+        {"user", "service_tier", "safety_identifier", "stream_options", "max_tool_calls"}
         | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
     )
-    unsupported: ClassVar = {"truncation": ["disabled"]}
+    unsupported: ClassVar = GenerationFields.unsupported | {"truncation": ["disabled"], "context_management": [[]]}
 
     input: Annotated[
         Items[InputItem],
-        Field(min_length=1, max_length=MAX_MESSAGES),
+        Field(max_length=MAX_MESSAGES),
         BeforeValidator(count_first),
         BeforeValidator(
             lambda it: [{"role": "user", "content": it}] if isinstance(it, str) else it,
             json_schema_input_type=str | list[InputItem],
         ),
-    ]
+    ] = []
     instructions: str | None = None
-    max_output_tokens: TokenBudget | None = None
+    previous_response_id: str | None = None
+    store: bool | None = Field(None, description="true keeps it on disk. Left out, it is kept for a while in memory.")
+    max_output_tokens: TokenBudget = None
     text: TextSettings = TextSettings()
-    reasoning: ReasoningSettings = ReasoningSettings()
-    tools: Annotated[Items[FlatFunction], Field(max_length=MAX_TOOLS)] = []
-    tool_choice: Annotated[
-        FlatChoice,
-        BeforeValidator(
-            lambda it: {"type": it} if isinstance(it, str) else it, json_schema_input_type=str | FlatChoice
-        ),
-    ] = FlatChoice(type="auto")
+    tools: Annotated[Items[AnyTool], Field(max_length=MAX_TOOLS)] = []
+    tool_choice: ChoiceOrMode = FlatChoice(type="auto")
     parallel_tool_calls: bool = True
-    include: Items[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = []
+    include: Items[Literal["message.output_text.logprobs", "reasoning.encrypted_content"] | str] = []
     top_logprobs: NumLogprobs = 0
     metadata: dict[str, str] = {}
-    chat_template_kwargs: dict[str, Any] = {}
 
-    @model_validator(mode="wrap")
-    @classmethod
-    def _check_stateless(cls, data: Any, handler: Any) -> Any:
-        if isinstance(data, dict) and (name := next((name for name in _STATEFUL if data.get(name)), None)):
-            raise needs_state(name, "Set it to false.") if data[name] is True else needs_state(name)
-        return handler(data)
-
-    def lower(self) -> GenerationInput:
-        messages, image_urls = lower_items(self.input)
+    def lower(self, items: Sequence[tuple[str, InputItem]] = ()) -> GenerationInput:
+        """`items` is the whole conversation, with what the request names in the store. Each comes with its field."""
+        if not items:
+            raise RequestError("input is required, and must have at least 1 item.", "input")
+        messages, image_urls = lower_items(items)
         if self.instructions:
-            messages.insert(0, {"role": "system", "content": [{"type": "text", "text": self.instructions}]})
-        mode, names = self.tool_choice.mode_and_names()
+            messages.insert(0, {"role": "system", "content": [text_part(self.instructions)]})
         conversation = Conversation(
             messages=messages,
             image_urls=image_urls,
-            **lower_tools(self.tools, mode, names, "tools[{}].parameters"),
-            allows_parallel_calls=self.parallel_tool_calls and self.tool_choice.type != "function",
-            template_variables=template_variables(self.reasoning.effort, self.chat_template_kwargs),
+            **lower_tools(offered_tools(self.tools), *self.tool_choice.mode_and_names()),
+            allows_parallel_calls=self.parallel_tool_calls and not self.tool_choice.is_named,
+            template_variables=self.template_variables(),
             param="input",
         )
         wants_logprobs = self.top_logprobs > 0 or "message.output_text.logprobs" in self.include

@@ -4,10 +4,11 @@ Each text is tokenised alone, once, and pairs are put together here. The tokeniz
 pairing of the pieces that it cuts off, which can take gigabytes.
 """
 
+import copy
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from endstop.models.tokenizers.loading import load_tokenizer
 from endstop.protocol.messages import EncodedInput
@@ -41,6 +42,12 @@ class BatchEncoder:
         backend.no_truncation()
         backend.no_padding()
         self._layouts = {1: _layout(backend.encode("a")), 2: _layout(backend.encode("a", "a"))}
+
+    def cutting(self, side: str | None) -> Self:
+        """Returns an encoder that cuts texts on the "left" or the "right", or for None on the tokenizer's own side."""
+        other = copy.copy(self)
+        other._keeps_start = side == "right" if side else self._keeps_start
+        return other
 
     def num_special_tokens(self, num_texts: int) -> int:
         return sum(len(segment.special_ids) for segment in self._layouts[num_texts])

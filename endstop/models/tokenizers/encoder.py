@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from endstop.models.tokenizers.control_tokens import ControlTokens
 from endstop.models.tokenizers.loading import load_tokenizer
 from endstop.protocol.errors import ConfigError, RequestError
 
@@ -26,13 +27,17 @@ class PromptEncoder:
         self._template: str | None = tokenizer.get_chat_template() if tokenizer.chat_template else None
         # Some checkpoints have a second template for tools.
         self.source: str = tokenizer.get_chat_template(tools=[{}]) if self._template else ""
+        self.control_tokens = ControlTokens(tokenizer.backend_tokenizer, self.source + (self._template or ""))
         # A request's template variables may not have these names. They are arguments of `apply_chat_template` itself,
         # and one of them would replace the template.
         self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages", "conversations"}
         self._reserved -= {"documents"}
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        token_ids: list[int] = self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        if self.control_tokens.is_escaped(text):
+            token_ids = self.control_tokens.encode(text, add_special_tokens)
+        else:
+            token_ids = self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         if add_special_tokens and self._adds_bos and token_ids[:2] == [self._bos_id] * 2:
             return token_ids[1:]  # the text began with a BOS of its own
         return token_ids
@@ -76,7 +81,7 @@ class PromptEncoder:
                 )
             )
         except Exception as error:  # a template is a program, and may fail in any way on what it is given
-            cause = str(error).partition("\n")[0]
+            cause = self.control_tokens.unescape(str(error)).partition("\n")[0]
             raise RequestError(f"The model's chat template refused the messages: {cause}", param) from error
 
 

@@ -8,10 +8,11 @@ from dataclasses import replace
 
 import pytest
 
-from endstop.formats.model_formats import CALL_FORMATS
-from endstop.protocol.constraints import Constraint, ReplyFormat, ThinkingTags, Tool, ToolCalling
+from endstop.formats.known_formats import CALL_FORMATS
+from endstop.protocol.constraints import Constraint, Tool
 from endstop.protocol.errors import RequestError
 from endstop.protocol.messages import TokenChunk
+from endstop.protocol.reply_format import ReplyFormat, ThinkingTags, ToolCalling
 from tests.engines.driving import complete, complete_all, idle_stats, request
 from tests.guidance.driving import assert_valid
 
