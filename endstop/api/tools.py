@@ -116,7 +116,7 @@ class TextInput:
         """Returns the text that these further arguments add."""
         self._arguments += arguments
         known, parsed = len(self.text), from_json(self._arguments or "{", allow_partial="trailing-strings")
-        self.text = parsed.get(TEXT_INPUT_KEY, self.text)
+        self.text = str(parsed.get(TEXT_INPUT_KEY, self.text))
         return self.text[known:]
 
 

@@ -58,7 +58,8 @@ def _closing(pairs: list[tuple[str, str]]) -> str | None:
     Each pair has the text from some point to the end of the reply, and the text from there to a further key.
     """
     shared: list[str] = list(os.path.commonprefix([atoms(to_end)[::-1] for to_end, _ in pairs]))
-    for closing in reversed(["", *accumulate(shared, lambda text, atom: atom + text)]):
+    closings: list[str] = ["", *accumulate(shared, lambda text, atom: atom + text)]
+    for closing in reversed(closings):
         ends = [(to_end.removesuffix(closing), to_key) for to_end, to_key in pairs]
         if all(end == end.rstrip() and not solid(to_key).startswith(solid(end)) for end, to_key in ends):
             return closing
