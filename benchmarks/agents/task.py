@@ -3,7 +3,7 @@
 from typing import Any
 
 MODEL = "ibm-granite/granite-4.0-350m"
-QUESTION = "First find the city where Ada lives. Then get the temperature in that city, and tell me."
+QUESTION = "What is the temperature in the city where Ada lives?"
 CITY, TEMPERATURE = "Oslo", "17"
 
 calls: list[str] = []  # the argument of each, in order

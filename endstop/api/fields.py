@@ -33,7 +33,7 @@ def parse_json(text: str | bytes | bytearray) -> Any:
     return from_json(_ESCAPES.sub(lambda escape: escape[1] or rb"\ufffd", data), allow_inf_nan=False)
 
 
-def _parsed(schema: Any) -> Any:
+def parsed_schema(schema: Any) -> Any:
     try:
         return parse_json(schema) if isinstance(schema, str) else schema
     except ValueError as error:
@@ -43,7 +43,7 @@ def _parsed(schema: Any) -> Any:
 Schema = Annotated[
     dict[str, Any] | bool,
     one_message("must be a JSON Schema, as an object or as a string of JSON"),
-    BeforeValidator(_parsed, json_schema_input_type=dict[str, Any] | bool | str),
+    BeforeValidator(parsed_schema, json_schema_input_type=dict[str, Any] | bool | str),
 ]
 
 

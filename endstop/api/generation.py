@@ -44,6 +44,9 @@ _WOULD_CHANGE_REPLY: dict[str, list[Any]] = {
     "mm_processor_kwargs": [{}],
     "modalities": [["text"]],
     "response_format": [{"type": "text"}],
+    "text": [{}, {"format": {"type": "text"}}],
+    "output_config": [{}],
+    "output_format": [],
     "top_n_sigma": [-1, 0],
 }
 

@@ -1,36 +1,57 @@
 """Reads a tool's schema as it was meant. Agents pass on whatever their MCP servers wrote, and cannot mend it."""
 
 import contextlib
+import math
+import re
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote, unquote
+
+from pydantic_core import from_json
+
+from endstop.guidance.patterns.dialects import in_python_syntax
 
 _TYPES = {name: name for name in ("string", "integer", "number", "boolean", "array", "object", "null")}
 _TYPES |= {"str": "string", "text": "string", "int": "integer", "long": "integer", "float": "number"}
 _TYPES |= {"double": "number", "bool": "boolean", "list": "array", "tuple": "array", "dict": "object", "none": "null"}
 
 _ONE_SCHEMA = {"items", "additionalItems", "additionalProperties", "unevaluatedItems", "unevaluatedProperties"}
-_ONE_SCHEMA |= {"contains", "propertyNames", "not", "if", "then", "else"}
+_ONE_SCHEMA |= {"contains", "propertyNames", "not", "if", "then", "else", "components"}
 _SCHEMA_LISTS = {"allOf", "anyOf", "oneOf", "prefixItems", "items"}
-_DEFINITIONS = ("$defs", "definitions")
+_DEFINITIONS = ("$defs", "definitions", "schemas")  # OpenAPI's are in `components.schemas`
 _SCHEMA_MAPS = {"properties", "patternProperties", "dependentSchemas", *_DEFINITIONS}
-_NUMBERS = {f"{bound}{what}" for bound in ("min", "max") for what in ("imum", "Length", "Items", "Properties")}
-_NUMBERS |= {"exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
+_COUNTS = {f"{bound}{what}" for bound in ("min", "max") for what in ("Length", "Items", "Properties", "Contains")}
+_EXCLUSIVE_BOUNDS = {"exclusiveMinimum": "minimum", "exclusiveMaximum": "maximum"}
+_NUMBERS = {*_COUNTS, *_EXCLUSIVE_BOUNDS, "minimum", "maximum", "multipleOf"}
 _KINDS: dict[str, type] = {
     **dict.fromkeys(("title", "description", "format", "pattern", "$ref", "$schema", "$comment"), str),
     **dict.fromkeys(("uniqueItems", "deprecated", "readOnly", "writeOnly"), bool),
     **dict.fromkeys(("enum", "examples"), list),
 }
+_NAMING = ("$id", "id", "$anchor", "$dynamicAnchor")
+_UNICODE_CLASS = re.compile(r"\\[pP]\{[^}]*\}")
 _MAY_BE_NULL = ("const", "default")
 _ABSENT: Any = object()
+
+
+def parameters_as_meant(parameters: dict[str, Any]) -> dict[str, Any]:
+    """Mends the schema of a function's arguments, which can only be meant as an object's."""
+    are_typed = all(isinstance(each, dict) and isinstance(each.get("type"), str) for each in parameters.values())
+    if are_typed and not parameters.keys() & {*_ONE_SCHEMA, *_SCHEMA_MAPS, *_MAY_BE_NULL}:
+        parameters = {"type": "object", "properties": parameters}
+    schema = as_meant(parameters)
+    return schema | {"type": "object"} if schema.get("type") == "null" else schema
 
 
 def as_meant(schema: dict[str, Any]) -> dict[str, Any]:
     """Returns a copy with the usual mistakes mended, and without what cannot be. A sound schema comes back equal."""
     root: dict[str, Any] = _mended(schema)
     subschemas = list(_subschemas(root, "#"))
-    if any("$id" in each for _, each in subschemas[1:]):  # a reference is then relative to one of those
-        return root
+    bounds = (each[name] for _, each in subschemas for name in _EXCLUSIVE_BOUNDS if name in each)
+    if "draft-04" in root.get("$schema", "") and not all(isinstance(bound, bool) for bound in bounds):
+        del root["$schema"]  # in that draft they could only be flags
+    resources = [root, *(each for _, each in subschemas[1:] if "$id" in each)]
+    names = {_last_name(each[key]) for _, each in subschemas for key in _NAMING if isinstance(each.get(key), str)}
     definitions = {
         name: f"{pointer}/{keyword}/{_step(name)}"
         for pointer, each in reversed(subschemas)
@@ -38,9 +59,9 @@ def as_meant(schema: dict[str, Any]) -> dict[str, Any]:
         for name in each.get(keyword, ())
     }
     for _, each in subschemas:
-        if "$ref" in each and _is_dangling(each["$ref"], root):
+        if "$ref" in each and _is_dangling(each["$ref"], resources, names):
             # A schema that was pasted into another still looks for its definitions at the root.
-            if moved := definitions.get(each["$ref"].rpartition("/")[2]):
+            if len(resources) == 1 and (moved := definitions.get(_last_name(each["$ref"]))):
                 each["$ref"] = moved
             else:
                 del each["$ref"]
@@ -54,9 +75,11 @@ def _mended(schema: Any) -> Any:
         return _mended({"type": schema}) if isinstance(schema, str) else {}
     keywords = ((name, _mended_keyword(name, value)) for name, value in schema.items())
     mended = {name: value for name, value in keywords if value is not _ABSENT}
-    if isinstance(properties := schema.get("properties"), dict):
-        _gather_required(mended, properties)
-    for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
+    properties = schema.get("properties")
+    _gather_required(mended, properties if isinstance(properties, dict) else {})
+    if "enum" in mended and mended.get("type") in ("integer", "number", "boolean"):
+        mended["enum"] = [_unquoted(member) for member in mended["enum"]]
+    for exclusive, bound in _EXCLUSIVE_BOUNDS.items():
         is_old_flag = isinstance(mended.get(exclusive), bool) and bound not in mended
         if is_old_flag:
             del mended[exclusive]
@@ -77,12 +100,44 @@ def _mended_keyword(name: str, value: Any) -> Any:
         return value == "true" if value in ("true", "false") else _mended(value)
     if name in _SCHEMA_MAPS and isinstance(value, dict):
         return {key: _mended(child) for key, child in value.items()}
-    if name in _NUMBERS and isinstance(value, str):
-        with contextlib.suppress(ValueError, OverflowError):
-            return int(number) if (number := float(value)) == int(number) else number
+    if name in _NUMBERS:
+        return _mended_number(name, _unquoted(value))
+    if name in ("dependencies", "dependentRequired"):
+        return {key: it for key, it in value.items() if it is not None} if isinstance(value, dict) else _ABSENT
+    if name == "pattern" and isinstance(value, str) and not _is_pattern(value):
         return _ABSENT
     is_malformed = name in _SCHEMA_LISTS or name in _SCHEMA_MAPS or not isinstance(value, _KINDS.get(name, object))
     return _ABSENT if is_malformed or (name == "enum" and not value) else value
+
+
+def _unquoted(value: Any) -> Any:
+    """Returns the number or boolean that a string spells, and any other value as it is."""
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            if isinstance(parsed := from_json(value, allow_inf_nan=False), int | float) and abs(parsed) != math.inf:
+                return parsed
+    return value
+
+
+def _mended_number(name: str, value: Any) -> Any:
+    if isinstance(value, bool):
+        return value if name in _EXCLUSIVE_BOUNDS else _ABSENT
+    if not isinstance(value, int | float):
+        return _ABSENT
+    if (name in _COUNTS and (value < 0 or value % 1)) or (name == "multipleOf" and value <= 0):
+        return _ABSENT
+    return value
+
+
+def _is_pattern(source: str) -> bool:
+    """Whether it is well formed. One that is, but that no guide can follow, is still refused later."""
+    try:
+        re.compile(in_python_syntax(_UNICODE_CLASS.sub(r"\\w", source)))  # such a class is slow to spell out
+    except re.error as error:
+        return "look-behind" in error.msg  # only Python needs those to have a fixed width
+    except (ValueError, OverflowError, RecursionError):
+        return True
+    return True
 
 
 def _mended_type(value: Any) -> Any:
@@ -122,14 +177,24 @@ def _step(key: str) -> str:
     return quote(key.replace("~", "~0").replace("/", "~1"))
 
 
-def _is_dangling(reference: str, root: dict[str, Any]) -> bool:
+def _last_name(uri: str) -> str:
+    return re.split("[/#]", uri.rstrip("#"))[-1]
+
+
+def _is_dangling(reference: str, resources: list[dict[str, Any]], names: set[str]) -> bool:
+    """`resources` are the schemas from which a pointer may start, and `names` are all the ids and anchors."""
     document, _, fragment = reference.partition("#")
-    if document:
-        return "$id" not in root and "id" not in root
-    target: Any = root
+    if document and _last_name(document) not in names:
+        return "//json-schema.org/" not in document  # the drafts' own schemas are known
+    if fragment and not fragment.startswith("/"):
+        return fragment not in names
+    return not any(_has_pointer(resource, fragment) for resource in resources)
+
+
+def _has_pointer(target: Any, pointer: str) -> bool:
     try:
-        for step in unquote(fragment).split("/")[1:]:
+        for step in unquote(pointer).split("/")[1:]:
             target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
     except (LookupError, TypeError, ValueError):
-        return True
-    return False
+        return False
+    return True

@@ -54,7 +54,9 @@ class ThinkingFields(Body):
         effort = self.reasoning_effort or self.reasoning.effort or self.thinking.effort or effort
         switches = [self.chat_template_kwargs.get(name) for name in ("enable_thinking", "thinking")]
         switches += [self.enable_thinking, self.thinking.is_on, self.reasoning.is_on, default]
-        is_on = next((each for each in switches if isinstance(each, bool)), effort and effort != "none")
+        if effort:
+            switches.append(effort != "none")
+        is_on = next((each for each in switches if isinstance(each, bool)), None)
         variables: dict[str, Any] = {} if is_on is None else {"enable_thinking": is_on, "thinking": is_on}
         if effort:
             variables["reasoning_effort"] = effort

@@ -2,13 +2,13 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 from pydantic_core import PydanticCustomError, from_json
 
-from endstop.api.fields import Body, parse_json
-from endstop.api.sloppy_schemas import as_meant
+from endstop.api.fields import Body, parse_json, parsed_schema
+from endstop.api.sloppy_schemas import parameters_as_meant
 from endstop.protocol.constraints import TEXT_INPUT_KEY, Constraint, Tool
 from endstop.protocol.errors import RequestError
 from endstop.protocol.validation import quote
@@ -35,15 +35,23 @@ class OfferedTool(NamedTuple):
 class Function(Body):
     """A tool that takes JSON arguments."""
 
+    unsupported: ClassVar = {"input_schema": [], "inputSchema": [], "schema": []}
+
     name: ToolName
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = Field(False, description="Every schema is enforced. A strict one is refused if it has a mistake.")
 
+    @field_validator("parameters", mode="before")
+    @classmethod
+    def _as_object(cls, parameters: Any) -> Any:
+        """Some clients write the schema as a string of JSON, and PHP writes an empty object as a list."""
+        return None if parameters in ([], "") else parsed_schema(parameters)
+
     @model_validator(mode="after")
     def _read_parameters(self) -> Self:
         if self.parameters and not self.strict:
-            self.parameters = as_meant(self.parameters)
+            self.parameters = parameters_as_meant(self.parameters)
         kinds = (self.parameters or {}).get("type", "object")
         if "object" not in (kinds if isinstance(kinds, list) else [kinds]):
             raise ValueError(f'parameters has the type {quote(kinds)}, but a call\'s arguments are an "object"')

@@ -1,6 +1,6 @@
 """Turns a conversation into the text of a prompt, and works out the format of the reply to it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
@@ -11,6 +11,7 @@ from endstop.formats.model_format import ModelFormat
 from endstop.formats.patterns import atoms, certain_part, is_tag
 from endstop.formats.schema_prompts import SchemaPrompter
 from endstop.models.tokenizers.encoder import PromptEncoder
+from endstop.protocol.errors import RequestError
 from endstop.protocol.inputs import ChatMessage, Conversation
 from endstop.protocol.reply_format import NAME, ContentTags, ReplyFormat, ThinkingTags, ToolCalling
 
@@ -36,23 +37,21 @@ class ChatFormat:
 
     def render(self, conversation: Conversation) -> str:
         """Returns the conversation as the chat template writes it. Only `PromptEncoder.encode` can tokenise that."""
-        style, escape = self.format.style, self._encoder.control_tokens.escape
-        # Templates look for these in what an assistant said earlier, to take its thinking out.
-        own_tags = (tags.opener, tags.closer) if (tags := self.format.thinking) else ()
-        messages = list(conversation.messages)
+        control, messages = self._encoder.control_tokens, list(conversation.messages)
         if not self._takes_parts:
             messages = [message | {"content": tool_prompts.text_of(message["content"])} for message in messages]
-        messages = [escape(message, own_tags if message["role"] == "assistant" else ()) for message in messages]
-        tools = escape(conversation.tool_definitions)
-        involves_tools = tools or any("tool_calls" in it or it["role"] == "tool" for it in messages)
-        return self._encoder.render(
-            in_style(tool_prompts.with_tools_as_text(messages, tools, style, self.format.calls), style),
-            conversation.add_generation_prompt,
-            conversation.continue_final_message,
-            escape(dict(conversation.template_variables)),
-            tools if involves_tools and style.shows_tools else None,
-            conversation.param,
-        )
+        variables = dict(conversation.template_variables)
+        if "reasoning_effort" in variables and not self._takes_effort(variables["reasoning_effort"]):
+            del variables["reasoning_effort"]
+        escaped = self._escaped(replace(conversation, messages=messages, template_variables=variables), control.escape)
+        text = self._render_escaped(escaped)
+
+        # A template may join a client's texts, or cut a word such as `/think` out of one, and so make a new marker.
+        cautious = self._escaped(escaped, control.escape_beginnings)
+        if cautious == escaped:
+            return text
+        cautious_text = self._render_escaped(cautious)
+        return text if control.found_in(text) == control.found_in(cautious_text) else cautious_text
 
     def prompt(self, conversation: Conversation) -> tuple[str, ReplyFormat | None]:
         """Returns the prompt for a reply, and the reply's format if it may have more than content."""
@@ -76,6 +75,47 @@ class ChatFormat:
         if (tags := self.format.thinking) and text.lstrip().startswith(tags.opener):
             return text.partition(tags.closer)[2].lstrip()
         return text
+
+    def _escaped(self, conversation: Conversation, escape: Callable[[Any, Collection[str]], Any]) -> Conversation:
+        # Templates look for these in what an assistant said earlier, to take its thinking out.
+        own_tags = (tags.opener, tags.closer) if (tags := self.format.thinking) else ()
+        return replace(
+            conversation,
+            messages=[escape(it, own_tags if it["role"] == "assistant" else ()) for it in conversation.messages],
+            tool_definitions=escape(conversation.tool_definitions, ()),
+            template_variables=escape(conversation.template_variables, ()),
+        )
+
+    def _render_escaped(self, conversation: Conversation) -> str:
+        """Many templates write a schema out in a notation of their own, and fail on all but the plainest."""
+        try:
+            return self._apply_template(conversation)
+        except RequestError:
+            if not (conversation.tool_definitions and self.format.style.shows_tools):
+                raise
+        plain_tools = [tool_prompts.with_plain_parameters(tool) for tool in conversation.tool_definitions]
+        return self._apply_template(replace(conversation, tool_definitions=plain_tools))
+
+    def _apply_template(self, conversation: Conversation) -> str:
+        style, messages, tools = self.format.style, conversation.messages, conversation.tool_definitions
+        involves_tools = tools or any("tool_calls" in it or it["role"] == "tool" for it in messages)
+        return self._encoder.render(
+            in_style(tool_prompts.with_tools_as_text(messages, tools, style, self.format.calls), style),
+            conversation.add_generation_prompt,
+            conversation.continue_final_message,
+            conversation.template_variables,
+            tools if involves_tools and style.shows_tools else None,
+            conversation.param,
+        )
+
+    def _takes_effort(self, effort: Any) -> bool:
+        """A template may refuse a level of effort that it has no name for."""
+        content = [{"type": "text", "text": "Hi"}] if self._takes_parts else "Hi"
+        try:
+            self._encoder.render([{"role": "user", "content": content}], True, False, {"reasoning_effort": effort})
+        except RequestError:
+            return False
+        return True
 
     def _render_probe(self, messages: list[ChatMessage], tools: Sequence[Any] | None, opens_turn: bool) -> str:
         if self._takes_parts:

@@ -23,18 +23,23 @@ class MessageStyle:
     writes_calls: bool = False
     shows_results: bool = False  # whether it knows the role `tool`
     has_system: bool = True
+    has_developer: bool = False  # OpenAI's newer name for the system role
     has_one_system: bool = False  # it refuses or drops a system message that is not the first
     alternates: bool = False  # it refuses two messages in a row from the user, or from the assistant
     reasoning_key: str = "reasoning_content"
     needs_reasoning: bool = False  # in each of the assistant's messages
     has_one_call: bool = False  # in a message
     has_text_arguments: bool = False  # as JSON text, and not as an object
-    has_tagged_arguments: bool = False
+    needs_object_arguments: bool = False
+    has_one_preamble: bool = False  # before a call, it takes either thinking or content
+    reply_to_results: str | None = None  # what an assistant must say, if a user cannot speak straight after a result
     ids: Literal["given", "short", "named"] = "given"  # Mistral's have 9 characters, and Kimi's hold the tool's name
 
 
 def in_style(messages: Sequence[ChatMessage], style: MessageStyle) -> list[ChatMessage]:
     fitted = [_with_reasoning(it, style) if it["role"] == "assistant" else it for it in messages]
+    if not style.has_developer:
+        fitted = [it | {"role": "system"} if it["role"] == "developer" else it for it in fitted]
     if style.has_one_system or not style.has_system:
         fitted = _with_one_system(fitted, style.has_system)
     if style.alternates:
@@ -42,6 +47,8 @@ def in_style(messages: Sequence[ChatMessage], style: MessageStyle) -> list[ChatM
     if not any("tool_calls" in message or "tool_call_id" in message for message in fitted):
         return fitted
     fitted = list(_with_calls_in_style(fitted, style))
+    if style.reply_to_results is not None:
+        fitted = list(_with_replies_to_results(fitted, style.reply_to_results))
     return list(_with_single_calls(fitted)) if style.has_one_call else fitted
 
 
@@ -54,6 +61,9 @@ def joined(first: Any, second: Any) -> Any:
 
 
 def _with_reasoning(message: ChatMessage, style: MessageStyle) -> ChatMessage:
+    if style.has_one_preamble and "tool_calls" in message and message["content"] and "reasoning_content" in message:
+        message = dict(message)
+        message["content"] = joined(message.pop("reasoning_content"), message["content"])
     if "reasoning_content" in message or style.needs_reasoning:
         return message | {style.reasoning_key: message.get("reasoning_content", "")}
     return message
@@ -93,8 +103,8 @@ def _with_calls_in_style(messages: list[ChatMessage], style: MessageStyle) -> It
             name, arguments = call["function"]["name"], call["function"]["arguments"]
             if style.has_text_arguments and not isinstance(arguments, str):
                 arguments = json.dumps(arguments, ensure_ascii=False)
-            elif style.has_tagged_arguments and not isinstance(arguments, dict):
-                arguments = {TEXT_INPUT_KEY: arguments}  # such a template can write only an object
+            elif style.needs_object_arguments and not isinstance(arguments, dict):
+                arguments = {TEXT_INPUT_KEY: arguments}
             call_id = f"functions.{name}:{num_calls}" if style.ids == "named" else _id_in_style(call["id"], style)
             by_id[call["id"]], num_calls = {"name": name, "tool_call_id": call_id}, num_calls + 1
             calls.append(call | {"id": call_id, "function": {"name": name, "arguments": arguments}})
@@ -104,6 +114,15 @@ def _with_calls_in_style(messages: list[ChatMessage], style: MessageStyle) -> It
             yield message | by_id.get(given_id, {"tool_call_id": _id_in_style(given_id, style)})
         else:
             yield message
+
+
+def _with_replies_to_results(messages: list[ChatMessage], reply: str) -> Iterator[ChatMessage]:
+    last_role = None
+    for message in messages:
+        if last_role == "tool" and message["role"] == "user":
+            yield {"role": "assistant", "content": joined(message["content"][:0], reply)}
+        yield message
+        last_role = message["role"]
 
 
 def short_id(call_id: str) -> str:

@@ -31,7 +31,7 @@ class ModelFormat:
         cls, render: Render, template: str, end_tokens: Sequence[str], tool_format: str, reasoning: bool | str
     ) -> Self:
         """`tool_format` and `reasoning` are the model's config keys."""
-        prober = Prober(render)
+        prober = Prober(render, template)
         turn, style = Turn(prober, template, end_tokens), prober.style
         calls = None
         if style.writes_calls and (derived := derive_calls(prober, turn)):

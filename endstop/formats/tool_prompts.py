@@ -1,4 +1,4 @@
-"""Writes tools, earlier calls and their results as plain text, wherever a chat template does not write them itself."""
+"""Writes tools, earlier calls and their results as plain text, wherever a chat template cannot write them itself."""
 
 import json
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ from endstop.protocol.inputs import ChatMessage
 from endstop.protocol.reply_format import CallFormat
 
 _INSTRUCTIONS = "You can call these functions, each described as JSON:\n<tools>\n{}\n</tools>\nTo call one, write:\n{}"
+_SCALARS = ("string", "integer", "number", "boolean")
 
 
 def with_tools_as_text(
@@ -33,6 +34,29 @@ def with_tools_as_text(
         first, content = turns[0], turns[0]["content"]
         turns[0] = first | {"content": joined(text, content) if first["role"] == "user" else joined(content, text)}
     return turns
+
+
+def with_plain_parameters(tool: dict[str, Any]) -> dict[str, Any]:
+    """Returns a tool whose parameters each have only one type and a description, which holds the rest of the schema."""
+    function = tool["function"]
+    others = dict(function["parameters"])
+    properties, required = others.pop("properties", None), others.pop("required", [])
+    plain = {name: _plain(schema) for name, schema in properties.items()} if isinstance(properties, dict) else {}
+    others = {name: value for name, value in others.items() if name != "type" and value is not False}
+    parameters = {"type": "object", "properties": plain, "required": required}
+    description = _described(function["description"], others)
+    return tool | {"function": function | {"description": description, "parameters": parameters}}
+
+
+def _plain(schema: Any) -> dict[str, str]:
+    others = dict(schema) if isinstance(schema, dict) else {}
+    description = others.pop("description", "")
+    kind = others.pop("type") if others.get("type") in _SCALARS else "any"
+    return {"type": kind, "description": _described(str(description), others)}
+
+
+def _described(description: str, keywords: dict[str, Any]) -> str:
+    return f"{description} Schema: {_json(keywords)}".lstrip() if keywords else description
 
 
 def text_of(content: str | list[dict[str, str]]) -> str:

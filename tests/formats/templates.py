@@ -39,6 +39,17 @@ CHANNELS = (
     "{% if add_generation_prompt %}<|start|>assistant{% endif %}"
 )
 
+FUSSY = (
+    "{{ raise_exception('Unknown effort') if reasoning_effort is defined and reasoning_effort != 'high' }}"
+    "{{ reasoning_effort }}{% for t in tools or [] %}{{ t.function.description }}"
+    "{% for name, p in t.function.parameters.properties.items() %}"
+    "{{ name + ':' + p.type + ' ' + p.description }}{% endfor %}{% endfor %}{% for m in messages %}"
+    "{{ raise_exception('Out of turn') if m.role == 'user' and not loop.first and loop.previtem.role == 'tool' }}"
+    "{{ raise_exception('Two preambles') if m.tool_calls and m.content and m.reasoning_content }}"
+    "{% for c in m.tool_calls %}{{ raise_exception('No object') if c.function.arguments is string }}{% endfor %}"
+    "{% endfor %}" + template("<tool_call>\n{{ c.function | tojson }}\n</tool_call>", "\n", top="")
+)
+
 # The formats that Endstop knows only from these templates.
 DERIVED = {
     "parameters": template(
@@ -101,5 +112,11 @@ TEMPLATES = DERIVED | {
         "{% for m in messages %}{% if not loop.first and m.role in ('system', loop.previtem.role) %}"
         "{{ raise_exception('Out of turn') }}{% endif %}[{{ m.role }}]{{ m.content }}{% endfor %}"
     ),
+    "cutter": "{% for m in messages %}<|im_start|>{{ m.content.replace('/off', '') }}<|im_end|>{% endfor %}",
+    "forgetful": (  # it has the word "developer", but writes only the last system message
+        "{# developer #}{{ (messages | selectattr('role', 'eq', 'system') | list | last or {}).content }}|"
+        "{% for m in messages if m.role in ('user', 'assistant') %}{{ m.content }}{% endfor %}"
+    ),
+    "fussy": FUSSY,
     "configured": None,
 }

@@ -55,6 +55,9 @@ async def test_the_header_is_bounded_and_absent_when_nothing_is_ignored(stage):
         ({"messages": [HI | {"tool_call": []}]}, "messages[0].tool_call", "mean tool_calls?"),
         ({"bad_words": ["a"]}, "bad_words", "other than []"),
         ({"max_new_tokens": 5}, "max_new_tokens", "other than -1"),
+        ({"text": {"format": {"type": "json_object"}}}, "text", "other than"),
+        ({"structured_outputs": {"json_schema": {}}}, "structured_outputs.json_schema", "would change"),
+        ({"functions": [{"name": "a", "input_schema": {}}]}, "functions[0].input_schema", "would change"),
         ({"allowed_token_ids": [1]}, "allowed_token_ids", "would change the result"),
     ],
 )
@@ -109,6 +112,36 @@ async def test_half_a_surrogate_pair_is_replaced_and_nothing_else_is(stage):
     text = "\ud83d \ud83d\ud83d\ude00 \ude00 \\ud83d"
     response = await client_for(stage.on("plain")).post("/tokenize", content=json.dumps({"prompt": text}))
     assert stage.tokenizer.decode(response.json()["tokens"]) == "\ufffd \ufffd😀 \ufffd \\ud83d"
+
+
+async def test_other_kinds_of_part_are_read_as_their_text(stage):
+    parts = [{"type": "thinking", "thinking": "Hm."}, {"type": "refusal", "refusal": "No."}]
+    messages = [HI, {"role": "assistant", "content": parts}, {"role": "tool", "content": None}]
+    plain = [HI, {"role": "assistant", "content": "No.", "reasoning_content": "Hm."}, {"role": "tool", "content": ""}]
+    assert await stage.prompt("channels", messages=messages) == await stage.prompt("channels", messages=plain)
+
+    async def count(block):
+        body = {"messages": [{"role": "user", "content": [block]}]}
+        return (await client_for(stage.on("plain")).post("/v1/messages/count_tokens", json=body)).json()["input_tokens"]
+
+    text = {"type": "text", "text": "one two"}
+    assert await count({"type": "tool_reference", "tool_name": "one two"}) == await count(text)
+    assert await count({"type": "document", "source": {"type": "content", "content": [text]}}) == await count(text)
+    found = {"type": "search_result", "title": "A", "source": "B", "content": [text]}
+    assert await count(found) == await count({"type": "text", "text": "A\nB\none two"})
+
+
+@pytest.mark.parametrize("fields", [{"input": [HI, {"type": "tool_call"}]}, {"tools": [{"type": "Function"}]}])
+async def test_a_slip_for_a_functions_type_is_not_taken_for_a_hosted_tool(stage, fields):
+    response = await client_for(stage.on("plain")).post("/v1/responses", json={"input": "a"} | fields)
+    assert response.status_code == 400
+
+
+@pytest.mark.parametrize(("parameters", "keys"), [([], []), (json.dumps(SCHEMAS["weather"]), ["city"])])
+async def test_parameters_may_be_an_empty_list_or_a_string(stage, parameters, keys):
+    tool = {"function": {"name": "weather", "parameters": parameters}}
+    choice = await stage.chat("hermes", CALL, tools=[tool], tool_choice="required")
+    assert list(json.loads(choice["calls"][0]["arguments"])) == keys
 
 
 async def test_a_sloppy_schema_still_guides_its_call(stage):

@@ -148,6 +148,33 @@ async def test_an_agents_messages_are_fitted_to_a_template_that_is_strict_about_
     assert await stage.prompt("strict_turns", messages=messages) == "[system]0\n\n1[user]2\n\n3[assistant]4[user]5\n\n6"
 
 
+async def test_no_instruction_is_lost_by_a_template_that_writes_only_one(stage):
+    messages = [{"role": role, "content": role} for role in ("system", "developer", "user")]
+    assert await stage.prompt("forgetful", messages=messages) == "system\n\ndeveloper|user"
+    assert await stage.prompt("forgetful", messages=messages[1:]) == "developer|user"
+
+
+async def test_an_agents_history_is_fitted_to_a_template_that_would_refuse_it(stage):
+    call = {"id": "a", "function": {"name": "f", "arguments": '{"cut'}}
+    reply = {"role": "assistant", "content": "Wait.", "reasoning_content": "Hm.", "tool_calls": [call]}
+    prompt = await stage.prompt("fussy", messages=[HI, reply, {"role": "tool", "content": "Sun"}, HI])
+    assert 'Hm.\n\nWait.<tool_call>\n{"name": "f", "arguments": {"input": "{\\"cut"}}' in prompt
+    assert "tool:Sun<|im_end|>assistant:<|im_end|>user:Hi" in prompt
+
+
+async def test_a_schema_that_the_template_cannot_write_goes_into_the_descriptions(stage):
+    properties = {"a": {"type": ["string", "null"]}, "b": {"type": "integer", "description": "B.", "maximum": 3}}
+    tools = [{"function": {"name": "f", "parameters": {"properties": properties}}}]
+    tools.append({"function": {"name": "g", "parameters": {"type": "object"}}})
+    prompt = await stage.prompt("fussy", messages=[HI], tools=tools)
+    assert prompt.startswith('a:any Schema: {"type": ["string", "null"]}b:integer B. Schema: {"maximum": 3}user:Hi')
+
+
+@pytest.mark.parametrize(("effort", "shown"), [("high", "high"), ("none", "")])
+async def test_an_effort_that_the_template_has_no_name_for_is_left_out(stage, effort, shown):
+    assert (await stage.prompt("fussy", messages=[HI], reasoning_effort=effort)).startswith(f"{shown}user:Hi")
+
+
 @pytest.mark.parametrize(
     ("template", "expected"),
     [

@@ -1,12 +1,12 @@
 """The content blocks of Anthropic's messages, and their lowering to chat messages."""
 
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 from pydantic_core import PydanticCustomError
 
-from endstop.api.conversation import text_part, with_images_after_results
+from endstop.api.conversation import count_first, text_part, with_images_after_results
 from endstop.api.fields import Body, Items
 from endstop.api.tools import lower_call
 from endstop.protocol.inputs import ChatMessage
@@ -23,7 +23,16 @@ _ROLES_BY_TYPE = {"thinking": "assistant", "tool_use": "assistant", "tool_result
 
 
 def _as_blocks(content: Any) -> Any:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return [{"type": "text", "text": content}] if isinstance(content, str) else count_first(content)
+
+
+def _text_of(content: Any) -> str:
+    blocks = _as_blocks(content)
+    if not (
+        isinstance(blocks, list) and all(isinstance(it, dict) and isinstance(it.get("text"), str) for it in blocks)
+    ):
+        raise ValueError("its content must be a string or a list of text blocks")
+    return "\n".join(block["text"] for block in blocks)
 
 
 class Source(Body):
@@ -50,6 +59,19 @@ class Part(Body):
     title: str | None = None
     context: str | None = None
 
+    @classmethod
+    def _respelt(cls, data: dict[str, Any]) -> dict[str, Any]:
+        """The other blocks that hold only text are read as that text."""
+        kind, source = data.get("type"), data.get("source")
+        if kind == "tool_reference":
+            return {"type": "text", "text": data.get("tool_name")}
+        if kind == "search_result":
+            text_source = {"type": "text", "data": _text_of(data.get("content"))}
+            return {"type": "document", "title": data.get("title"), "context": source, "source": text_source}
+        if isinstance(source, dict) and source.get("type") == "content":
+            return data | {"source": {"type": "text", "data": _text_of(source.get("content"))}}
+        return data
+
     @model_validator(mode="after")
     def _check_type(self) -> Self:
         if missing := next((name for name in _FIELDS_BY_TYPE.get(self.type, ()) if getattr(self, name) is None), None):
@@ -72,7 +94,7 @@ Parts = Annotated[Items[Part], BeforeValidator(_as_blocks, json_schema_input_typ
 
 
 class Block(Part):
-    type: Literal["text", "image", "document", "thinking", "tool_use", "tool_result", "hosted"]  # type: ignore[assignment]
+    type: Literal["text", "image", "document", "thinking", "tool_use", "tool_result"]  # type: ignore[assignment]
     thinking: str | None = None
     id: str | None = None
     name: str | None = None
@@ -81,16 +103,17 @@ class Block(Part):
     content: Parts = []
     is_error: bool = False
 
+    @model_validator(mode="wrap")
     @classmethod
-    def _respelt(cls, data: dict[str, Any]) -> dict[str, Any]:
+    def _skip_hosted(cls, data: Any, handler: Any) -> Any:
         """Only Anthropic's own servers can read hidden thinking, or what their own tools did."""
-        kind = data.get("type")
+        kind = data.get("type") if isinstance(data, dict) else None
         if isinstance(kind, str) and kind.endswith(("redacted_thinking", "_tool_use", "_tool_result")):
-            return {"type": "hosted", "name": kind}
-        return data
+            return cls.model_construct(type=kind)
+        return handler(data)
 
     def left_out(self) -> Iterator[str]:
-        return iter([f"type={self.name}"]) if self.type == "hosted" else super().left_out()
+        return super().left_out() if self.type in _FIELDS_BY_TYPE else iter([f"type={self.type}"])
 
     def lower_result(self, param: str, image_urls: dict[str, str]) -> ChatMessage:
         parts = lower_parts(self.content, f"{param}.content", image_urls)
@@ -99,6 +122,8 @@ class Block(Part):
 
 
 class Turn(Body):
+    unsupported: ClassVar = {"tool_calls": [[]]}
+
     role: Literal["user", "assistant", "system"]
     content: Annotated[Items[Block], BeforeValidator(_as_blocks, json_schema_input_type=str | list[Block])]
 

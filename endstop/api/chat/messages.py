@@ -8,7 +8,7 @@ from pydantic_core import PydanticCustomError
 
 from endstop.api.chat.tools import CalledFunction, PastCall
 from endstop.api.conversation import MAX_MESSAGES, count_first, text_part, with_images_after_results
-from endstop.api.fields import Body, Items
+from endstop.api.fields import Body, Items, renamed
 from endstop.api.tools import lower_call
 from endstop.protocol.inputs import ChatMessage
 
@@ -25,6 +25,10 @@ class ContentPart(Body):
     type: Literal["text", "image_url"]
     text: str | None = None
     image_url: Annotated[ImageUrl | None, BeforeValidator(lambda it: {"url": it} if isinstance(it, str) else it)] = None
+
+    @classmethod
+    def _respelt(cls, data: dict[str, Any]) -> dict[str, Any]:
+        return renamed(data | {"type": "text"}, {"refusal": "text"}) if data.get("type") == "refusal" else data
 
     @model_validator(mode="after")
     def _check_type(self) -> Self:
@@ -44,6 +48,17 @@ def _as_parts(content: Any) -> Any:
     return content if content and isinstance(content, list) else [{"type": "text", "text": content or ""}]
 
 
+def _with_thinking_parts_moved(message: dict[str, Any]) -> dict[str, Any]:
+    """Clients that also speak Anthropic's API send thinking back as a part of the content."""
+    thoughts, others = [], []
+    for part in message["content"]:
+        if isinstance(part, dict) and part.get("type") == "thinking" and isinstance(part.get("thinking"), str):
+            thoughts.append(part["thinking"])
+        else:
+            others.append(part)
+    return message | {"content": others, "thinking": "\n".join(thoughts)} if thoughts else message
+
+
 class Message(Body):
     ignored = frozenset({"annotations", "parsed"})  # a reply's message may be sent back as it came
     unsupported: ClassVar = {"audio": [], "images": [[]], "prefix": [False], "partial": [False]}
@@ -61,6 +76,8 @@ class Message(Body):
     @classmethod
     def _respelt(cls, data: dict[str, Any]) -> dict[str, Any]:
         """Servers have three names for a message's thinking, and a client may send it under several."""
+        if data.get("role") == "assistant" and isinstance(data.get("content"), list):
+            data = _with_thinking_parts_moved(data)
         names = [name for name in ("reasoning_content", "reasoning", "thinking") if isinstance(data.get(name), str)]
         if not names:
             return data
@@ -70,7 +87,7 @@ class Message(Body):
     def _check_role(self) -> Self:
         if (self.tool_calls or self.function_call) and self.role != "assistant":
             raise ValueError("only an assistant's message can have tool_calls")
-        if not self.content and self.role not in ("assistant", "function"):
+        if not self.content and self.role not in ("assistant", "function", "tool"):
             raise PydanticCustomError("missing_field", "content")
         return self
 

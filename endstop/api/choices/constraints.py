@@ -45,7 +45,11 @@ class ResponseFormat(Body):
 
 class StructuredOutputs(Body):
     ignored = frozenset({"backend", "disable_fallback", "disable_any_whitespace"})
-    unsupported: ClassVar = {"disable_additional_properties": [False], "whitespace_pattern": [""]}
+    unsupported: ClassVar = {
+        "disable_additional_properties": [False],
+        "whitespace_pattern": [""],
+        **{name: [] for name in ("structural_tag", "json_schema", "schema", "ebnf")},
+    }
 
     json_: Schema | None = Field(None, alias="json")
     json_object: bool = False

@@ -10,13 +10,13 @@ from endstop.api.chat.messages import ContentPart, Message, Messages, image_urls
 from endstop.api.fields import Body, CacheSalt, Items, ModelName, renamed
 from endstop.protocol.errors import RequestError
 from endstop.protocol.inputs import Conversation, PoolingInput, PoolingItem, Task, TextPair
-from endstop.protocol.validation import one_message
+from endstop.protocol.validation import one_message, quote
 
 MAX_INPUTS = 2048
 _COHERE_CUTS: dict[str, dict[str, Any]] = {
     "NONE": {"truncate": False},
-    "START": {"truncate": True, "truncation_side": "left"},
-    "END": {"truncate": True, "truncation_side": "right"},
+    **{key: {"truncate": True, "truncation_side": "left"} for key in ("START", "LEFT")},
+    **{key: {"truncate": True, "truncation_side": "right"} for key in ("END", "RIGHT")},
 }
 _QUERY_TYPES = ("query", "search_query")
 _DOCUMENT_TYPES = ("document", "search_document", "passage")
@@ -52,7 +52,10 @@ class PoolingFields(Body):
 
     @classmethod
     def _respelt(cls, data: dict[str, Any]) -> dict[str, Any]:
-        data = data | _COHERE_CUTS.get(str(data.get("truncate")).upper(), {})
+        if isinstance(cut := data.get("truncate"), str):
+            if cut.upper() not in _COHERE_CUTS:
+                raise ValueError(f"truncate is {quote(cut)}, but must be true, false, NONE, START or END")
+            data = data | _COHERE_CUTS[cut.upper()]
         if isinstance(data.get("raw_scores"), bool):
             data = data | {"raw_scores": not data["raw_scores"]}
         return renamed(data, cls.other_names)
@@ -117,7 +120,7 @@ class EmbeddingRequest(PoolingFields):
         "inputs": "input",
         "texts": "input",
         "output_dimension": "dimensions",
-        "use_activation": "normalize",
+        **dict.fromkeys(("use_activation", "activation", "normalized"), "normalize"),
     }
 
     input: Inputs | None = Field(None, description="Or a list of content parts, which make one user message.")

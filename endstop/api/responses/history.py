@@ -56,7 +56,7 @@ class History:
                 if item.id not in referred:
                     raise self._missing("item", item.id, f"input[{index}].id", 400)
                 items[f"input[{index}]"] = referred[item.id]
-            elif item.type != "hosted":
+            elif not item.is_hosted:
                 items[f"input[{index}]"] = item
         if not (size := sum(len(item) for item in items.values() if isinstance(item, str))):
             return _parsed(items)

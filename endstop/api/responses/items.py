@@ -1,5 +1,6 @@
 """The items of a request's `input`, and their lowering to messages."""
 
+import re
 import uuid
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -23,7 +24,8 @@ _KINDS = {  # by type: the start of such an item's id, and the fields that it ne
     "reasoning": ("rs", ()),
     "item_reference": ("", ("id",)),
 }
-_HOSTED_ENDINGS = ("_call", "_output", "_list_tools")  # of the types that record what a hosted tool did
+# The types that record what a hosted tool did, and not slips for one of ours.
+_HOSTED_TYPE = re.compile(r"(?!function_|custom_|tool_call|tool_output)\w+_(call|output|list_tools)")
 
 
 def new_item_id(kind: str) -> str:
@@ -68,6 +70,7 @@ class InputItem(Body):
     """A message, a call, its result, reasoning, or a stored item's id. A reply's output may be sent back as it came."""
 
     ignored = frozenset({"status", "phase", "summary", "encrypted_content", "parsed_arguments"})
+    unsupported: ClassVar = {"tool_calls": [[]]}
 
     type: Literal[
         "message",
@@ -77,7 +80,6 @@ class InputItem(Body):
         "custom_tool_call_output",
         "reasoning",
         "item_reference",
-        "hosted",
     ] = "message"
     id: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
@@ -91,21 +93,28 @@ class InputItem(Body):
 
     @classmethod
     def _respelt(cls, data: dict[str, Any]) -> dict[str, Any]:
-        kind = data.get("type")
-        if isinstance(kind, str) and kind not in _KINDS and kind.endswith(_HOSTED_ENDINGS):
-            return {"type": "hosted", "name": kind}
         is_bare_id = [name for name, value in data.items() if value is not None] == ["id"]
         return data | {"type": "item_reference"} if is_bare_id else data
 
     @model_validator(mode="after")
     def _check_type(self) -> Self:
-        needed = _KINDS[self.type][1] if self.type in _KINDS else ()
+        _, needed = _KINDS[self.type]
         if missing := next((name for name in needed if getattr(self, name) is None), None):
             raise PydanticCustomError("missing_field", missing)
         return self
 
+    @model_validator(mode="wrap")
+    @classmethod
+    def _skip_hosted(cls, data: Any, handler: Any) -> Any:
+        kind = data.get("type") if isinstance(data, dict) else None
+        return cls.model_construct(type=kind) if _HOSTED_TYPE.fullmatch(str(kind)) else handler(data)
+
+    @property
+    def is_hosted(self) -> bool:
+        return self.type not in _KINDS
+
     def left_out(self) -> Iterator[str]:
-        return iter([f"type={self.name}"]) if self.type == "hosted" else super().left_out()
+        return iter([f"type={self.type}"]) if self.is_hosted else super().left_out()
 
     def listed(self) -> dict[str, Any]:
         """Returns the item in full, as it is stored and as /input_items lists it."""

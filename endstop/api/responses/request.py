@@ -34,7 +34,7 @@ class TextSettings(Body):
 
 class ResponsesRequest(GenerationFields, ThinkingFields):
     ignored = frozenset(
-        {"user", "service_tier", "safety_identifier", "stream_options", "max_tool_calls"}
+        {"user", "service_tier", "safety_identifier", "stream_options"}
         | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
     )
     unsupported: ClassVar = GenerationFields.unsupported | {"truncation": ["disabled"], "context_management": [[]]}
@@ -70,7 +70,7 @@ class ResponsesRequest(GenerationFields, ThinkingFields):
         conversation = Conversation(
             messages=messages,
             image_urls=image_urls,
-            **lower_tools(offered_tools(self.tools), *self.tool_choice.mode_and_names()),
+            **lower_tools(offered_tools(self.tools), *self.tool_choice.mode_and_names(self.tools)),
             allows_parallel_calls=self.parallel_tool_calls and not self.tool_choice.is_named,
             template_variables=self.template_variables(),
             param="input",

@@ -40,7 +40,7 @@ def _validated(data: Any, may_be_namespace: bool = False) -> Any:
     if kind == "namespace" and may_be_namespace:
         return Namespace.model_validate(data)
     shapes: dict[str, type[Body]] = {"function": FlatFunction, "custom": FlatCustomTool}
-    return shapes.get(str(kind), HostedTool).model_validate(data)
+    return shapes.get(str(kind).lower(), HostedTool).model_validate(data)
 
 
 class Namespace(Body):
@@ -107,6 +107,11 @@ class FlatName(Body):
     name: str | None = None
     namespace: str | None = None
 
+    def qualified_among(self, tools: Sequence[AnyTool]) -> str:
+        """A name needs no namespace if only one tool has it."""
+        namespaces = [it.name if it else None for it, tool, _ in callable_tools(tools) if tool.name == self.name]
+        return qualified(self.namespace or (namespaces[0] if len(namespaces) == 1 else None), self.name or "")
+
 
 class FlatChoice(FlatName):
     type: Literal["none", "auto", "required", "function", "custom", "allowed_tools"]
@@ -117,15 +122,15 @@ class FlatChoice(FlatName):
     def is_named(self) -> bool:
         return self.type in ("function", "custom")
 
-    def mode_and_names(self) -> tuple[str, list[str] | None]:
+    def mode_and_names(self, tools: Sequence[AnyTool]) -> tuple[str, list[str] | None]:
         """Returns whether a call is forbidden, allowed or required, and the tools to which the choice is narrowed."""
         if self.type == "allowed_tools":
-            return self.mode, [qualified(each.namespace, each.name) for each in self.tools if each.name]
+            return self.mode, [each.qualified_among(tools) for each in self.tools if each.name]
         if not self.is_named:
             return self.type, None
         if self.name is None:
             raise RequestError("tool_choice.name is required.", "tool_choice.name")
-        return "required", [qualified(self.namespace, self.name)]
+        return "required", [self.qualified_among(tools)]
 
     def echoed(self) -> str | dict[str, Any]:
         if self.type == "allowed_tools":

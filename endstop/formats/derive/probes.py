@@ -38,11 +38,11 @@ def calling(*arguments: Any, content: str = "") -> ChatMessage:
 class Prober:
     """Renders probes through one template. Each method gives "" for a probe that the template refuses."""
 
-    def __init__(self, render: Render) -> None:
+    def __init__(self, render: Render, template: str) -> None:
         self._render = render
         self.style = MessageStyle(shows_tools=True, writes_calls=True, shows_results=True)
         self._has_tools = False
-        self._learn_turns()
+        self._learn_turns("developer" in template)
         self._has_tools = True
         self._learn_calls()
 
@@ -54,7 +54,7 @@ class Prober:
         """Returns all that the template writes after a question, if this is the reply."""
         return self._rendered([_USER, message]).rpartition(QUESTION)[2]
 
-    def _learn_turns(self) -> None:
+    def _learn_turns(self, mentions_developer: bool) -> None:
         plain: ChatMessage = {"role": "assistant", "content": ANSWER}
         thinking = plain | {"reasoning_content": THOUGHT}
         keys = ("reasoning_content", "reasoning", "thinking", "thought")
@@ -63,7 +63,13 @@ class Prober:
         first, second = ({"role": "system", "content": text} for text in (TEXT, RESULT))
         self._adopt(lambda: TEXT in self._rendered([first, _USER]), {"has_system": False})
         self._adopt(lambda: bool(self._rendered([_USER, _USER])), {"alternates": True})
-        self._adopt(lambda: RESULT in self._rendered([first, _USER, plain, second, _USER]), {"has_one_system": True})
+        orders = [first, second, _USER], [first, _USER, plain, second, _USER]
+        self._adopt(lambda: all(map(self._shows_all, orders)), {"has_one_system": True})
+        if mentions_developer:
+            self.style = replace(self.style, has_developer=True)
+            developer = second | {"role": "developer"}
+            with_developer = [developer, _USER], [first, developer, _USER], [first, _USER, plain, developer, _USER]
+            self.style = replace(self.style, has_developer=all(map(self._shows_all, with_developer)))
 
     def _learn_calls(self) -> None:
         self.style = replace(self.style, shows_tools=DESCRIPTION in self.prompt())
@@ -74,13 +80,22 @@ class Prober:
             return FIRST_NAME in text and TEXT in text and f"{{'{FIRST_KEY}'" not in text
 
         self._adopt(is_written, {"ids": "short"}, {"has_text_arguments": True}, {"ids": "named"})
+        result: ChatMessage = {"role": "tool", "tool_call_id": FIRST_ID, "content": RESULT}
         if not is_written():
-            result: ChatMessage = {"role": "tool", "tool_call_id": FIRST_ID, "content": RESULT}
             shows_results = RESULT in self._rendered([_USER, {"role": "assistant", "content": ANSWER}, result])
             self.style = replace(self.style, writes_calls=False, shows_results=shows_results)
             return
         self.style = replace(self.style, has_one_call=SECOND_NAME not in self.reply(calling(*[{FIRST_KEY: TEXT}] * 2)))
-        self.style = replace(self.style, has_tagged_arguments=json.dumps(FIRST_KEY) + ":" not in self.reply(call))
+        is_tagged = json.dumps(FIRST_KEY) + ":" not in self.reply(call)
+        self.style = replace(self.style, needs_object_arguments=is_tagged or not self.reply(calling("{")))
+        thoughtful = call | {"content": ANSWER, "reasoning_content": THOUGHT}
+        self._adopt(lambda: bool(self.reply(thoughtful)), {"has_one_preamble": True})
+        replies = ({"reply_to_results": text} for text in ("", "OK."))
+        self._adopt(lambda: bool(self._rendered([_USER, call, result, _USER])), *replies)
+
+    def _shows_all(self, messages: list[ChatMessage]) -> bool:
+        text = self._rendered(messages)
+        return all(message["content"] in text for message in messages)
 
     def _adopt(self, works: Callable[[], bool], *changes: dict[str, Any]) -> None:
         """Changes the style in the first of these ways with which a probe works, if it does not as it is."""

@@ -7,7 +7,7 @@ prompt is the template's own. The number is taken out again as the prompt is tok
 import json
 import re
 import secrets
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -26,9 +26,10 @@ class ControlTokens:
             if len(token.content) > 1 and (token.special or (token.content in template and _is_tag(token.content)))
         }
         self._markers = re.compile(_any_of(self._tokens) or "(?!)")
-        self._longest = max(map(len, self._tokens), default=0)
+        signs = {sign[0] for marker in self._tokens if (sign := re.search(r"[^\w\s]", marker))}
+        self._first_signs = _any_of(signs) or "(?!)"  # the `<` or `[` of each marker
         # Digits, which none of a template's filters will change.
-        self._break = f"{secrets.randbelow(10**24):024}"
+        self._break = f"{secrets.randbelow(10**12):012}"
         self._placeholder = f"<{secrets.token_hex(16)}>"
 
     def found_in(self, text: str) -> list[str]:
@@ -36,17 +37,12 @@ class ControlTokens:
 
     def escape(self, value: Any, allowed: Collection[str] = ()) -> Any:
         """Returns JSON data with each marker in its strings broken, but for those that are `allowed`."""
-        if isinstance(value, str):
-            return self._escape_text(value, allowed)
-        if isinstance(value, dict):
-            return {self.escape(key): self.escape(member, allowed) for key, member in value.items()}
-        if not isinstance(value, list | tuple):
-            return value
-        items = [self.escape(item, allowed) for item in value]
-        parts = [item for item in items if isinstance(item, dict) and isinstance(item.get("text"), str)]
-        for part in parts[:-1]:
-            part["text"] = self._with_safe_end(part["text"])
-        return items
+        return _map_strings(value, lambda text: self._escape_text(text, allowed))
+
+    def escape_beginnings(self, value: Any, allowed: Collection[str] = ()) -> Any:
+        """Breaks JSON data wherever a marker could begin, so that no cutting or joining of its strings can make one."""
+        pattern = re.compile(f"({_any_of(allowed) or '(?!)'})|{self._first_signs}")
+        return _map_strings(value, lambda text: pattern.sub(lambda found: found[1] or found[0] + self._break, text))
 
     def is_escaped(self, text: str) -> bool:
         return self._break in text
@@ -83,16 +79,6 @@ class ControlTokens:
 
         return self._markers.sub(broken, text)
 
-    def _with_safe_end(self, part: str) -> str:
-        """Breaks the end of a message's part if a marker could begin there, since templates join the parts."""
-        text = part.rstrip()
-        may_begin = any(text[-length:] in self._beginnings for length in range(1, self._longest))
-        return text + self._break + part[len(text) :] if may_begin else part
-
-    @cached_property
-    def _beginnings(self) -> set[str]:
-        return {marker[:length] for marker in self._tokens for length in range(1, len(marker))}
-
     @cached_property
     def _plain_tokenizer(self) -> Tokenizer:
         """A copy that knows no control token, and has one placeholder token to stand for them all."""
@@ -103,6 +89,14 @@ class ControlTokens:
         plain.encode_special_tokens = True
         plain.add_tokens([AddedToken(self._placeholder, normalized=False)])
         return plain
+
+
+def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, dict):
+        return {_map_strings(key, change): _map_strings(member, change) for key, member in value.items()}
+    return [_map_strings(item, change) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _is_tag(text: str) -> bool:

@@ -61,10 +61,6 @@ class PromptEncoder:
             )
         if reserved := sorted(self._reserved & variables.keys()):
             raise RequestError(f"chat_template_kwargs cannot set {reserved[0]}.", "chat_template_kwargs")
-        if "developer" not in self._template:  # OpenAI's newer name for the system role
-            messages = [
-                message | {"role": "system"} if message["role"] == "developer" else message for message in messages
-            ]
         uses_tool_template = tools is not None and self.source != self._template
         if not uses_tool_template:
             tools = tools or None

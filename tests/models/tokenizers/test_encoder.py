@@ -25,8 +25,8 @@ def test_plain_text_gets_the_tokenizers_bos(encoder):
     assert encoder.encode("hello", True) == [1, *encoder.encode("hello", False)]
 
 
-def test_variables_reach_the_template_and_developer_means_system(encoder):
-    messages = [{"role": "developer", "content": "be brief"}]
+def test_variables_reach_the_template(encoder):
+    messages = [{"role": "system", "content": "be brief"}]
     assert encoder.render(messages, True, False, {"greeting": "hi"}) == "<s>system be brief hi"
 
 
