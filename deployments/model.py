@@ -54,7 +54,7 @@ class Model(StreamingReplica):
         if isinstance(self._model, RequestError):
             yield self._model
             return
-        async with aclosing(self._send(self._model.generate(request), key)) as items:
+        async with aclosing(self.deliver(self._model.generate(request), key)) as items:
             async for item in items:
                 yield item
 

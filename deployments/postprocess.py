@@ -28,6 +28,6 @@ class Postprocess(StreamingReplica):
 
     async def stream(self, choice: ChoiceRequest, key: StreamKey | None = None) -> AsyncGenerator[Any, None]:
         tokens = self._models[choice.model].stream(choice.generation)
-        async with aclosing(self._send(postprocess(choice, self._vocabularies[choice.model], tokens), key)) as items:
+        async with aclosing(self.deliver(postprocess(choice, self._vocabularies[choice.model], tokens), key)) as items:
             async for item in items:
                 yield item

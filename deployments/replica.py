@@ -52,6 +52,6 @@ class StreamingReplica(Replica):
             async for batch in batches:
                 yield batch
 
-    def _send(self, chunks: AsyncGenerator[Any, None], key: StreamKey | None) -> AsyncGenerator[Any, None]:
+    def deliver(self, chunks: AsyncGenerator[Any, None], key: StreamKey | None) -> AsyncGenerator[Any, None]:
         """A caller with no key gets plain chunks, and a failure as the last item."""
         return self._sender.stream(key, chunks) if key else answers(chunks)

@@ -171,8 +171,10 @@ def test_streams_read_the_same_when_a_replica_is_killed(cluster, client, two_rep
             psutil.Process(victim["pid"]).kill()
 
     two_replicas()
+    stored = client.responses.create(model="small", input="Hi", max_output_tokens=2, store=True)
     resumes = cluster.metric("endstop_resumes_total", stage="generate")
     assert streamed(client, kill) == unbroken
+    assert client.responses.retrieve(stored.id) == stored
     assert (cluster.metric("endstop_resumes_total", stage="generate") > resumes) == (role in ("postprocess", "small"))
     cold = client.completions.create(**STORY, extra_body={"guided_choice": [role]})
     assert cold.choices[0].text == role

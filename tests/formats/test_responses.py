@@ -208,6 +208,13 @@ async def test_a_namespaces_tools_are_called_by_their_own_names_and_hosted_tools
     )
 
 
+async def test_a_choice_needs_no_namespace_for_a_name_that_only_one_tool_has(stage):
+    tools, choice = [{"type": "namespace", "name": "sky", "tools": FLAT}], {"type": "function", "name": "weather"}
+    client = sdk(stage.on("hermes", CALL.replace("weather", "sky__weather")))
+    (call,) = (await client.responses.create(input="Hi", tools=tools, tool_choice=choice)).output
+    assert (call.namespace, call.name) == ("sky", "weather")
+
+
 async def test_a_cut_call_is_never_said_to_be_done(stage):
     client, options = sdk(stage.on("hermes", CALL)), {"input": "Hi", "tools": FLAT, "max_output_tokens": 16}
     events = [event async for event in await client.responses.create(**options, stream=True)]

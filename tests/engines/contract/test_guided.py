@@ -27,7 +27,7 @@ RECORD = {
 }
 RECORD["properties"]["b"] |= {"uniqueItems": True, "minItems": 2}
 SCHEMA = Constraint("schema", json.dumps(RECORD))
-THINKING = ThinkingTags("<added>", "<unk>", "", has_begun=True)
+THINKING = ReplyFormat(ThinkingTags("<added>", "<unk>", "", has_begun=True), special_tokens=("<unk>",))
 
 
 def guided(constraint, budget, prompt=(5, 6), output_ids=(), **sampling):
@@ -87,7 +87,7 @@ async def test_a_first_token_that_is_refused_keeps_the_prompts_logprobs(engine, 
 
 async def test_thinking_gives_way_to_a_valid_call(engine, text_of):
     tools = (Tool("one", SCHEMA), Tool("two", Constraint("schema", '{"const": {}}')))
-    reply_format = ReplyFormat(THINKING, ToolCalling(CALL_FORMATS["llama3"], tools, True, False))
+    reply_format = replace(THINKING, calls=ToolCalling(CALL_FORMATS["llama3"], tools, True, False))
     generations = [
         replace(guided(None, 60 + seed, seed=seed, temperature=1), reply_format=reply_format)
         for seed in range(0, 60, 10)
@@ -102,7 +102,7 @@ async def test_thinking_gives_way_to_a_valid_call(engine, text_of):
 
 async def test_an_unguided_reply_is_unchanged_and_has_every_segment_again_after_a_resume(engine, tiny_vocabulary):
     plain = request([5, 6], 40, temperature=1.0, seed=2, logit_bias={0: 3.5}, presence_penalty=2.0)
-    thinking = replace(plain, reply_format=ReplyFormat(THINKING))
+    thinking = replace(plain, reply_format=THINKING)
     unwatched, whole = await complete_all(engine, [plain, thinking])
     assert whole.token_ids == unwatched.token_ids
     answer = whole.token_ids[whole.token_ids.index(0) + 1 :]
