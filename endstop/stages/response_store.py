@@ -57,11 +57,11 @@ class ResponseStore:
     """Has a tier in memory and one on disk. Each `owner`, the digest of an API key, sees only its own responses."""
 
     def __init__(self, config: ServerConfig) -> None:
-        """Call it on the event loop that will use the store."""
         limits = config.responses
         self._memory = _Tier(None, limits.memory_bytes, limits.memory_ttl_s)
         self._disk = _Tier(local_path(config.cache_dir) / FILE_NAME, limits.disk_bytes, limits.disk_ttl_s)
-        self._expiring = asyncio.create_task(self._keep_expiring())
+        self._is_closed = threading.Event()
+        threading.Thread(target=self._keep_expiring, name="expire-responses", daemon=True).start()
 
     async def save(self, owner: str, response: StoredResponse, is_durable: bool) -> None:
         tier = self._disk if is_durable else self._memory
@@ -103,19 +103,19 @@ class ResponseStore:
         return bool(await self._first(lambda database: database.execute(query, (response_id, owner)).rowcount))
 
     def close(self) -> None:
-        if not (loop := self._expiring.get_loop()).is_closed():
-            loop.call_soon_threadsafe(self._expiring.cancel)
+        self._is_closed.set()
         self._memory.close()
         self._disk.close()
 
-    async def _keep_expiring(self) -> None:
-        """Deletes what has expired, until cancelled. Every other method does too, but a server may get no requests."""
-        while True:
+    def _keep_expiring(self) -> None:
+        """Deletes what has expired, until closed. Every other method does too, but a server may get no requests."""
+        while not self._is_closed.is_set():
             try:
-                await self._first(lambda database: None)
+                for tier in (self._memory, self._disk):
+                    tier.run(lambda database: None)
             except RequestError as error:
                 logger.warning("%s", error)
-            await asyncio.sleep(_EXPIRY_INTERVAL_S)
+            self._is_closed.wait(_EXPIRY_INTERVAL_S)
 
     async def _first(self, work: Callable[[sqlite3.Connection], T]) -> T | None:
         return await asyncio.to_thread(lambda: self._memory.run(work) or self._disk.run(work))

@@ -29,7 +29,7 @@ def compiles(graph, monkeypatch):
 
 
 def ask(graph, *schemas):
-    tools = [{"function": {"name": f"f{index}", "parameters": schema}} for index, schema in enumerate(schemas)]
+    tools = [{"function": {"name": f"f{n}", "parameters": it, "strict": True}} for n, it in enumerate(schemas)]
     body = {"messages": [{"role": "user", "content": "Hi"}], "tools": tools, "max_tokens": 2}
     return asyncio.ensure_future(client_for(graph).post("/v1/chat/completions", json=body))
 

@@ -172,6 +172,8 @@ class Filler:
         elif isinstance(shape, Array) and not shape.contains:
             for size in range(shape.min_items, int(min(shape.max_items, shape.min_items + count)) + 1):
                 options = [self.distinct_values(shape.item(index), count + size, levels) for index in range(size)]
+                if not all(options) or (shape.is_unique and len(set(chain(*options))) < size):
+                    return  # the values have run out, so no longer array can be filled either
                 if shape.is_unique:  # each place starts from another value, so that the first tries have no repeats
                     options = [texts[index:] + texts[:index] for index, texts in enumerate(options)]
                 for items in islice(product(*options), 4 * count):
