@@ -73,9 +73,8 @@ def loops() -> bool:
         for name, command in commands.items():
             run = subprocess.run([*command, server.url], capture_output=True, text=True, env=os.environ | _QUIET)
             results.append(run.returncode == 0 and task.is_right(**json.loads(run.stdout.splitlines()[-1])))
-            print(
-                f"{name}: {'right' if results[-1] else 'WRONG'}: {run.stdout.strip()} {run.stderr[-1000:]}", flush=True
-            )
+            verdict = "right" if results[-1] else f"WRONG {run.stderr[-1000:]}"
+            print(f"{name}: {verdict}: {run.stdout.strip()}", flush=True)
         return all(results) and _has_refused_nothing(server)
 
 
@@ -122,7 +121,10 @@ def thinking() -> bool:
 
 
 def _has_refused_nothing(server: Server) -> bool:
-    print(f"Requests refused: {(count := server.metric('endstop_refusals_total')):g}")
+    """Anthropic's tool runner asks for a thread first, and goes on without one when it is refused."""
+    threads = server.metric("endstop_refusals_total", code="thread_unsupported_request")
+    count = server.metric("endstop_refusals_total") - threads
+    print(f"Requests refused: {count:g}, and {threads:g} for a thread")
     return count == 0
 
 

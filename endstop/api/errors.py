@@ -37,9 +37,13 @@ class ErrorReply(BaseModel):
     error: ErrorDetail
 
 
+class AnthropicErrorDetail(ErrorDetail):
+    details: Omitted[dict[str, str]] = None  # has the code again, where Anthropic's SDK looks for it
+
+
 class AnthropicErrorReply(BaseModel):
     type: Literal["error"] = "error"
-    error: ErrorDetail
+    error: AnthropicErrorDetail
 
 
 def error_reply(error: Exception) -> tuple[int, ErrorReply]:
@@ -63,8 +67,11 @@ def error_reply(error: Exception) -> tuple[int, ErrorReply]:
 
 def anthropic_error_reply(error: Exception) -> tuple[int, AnthropicErrorReply]:
     status, reply = error_reply(error)
-    reply.error.type = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
-    return status, AnthropicErrorReply(error=reply.error)
+    detail = AnthropicErrorDetail(**reply.error.model_dump())
+    detail.type = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    if detail.code:
+        detail.details = {"error_code": detail.code}
+    return status, AnthropicErrorReply(error=detail)
 
 
 def error_response(error: Exception, path: str) -> Response:

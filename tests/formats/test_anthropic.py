@@ -131,3 +131,9 @@ async def test_errors_have_anthropics_shape(stage, key, options, kind, words):
         await sdk(stage.on("plain"), key).messages.create(**HI | options)
     assert (refusal.value.body["type"], refusal.value.body["error"]["type"]) == ("error", kind)
     assert words in refusal.value.body["error"]["message"]
+
+
+async def test_a_thread_is_refused_in_the_way_that_the_sdk_knows(stage):
+    with pytest.raises(anthropic.BadRequestError) as caught:
+        await sdk(stage.on("plain")).beta.messages.create(**HI, thread={"type": "create"})
+    assert caught.value.error_code == "thread_unsupported_request"

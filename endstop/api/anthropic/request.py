@@ -1,7 +1,7 @@
 """The body that /v1/messages and /v1/messages/count_tokens take."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core import PydanticCustomError
@@ -13,6 +13,7 @@ from endstop.api.generation import GenerationFields, Stop, TokenBudget
 from endstop.api.thinking import ReasoningEffort, ThinkingFields
 from endstop.api.tools import MAX_TOOLS, Function, lower_tools
 from endstop.protocol.constraints import Constraint
+from endstop.protocol.errors import RequestError
 from endstop.protocol.inputs import Conversation, GenerationInput
 from endstop.protocol.messages import TextOptions
 
@@ -61,6 +62,7 @@ class OutputConfig(Body):
 
 class MessagesRequest(GenerationFields, ThinkingFields):
     ignored = frozenset({"metadata", "service_tier", "cache_control"})
+    unsupported: ClassVar = GenerationFields.unsupported | {"compaction": []}
 
     messages: Annotated[Items[Turn], Field(min_length=1, max_length=MAX_MESSAGES), BeforeValidator(count_first)]
     system: Parts = []
@@ -70,6 +72,13 @@ class MessagesRequest(GenerationFields, ThinkingFields):
     tool_choice: AnthropicToolChoice = AnthropicToolChoice(type="auto")
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = Field(None, description="The older place of output_config.format.")
+
+    @classmethod
+    def _check_harmless(cls, name: str, value: Any) -> None:
+        if name == "thread":  # on this code, Anthropic's tool runner sends the whole conversation instead
+            message = "thread is set, but this server keeps no threads. Send the whole conversation, without it."
+            raise RequestError(message, "thread", "thread_unsupported_request")
+        super()._check_harmless(name, value)
 
     @property
     def wants_thinking(self) -> bool:
