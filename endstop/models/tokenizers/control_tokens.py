@@ -26,8 +26,8 @@ class ControlTokens:
             if len(token.content) > 1 and (token.special or (token.content in template and _is_tag(token.content)))
         }
         self._markers = re.compile(_any_of(self._tokens) or "(?!)")
-        signs = {sign[0] for marker in self._tokens if (sign := re.search(r"[^\w\s]", marker))}
-        self._first_signs = _any_of(signs) or "(?!)"  # the `<` or `[` of each marker
+        # The `<` or `[` of each marker.
+        self._first_signs = {sign[0] for marker in self._tokens if (sign := re.search(r"[^\w\s]", marker))}
         # Digits, which none of a template's filters will change.
         self._break = f"{secrets.randbelow(10**12):012}"
         self._placeholder = f"<{secrets.token_hex(16)}>"
@@ -41,8 +41,15 @@ class ControlTokens:
 
     def escape_beginnings(self, value: Any, allowed: Collection[str] = ()) -> Any:
         """Breaks JSON data wherever a marker could begin, so that no cutting or joining of its strings can make one."""
-        pattern = re.compile(f"({_any_of(allowed) or '(?!)'})|{self._first_signs}")
-        return _map_strings(value, lambda text: pattern.sub(lambda found: found[1] or found[0] + self._break, text))
+        kept = re.compile(f"({_any_of(allowed) or '(?!)'})")
+
+        def broken(text: str) -> str:
+            pieces = kept.split(text)
+            for sign in self._first_signs:
+                pieces[::2] = [piece.replace(sign, sign + self._break) for piece in pieces[::2]]
+            return "".join(pieces)
+
+        return _map_strings(value, broken)
 
     def is_escaped(self, text: str) -> bool:
         return self._break in text
