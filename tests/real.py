@@ -25,7 +25,9 @@ def reference_head(folder, texts, pairs=None, **options):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(folder, dtype=torch.float32)
     inputs = zip(texts, pairs or [None] * len(texts), strict=True)
-    return torch.cat([model(**tokenizer(*each, return_tensors="pt", **options)).logits for each in inputs])
+    # Each is a batch of one, as in sentence-transformers. Outside a batch, an empty second text counts as none.
+    batches = ([text if pair is None else (text, pair)] for text, pair in inputs)
+    return torch.cat([model(**tokenizer(batch, return_tensors="pt", **options)).logits for batch in batches])
 
 
 class VisionReference:

@@ -75,9 +75,11 @@ class Message(Body):
 
     @classmethod
     def _respelt(cls, data: dict[str, Any]) -> dict[str, Any]:
-        """Servers have three names for a message's thinking, and a client may send it under several."""
+        if data.get("role") == "tool" and data.get("content", "") is None:  # the tool returned nothing
+            data = data | {"content": ""}
         if data.get("role") == "assistant" and isinstance(data.get("content"), list):
             data = _with_thinking_parts_moved(data)
+        # Servers have three names for a message's thinking, and a client may send it under several.
         names = [name for name in ("reasoning_content", "reasoning", "thinking") if isinstance(data.get(name), str)]
         if not names:
             return data
@@ -87,7 +89,7 @@ class Message(Body):
     def _check_role(self) -> Self:
         if (self.tool_calls or self.function_call) and self.role != "assistant":
             raise ValueError("only an assistant's message can have tool_calls")
-        if not self.content and self.role not in ("assistant", "function", "tool"):
+        if not self.content and self.role not in ("assistant", "function"):
             raise PydanticCustomError("missing_field", "content")
         return self
 
