@@ -19,7 +19,7 @@ _RESTART_POLLS = 60
 class Registry(Replica):
     role = "registry"
 
-    async def __init__(self, config: ServerConfig) -> None:  # type: ignore[misc]
+    def __init__(self, config: ServerConfig) -> None:
         super().__init__()
         self._store = open_registry(config)
         self._responses = ResponseStore(config)

@@ -97,6 +97,12 @@ class Body(BaseModel):
             return
         raise PydanticCustomError("refused_field", "{name} {rule}", {"name": name, "rule": rule})
 
+    def _require(self, *names: str) -> None:
+        """Refuses an object that lacks a field which its other fields make necessary."""
+        for name in names:
+            if getattr(self, name) is None:
+                raise PydanticCustomError("missing_field", name)
+
     def left_out(self) -> Iterator[str]:
         """Yields the path of each field that was sent but has no effect, in this object or at any depth within it."""
         yield from self.unknown_fields

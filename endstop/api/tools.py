@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, field_validator, model_validator
-from pydantic_core import PydanticCustomError, from_json
+from pydantic_core import from_json
 
 from endstop.api.fields import Body, parse_json, parsed_schema
 from endstop.api.sloppy_schemas import parameters_as_meant
@@ -88,8 +88,8 @@ class InputFormat(Body):
 
     @model_validator(mode="after")
     def _check_definition(self) -> Self:
-        if self.type == "grammar" and self.definition is None:
-            raise PydanticCustomError("missing_field", "definition")
+        if self.type == "grammar":
+            self._require("definition")
         return self
 
 

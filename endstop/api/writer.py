@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any, ClassVar, Generic, TypeVar
 
 from pydantic import BaseModel
+from pydantic_core import to_json
 
 from endstop.protocol.inputs import GenerationInput
 from endstop.protocol.messages import ChoiceRequest, TextChunk, TextLogprob
@@ -115,6 +116,11 @@ def token_text(token: bytes) -> str:
         return token.decode()
     except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token)
+
+
+def named_event(kind: str, fields: dict[str, Any]) -> str:
+    """Returns a server-sent event that has its type both as its name and in its data."""
+    return f"event: {kind}\ndata: {to_json({'type': kind, **fields}).decode()}\n\n"
 
 
 def new_call_id(prefix: str = "call") -> str:

@@ -110,17 +110,18 @@ class ChatFormat:
 
     def _takes_effort(self, effort: Any) -> bool:
         """A template may refuse a level of effort that it has no name for."""
-        content = [{"type": "text", "text": "Hi"}] if self._takes_parts else "Hi"
         try:
-            self._encoder.render([{"role": "user", "content": content}], True, False, {"reasoning_effort": effort})
+            self._render_probe([{"role": "user", "content": "Hi"}], None, True, reasoning_effort=effort)
         except RequestError:
             return False
         return True
 
-    def _render_probe(self, messages: list[ChatMessage], tools: Sequence[Any] | None, opens_turn: bool) -> str:
+    def _render_probe(
+        self, messages: list[ChatMessage], tools: Sequence[Any] | None, opens_turn: bool, **variables: Any
+    ) -> str:
         if self._takes_parts:
             messages = [it | {"content": [{"type": "text", "text": it["content"]}]} for it in messages]
-        return self._encoder.render(messages, opens_turn, False, {}, tools)
+        return self._encoder.render(messages, opens_turn, False, variables, tools)
 
     def _thinking_after(self, text: str, is_continued: bool) -> ThinkingTags | None:
         """Returns how the reply to a prompt may think. A template may open the thinking, or close it to turn it off."""

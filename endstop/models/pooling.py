@@ -103,14 +103,13 @@ def read_embedder(folder: Path, hidden_size: int, mode: str | None, default_mode
                 raise ValueError(
                     f"it has a {kind} at {path or '.'!r}, and only Pooling, Dense and Normalize are served"
                 )
-        prefix = _default_prompt(folder)
+        prefix, prompts = _read_prompts(folder)
         if prefix and not pools_prefix:
             raise ValueError("it keeps its default prompt out of the pooling, which is not served")
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ConfigError(f"Cannot use {folder / 'modules.json'}: {error}.") from error
     lowers_case = bool(read_json(folder / "sentence_bert_config.json", {}).get("do_lower_case"))
-    prompts = read_json(folder / "config_sentence_transformers.json", {}).get("prompts") if pools_prefix else None
-    return Embedder(modes, tuple(layers), dimensions, prefix, lowers_case, prompts or {})
+    return Embedder(modes, tuple(layers), dimensions, prefix, lowers_case, prompts if pools_prefix else {})
 
 
 def _is_inside(path: str) -> bool:
@@ -142,6 +141,8 @@ def _dense(path: str, settings: dict[str, Any]) -> Dense:
     return Dense(path, activation.rpartition(".")[2], settings.get("use_residual", False))
 
 
-def _default_prompt(folder: Path) -> str:
+def _read_prompts(folder: Path) -> tuple[str, dict[str, str]]:
+    """Returns the checkpoint's default prompt, and all its prompts by name."""
     settings = read_json(folder / "config_sentence_transformers.json", {})
-    return str(settings["prompts"][name]) if (name := settings.get("default_prompt_name")) else ""
+    default = str(settings["prompts"][name]) if (name := settings.get("default_prompt_name")) else ""
+    return default, settings.get("prompts") or {}

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
-from pydantic_core import PydanticCustomError
 
 from endstop.api.conversation import count_first, text_part, with_images_after_results
 from endstop.api.fields import Body, Items
@@ -43,8 +42,7 @@ class Source(Body):
 
     @model_validator(mode="after")
     def _check_type(self) -> Self:
-        if getattr(self, name := "url" if self.type == "url" else "data") is None:
-            raise PydanticCustomError("missing_field", name)
+        self._require("url" if self.type == "url" else "data")
         return self
 
 
@@ -74,8 +72,7 @@ class Part(Body):
 
     @model_validator(mode="after")
     def _check_type(self) -> Self:
-        if missing := next((name for name in _FIELDS_BY_TYPE.get(self.type, ()) if getattr(self, name) is None), None):
-            raise PydanticCustomError("missing_field", missing)
+        self._require(*_FIELDS_BY_TYPE[self.type])
         if self.source and (self.type == "document") != (self.source.type == "text"):
             raise ValueError('a document\'s source must have the type "text", and an image\'s "base64" or "url"')
         return self

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from pydantic import BaseModel
-from pydantic_core import to_json
 
 from endstop.api.anthropic.request import MessagesRequest
 from endstop.api.errors import anthropic_error_reply
 from endstop.api.fields import Omitted
-from endstop.api.writer import ReplyWriter, new_call_id
+from endstop.api.writer import ReplyWriter, named_event, new_call_id
 from endstop.protocol.messages import TextChunk
 
 Event = tuple[str, dict[str, Any]]  # its type, and its other fields
@@ -62,13 +61,13 @@ class MessagesWriter(ReplyWriter[MessagesRequest]):
         is_first = index not in self._started
         self._count(index, chunk)
         opening: list[Event] = [("message_start", {"message": self._reply([])})] if is_first else []
-        return "".join(_encode(*event) for event in (*opening, *self._build(chunk)))
+        return "".join(named_event(*event) for event in (*opening, *self._build(chunk)))
 
     def ending(self) -> str:
-        return _encode("message_stop", {})
+        return named_event("message_stop", {})
 
     def failure(self, error: Exception) -> str:
-        return _encode("error", {"error": anthropic_error_reply(error)[1].error})
+        return named_event("error", {"error": anthropic_error_reply(error)[1].error})
 
     def _build(self, chunk: TextChunk) -> Iterator[Event]:
         if chunk.reasoning and self._body.wants_thinking:
@@ -128,7 +127,3 @@ class MessagesWriter(ReplyWriter[MessagesRequest]):
 
 def _tool_use(name: str | None, arguments: Any) -> dict[str, Any]:
     return {"type": "tool_use", "id": new_call_id("toolu"), "name": name, "input": arguments}
-
-
-def _encode(kind: str, fields: dict[str, Any]) -> str:
-    return f"event: {kind}\ndata: {to_json({'type': kind, **fields}).decode()}\n\n"

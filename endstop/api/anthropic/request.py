@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
-from pydantic_core import PydanticCustomError
 
 from endstop.api.anthropic.blocks import Parts, Turn, lower_parts, lower_turns
 from endstop.api.conversation import MAX_MESSAGES, count_first
@@ -45,8 +44,8 @@ class AnthropicToolChoice(Body):
 
     @model_validator(mode="after")
     def _check_name(self) -> Self:
-        if self.type == "tool" and self.name is None:
-            raise PydanticCustomError("missing_field", "name")
+        if self.type == "tool":
+            self._require("name")
         return self
 
 

@@ -22,8 +22,8 @@ class ChatTool(Body):
 
     @model_validator(mode="after")
     def _check_type(self) -> Self:
-        if self.type in ("function", "custom") and getattr(self, self.type) is None:
-            raise PydanticCustomError("missing_field", self.type)
+        if self.type in ("function", "custom"):
+            self._require(self.type)
         if self.function and self.type != "function":
             raise ValueError('it has a function, so its type must be "function"')
         return self

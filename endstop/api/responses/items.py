@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
-from pydantic_core import PydanticCustomError
 
 from endstop.api.conversation import text_part, with_images_after_results
 from endstop.api.fields import Body, Items, renamed
@@ -46,8 +45,7 @@ class InputPart(Body):
 
     @model_validator(mode="after")
     def _check_type(self) -> Self:
-        if getattr(self, name := "image_url" if self.type == "input_image" else "text") is None:
-            raise PydanticCustomError("missing_field", name)
+        self._require("image_url" if self.type == "input_image" else "text")
         return self
 
     def lower(self) -> dict[str, Any]:
@@ -99,8 +97,7 @@ class InputItem(Body):
     @model_validator(mode="after")
     def _check_type(self) -> Self:
         _, needed = _KINDS[self.type]
-        if missing := next((name for name in needed if getattr(self, name) is None), None):
-            raise PydanticCustomError("missing_field", missing)
+        self._require(*needed)
         return self
 
     @model_validator(mode="wrap")

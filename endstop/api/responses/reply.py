@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
-from pydantic_core import to_json
 
 from endstop.api.errors import error_reply
 from endstop.api.fields import Omitted
@@ -15,7 +14,7 @@ from endstop.api.responses.items import new_item_id
 from endstop.api.responses.request import ResponsesRequest
 from endstop.api.responses.tools import callable_tools, echoed_tools, qualified
 from endstop.api.tools import TextInput
-from endstop.api.writer import ReplyWriter, new_call_id, write_logprobs
+from endstop.api.writer import ReplyWriter, named_event, new_call_id, write_logprobs
 from endstop.protocol.inputs import GenerationInput
 from endstop.protocol.messages import CallDelta, ChoiceRequest, TextChunk, TextLogprob
 
@@ -169,8 +168,7 @@ class ResponsesWriter(ReplyWriter[ResponsesRequest]):
         return place | {"content_index": 0} if "content" in self._items[-1] else place
 
     def _encode(self, kind: str, fields: dict[str, Any]) -> str:
-        event = {"type": kind, "sequence_number": next(self._numbers), **fields}
-        return f"event: {kind}\ndata: {to_json(event).decode()}\n\n"
+        return named_event(kind, {"sequence_number": next(self._numbers), **fields})
 
     @cached_property
     def _finished(self) -> ResponsesReply:

@@ -107,10 +107,13 @@ class FlatName(Body):
     name: str | None = None
     namespace: str | None = None
 
-    def qualified_among(self, tools: Sequence[AnyTool]) -> str:
-        """A name needs no namespace if only one tool has it."""
-        namespaces = [it.name if it else None for it, tool, _ in callable_tools(tools) if tool.name == self.name]
-        return qualified(self.namespace or (namespaces[0] if len(namespaces) == 1 else None), self.name or "")
+
+def _qualified_names(chosen: Sequence[FlatName], tools: Sequence[AnyTool]) -> list[str]:
+    """A name needs no namespace if only one tool has it."""
+    implied: dict[str, str | None] = {}
+    for namespace, tool, _ in callable_tools(tools):
+        implied[tool.name] = namespace.name if namespace and tool.name not in implied else None
+    return [qualified(each.namespace or implied.get(each.name), each.name) for each in chosen if each.name is not None]
 
 
 class FlatChoice(FlatName):
@@ -125,12 +128,12 @@ class FlatChoice(FlatName):
     def mode_and_names(self, tools: Sequence[AnyTool]) -> tuple[str, list[str] | None]:
         """Returns whether a call is forbidden, allowed or required, and the tools to which the choice is narrowed."""
         if self.type == "allowed_tools":
-            return self.mode, [each.qualified_among(tools) for each in self.tools if each.name]
+            return self.mode, _qualified_names([each for each in self.tools if each.name], tools)
         if not self.is_named:
             return self.type, None
         if self.name is None:
             raise RequestError("tool_choice.name is required.", "tool_choice.name")
-        return "required", [self.qualified_among(tools)]
+        return "required", _qualified_names([self], tools)
 
     def echoed(self) -> str | dict[str, Any]:
         if self.type == "allowed_tools":

@@ -8,7 +8,7 @@ import json
 import re
 import secrets
 from collections.abc import Callable, Collection, Iterable
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import groupby
 from typing import Any
 
@@ -23,9 +23,9 @@ class ControlTokens:
         self._tokens = {
             token.content: (token_id, token)
             for token_id, token in tokenizer.get_added_tokens_decoder().items()
-            if len(token.content) > 1 and (token.special or (token.content in template and _is_tag(token.content)))
+            if len(token.content) > 1 and (token.special or (token.content in template and _is_marker(token.content)))
         }
-        self._markers = re.compile(_any_of(self._tokens) or "(?!)")
+        self._markers = _finder(tuple(self._tokens))
         # The `<` or `[` of each marker.
         self._first_signs = {sign[0] for marker in self._tokens if (sign := re.search(r"[^\w\s]", marker))}
         # Digits, which none of a template's filters will change.
@@ -41,7 +41,7 @@ class ControlTokens:
 
     def escape_beginnings(self, value: Any, allowed: Collection[str] = ()) -> Any:
         """Breaks JSON data wherever a marker could begin, so that no cutting or joining of its strings can make one."""
-        kept = re.compile(f"({_any_of(allowed) or '(?!)'})")
+        kept = _finder(tuple(allowed))
 
         def broken(text: str) -> str:
             pieces = kept.split(text)
@@ -59,7 +59,7 @@ class ControlTokens:
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """Tokenises a prompt that has broken markers, each as the ordinary text that it was."""
-        first, *rest = re.split(f"({self._markers.pattern})", text)
+        first, *rest = self._markers.split(text)
         texts, own_ids = [first], []
         for marker, following in zip(rest[::2], rest[1::2], strict=True):
             token_id, token = self._tokens[marker]
@@ -106,9 +106,15 @@ def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
     return [_map_strings(item, change) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _is_tag(text: str) -> bool:
+def _is_marker(text: str) -> bool:
     """Tells markers from the runs of white space, and the words, that some tokenizers add."""
     return not text.isspace() and not text.strip().isalnum()
+
+
+@cache
+def _finder(words: tuple[str, ...]) -> re.Pattern[str]:
+    """Returns a pattern whose one group is any of the words. With no words, it matches nothing."""
+    return re.compile(f"({_any_of(words) or '(?!)'})")
 
 
 def _any_of(words: Iterable[str]) -> str:

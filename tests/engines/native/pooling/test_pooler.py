@@ -61,6 +61,14 @@ async def test_dense_layers_and_a_default_prompt_apply_in_order(tmp_path):
         np.testing.assert_allclose(await model.embed("one", dimensions=3), reference.encode(["one"])[:, :3], atol=1e-4)
 
 
+async def test_a_request_chooses_one_of_the_checkpoints_prompts(tmp_path):
+    folder, reference = save_encoder(tmp_path, Pooling(48), prompts={"query": "four: ", "document": "five: "})
+    async with serving(folder, tmp_path / "cache") as model:
+        for fields, name in (({"prompt_name": "query"}, "query"), ({"input_type": "search_document"}, "document")):
+            expected = reference.encode(["one"], prompt_name=name)
+            np.testing.assert_allclose(await model.embed("one", **fields), expected, atol=1e-4)
+
+
 def test_a_module_that_would_be_skipped_is_refused(tmp_path):
     folder, _ = save_encoder(tmp_path, Pooling(48))
     modules = json.loads((folder / "modules.json").read_text())
