@@ -51,7 +51,8 @@ def serve(
 ) -> None:
     """Serve models on this machine until interrupted.
 
-    Each MODEL is a Hugging Face id or a local folder. Given any, they replace the config's models.
+    Each MODEL is a Hugging Face id, a local folder, a GGUF file or OWNER/REPO:FILE.gguf. Given any, they replace the
+    config's models.
     """
     config = ServeConfig.read(config_path)
     config.override(models=models, host=host, port=port, cache_dir=cache_dir, settings=settings)

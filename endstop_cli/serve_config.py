@@ -100,9 +100,9 @@ class ServeConfig:
         for model, parsed in zip(self._args["models"], config.models, strict=True):
             checkpoint, draft = Checkpoint.of(parsed), Checkpoint.of_draft(parsed)
             if checkpoint.is_local:
-                model["id"] = str(checkpoint.metadata_folder())
+                model["id"] = checkpoint.absolute_id()
             if draft and draft.is_local:
-                model["engine_args"]["speculative_config"]["model"] = str(draft.metadata_folder())
+                model["engine_args"]["speculative_config"]["model"] = draft.absolute_id()
             if (template := model.get("chat_template")) and "{" not in template:
                 model["chat_template"] = str(local_path(template))
         if sys.platform != "linux":

@@ -1,4 +1,4 @@
-"""Finds a model's files, in a local folder or through the Hugging Face cache."""
+"""Finds a model's files, in a local folder, in a GGUF file or through the Hugging Face cache."""
 
 import hashlib
 import json
@@ -20,7 +20,7 @@ _NO_DRAFT_MODEL = (None, "ngram", "[ngram]", "ngram_gpu", "suffix")
 
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
-    """A model's files, named by a hub id or a folder. Files that are already on disk are not fetched again."""
+    """A model's files, named by a hub id, a folder or a GGUF file. Files that are on disk are not fetched again."""
 
     id: str
     revision: str | None = None
@@ -40,11 +40,30 @@ class Checkpoint:
         return cls(str(speculation["model"]), speculation.get("revision"), needs_tokenizer=False)
 
     @property
+    def is_gguf(self) -> bool:
+        """Whether the id names one GGUF file, as a path or as `OWNER/REPO:FILE.gguf`."""
+        return self.id.lower().endswith(".gguf") and not local_path(self.id).is_dir()
+
+    @property
     def is_local(self) -> bool:
+        if self.is_gguf and (":" not in self.id or Path(self.id).exists()):
+            return True
         return self.id.startswith(("/", ".", "~")) or Path(self.id).is_dir()
 
+    def absolute_id(self) -> str:
+        """Returns a local checkpoint's folder or file as an absolute path. Raises `ConfigError` if it is no model."""
+        self.metadata_folder()
+        return str(local_path(self.id))
+
     def metadata_folder(self) -> Path:
-        """Returns a folder with at least the configs and the tokenizer, and downloads those if need be."""
+        """Returns a folder with at least the configs and the tokenizer, and downloads those if need be.
+
+        For a GGUF file, the folder is derived from the file, and links to it.
+        """
+        if self.is_gguf:
+            from endstop.models.gguf.folder import derived_folder
+
+            return derived_folder(self._gguf_file()[0])
         folder = self._fetch(self._metadata, lambda found: self._has_metadata(found) and self._has_code(found))
         if not self._has_metadata(folder):
             raise self._lacks("tokenizer" if (folder / "config.json").exists() else "config.json")
@@ -53,6 +72,8 @@ class Checkpoint:
     def weights_folder(self) -> Path:
         """Returns a folder that has the weights too, and downloads them if need be."""
         folder = self.metadata_folder()
+        if self.is_gguf:
+            return folder
         for pattern in _WEIGHTS.values():
             if not _has_weights(folder):
                 folder = self._fetch([pattern], _has_weights)
@@ -66,7 +87,9 @@ class Checkpoint:
         return folder
 
     def commit(self) -> str | None:
-        """Returns the hub commit that the revision resolves to, or None for a local folder."""
+        """Returns the hub commit that the revision resolves to, or None for a local folder or file."""
+        if self.is_gguf:
+            return self._gguf_file()[1]
         return None if self.is_local else self.metadata_folder().name
 
     def metadata_digests(self) -> dict[str, str]:
@@ -90,7 +113,25 @@ class Checkpoint:
         return (folder / "config.json").exists() and (has_tokenizer or not self.needs_tokenizer)
 
     def _lacks(self, what: str) -> ConfigError:
-        return ConfigError(f"The model {self.id} has no {what}. Endstop serves checkpoints that transformers saved.")
+        example = f"{self.id.rstrip('/')}{'/' if self.is_local else ':'}FILE.gguf"
+        return ConfigError(
+            f"The model {self.id} has no {what}. Endstop serves checkpoints that transformers saved, "
+            f"and GGUF files, named as {example}."
+        )
+
+    def _gguf_file(self) -> tuple[Path, str | None]:
+        """Returns the GGUF file, which it downloads if need be, and its commit on the hub."""
+        if not self.is_local:
+            from endstop.models.gguf.download import fetch_file
+
+            return fetch_file(self.id, self.revision)
+        path = local_path(self.id)
+        if not path.is_file():
+            raise ConfigError(
+                f"Cannot find the model {self.id}: there is no such file. "
+                "One on Hugging Face is named as OWNER/REPO:FILE.gguf."
+            )
+        return path, None
 
     def _commit_of_config(self) -> str:
         """Returns the commit of the cached config.json, and downloads that file if need be.

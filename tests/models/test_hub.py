@@ -30,7 +30,7 @@ class Hub(BaseHTTPRequestHandler):
         commit = list(self.server.commits)[-1] if revision == "main" else revision
         found = self.server.commits[commit]
         if route == "resolve":
-            body = found.get(name[0])
+            body = found.get("/".join(name))
         elif route == "tree":
             listed = [
                 {"type": "file", "path": path, "size": len(data), "oid": oid(data)} for path, data in found.items()

@@ -7,10 +7,11 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from endstop.models.gguf import GGUF_NAME
 from endstop.models.gguf.families import read_family
 from endstop.models.gguf.header import Header, file_identity
 
-GGUF_NAME = "model.gguf"  # the link to the file, in the folder that is derived from it
+__all__ = ["GGUF_NAME", "GGUFTensors"]
 
 
 class GGUFTensors:

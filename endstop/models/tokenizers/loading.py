@@ -6,15 +6,18 @@ from typing import Any
 from endstop.guidance.tokenizer_info import TokenizerInfo
 from endstop.guidance.vocabulary import Vocabulary
 from endstop.models.architecture import describe_load_error, generation_settings, load_config
+from endstop.models.gguf import GGUF_NAME
 from endstop.protocol.errors import ConfigError
 
 
 def load_tokenizer(folder: Path, trusts_code: bool = False) -> Any:
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, TokenizersBackend
 
+    # For some model types, AutoTokenizer builds the family's usual pre-tokenizer in place of the one that was saved.
+    loader = TokenizersBackend if (folder / GGUF_NAME).exists() else AutoTokenizer
     try:
         # vLLM installs mistral_common, whose tokenizer would be chosen for a tekken.json. It has no chat template.
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusts_code, mistral_format=False)
+        tokenizer = loader.from_pretrained(folder, trust_remote_code=trusts_code, mistral_format=False)
     except Exception as error:
         raise ConfigError(f"Cannot load the tokenizer in {folder}: {describe_load_error(error)}") from error
     if not hasattr(tokenizer, "backend_tokenizer"):

@@ -1,0 +1,33 @@
+"""Finds the file that `OWNER/REPO:FILE.gguf` names, through the Hugging Face cache."""
+
+import re
+from pathlib import Path, PurePosixPath
+
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import RemoteEntryNotFoundError
+
+from endstop.models.gguf.header import describe_split
+from endstop.protocol.errors import ConfigError
+
+_PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
+
+
+def fetch_file(model_id: str, revision: str | None) -> tuple[Path, str]:
+    """Returns the file's path in the cache, and its commit. A file that is cached needs no network."""
+    repo, _, name = model_id.partition(":")
+    if (part := _PART.search(name)) and int(part[1]) > 1:  # known by its name, before gigabytes are downloaded
+        raise ConfigError(f"Cannot load {model_id}: {describe_split(int(part[1]))}.")
+    try:
+        path = try_to_load_from_cache(repo, name, revision=revision)
+        if not isinstance(path, str):
+            path = hf_hub_download(repo, name, revision=revision)
+    except RemoteEntryNotFoundError as error:
+        raise ConfigError(f"Cannot find the model {model_id}: {repo} has no file {name}.") from error
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise ConfigError(
+            f"Cannot find the model {model_id}: it is not a file here, and Hugging Face did not supply it. "
+            f"Check the id, the revision and the network, and set HF_TOKEN if the model is private. ({cause})"
+        ) from error
+    snapshot = Path(path).parents[len(PurePosixPath(name).parts) - 1]
+    return Path(path), snapshot.name
