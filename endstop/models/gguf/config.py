@@ -18,7 +18,8 @@ _SMOLLM3_ROPE_PERIOD = 4  # every fourth layer has no RoPE
 def derive_config(tensors: GGUFTensors) -> Config:
     """Returns the config of the transformers model that, given the file's tensors, computes what llama.cpp does."""
     header, family = tensors.header, tensors.family
-    if header.get("{arch}.attention.causal", bool) is False or header.get("{arch}.pooling_type", int):
+    is_causal, pooling = header.get("{arch}.attention.causal", bool), header.get("{arch}.pooling_type", int)
+    if is_causal is False or pooling:
         raise header.error("it is an embedding or reranking model, and only generative ones are read from GGUF")
     vocab_size, hidden_size = _matrix_shape(tensors, "model.embed_tokens.weight")
     num_heads = header.count("{arch}.attention.head_count")

@@ -40,7 +40,7 @@ _KINDS = {
     ("smollm", "refact", "starcoder"): PreTokenizer((_DIGIT, _GPT2)),
     ("tekken", "pixtral"): PreTokenizer((_o200k(_DIGIT, ""),), ignores_merges=True, adds_bos=True),
     ("gpt-4o",): PreTokenizer((_o200k(_THREE_DIGITS, f"{_CONTRACTION}?"),)),
-    ("gpt-2", "phi-2"): PreTokenizer((_GPT2,)),
+    ("gpt-2", "phi-2", "granite-docling"): PreTokenizer((_GPT2,)),
     ("default",): PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
 }
 _BY_NAME = {name: kind for names, kind in _KINDS.items() for name in names}
