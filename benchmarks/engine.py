@@ -17,13 +17,12 @@ from endstop.stages.registry import open_registry
 @asynccontextmanager
 async def engine_for(model: str, **settings: Any) -> AsyncIterator[Engine]:
     config = ModelConfig(id=model, device="cpu", **settings)
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        closing(open_registry(ServerConfig(models=[config], cache_dir=folder))) as store,
-    ):
-        engine = cast(Engine, await start_engine(config, store.client, local_resources(config)))
-        with closing(engine):
-            yield engine
+    with tempfile.TemporaryDirectory() as folder:
+        server = ServerConfig(models=[config], cache_dir=folder)
+        with closing(open_registry(server)) as store:
+            engine = cast(Engine, await start_engine(config, store.client, local_resources(config, server)))
+            with closing(engine):
+                yield engine
 
 
 async def complete(engine: Engine, body: Body) -> Timing:

@@ -16,7 +16,7 @@ from deployments.calls import Failure, Handle, answer
 from deployments.feeds import StreamKey
 from deployments.registry import connect
 from deployments.replica import StreamingReplica
-from endstop.config import ModelConfig
+from endstop.config import ModelConfig, ServerConfig
 from endstop.protocol.errors import ReplicaLostError, RequestError
 from endstop.protocol.messages import GenerationRequest, PoolingRequest, Vectors
 from endstop.stages.engine_loader import ReplicaResources, start_engine, usable_cores
@@ -31,14 +31,16 @@ _RETRY_LOADING_S = 120.0
 class Model(StreamingReplica):
     role = "model"
 
-    async def __init__(self, config: ModelConfig, registry: Handle, gpus: float, num_neighbours: int) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, config: ModelConfig, server: ServerConfig, registry: Handle, gpus: float, num_neighbours: int
+    ) -> None:
         """`num_neighbours` is how many model replicas, this one included, may come to share the machine's memory."""
         super().__init__()
         self._name = config.name
         self._gpu_ids = ray.get_runtime_context().get_accelerator_ids().get("GPU", [])
         self._model: ServedModel | RequestError
         try:
-            engine = await start_engine(config, connect(registry), _resources(gpus, num_neighbours))
+            engine = await start_engine(config, connect(registry), _resources(server, gpus, num_neighbours))
             self._model = ServedModel(config.name, engine, config.step_timeout_s)
             self._watchdog = asyncio.create_task(self._exit_if_hung(self._model))
         except Exception as error:
@@ -99,9 +101,12 @@ class Model(StreamingReplica):
             await asyncio.to_thread(model.engine.close)
 
 
-def _resources(gpus: float, num_neighbours: int) -> ReplicaResources:
+def _resources(server: ServerConfig, gpus: float, num_neighbours: int) -> ReplicaResources:
     """Ray's figures for the node respect a container's limits, as the system's own do not."""
     node_id = ray.get_runtime_context().get_node_id()
     totals = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == node_id)
     memory_bytes = totals.get("memory") or psutil.virtual_memory().available
-    return ReplicaResources(usable_cores(totals.get("CPU")), int(memory_bytes / num_neighbours), gpus)
+    cores = usable_cores(totals.get("CPU"))
+    return ReplicaResources(
+        cores, int(memory_bytes / num_neighbours), gpus, server.cache_dir, server.weight_cache_bytes
+    )

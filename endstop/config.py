@@ -116,8 +116,8 @@ class ModelConfig(_Section):
     pooling: Literal["last", "mean", "cls"] | None = None
     engine: Literal["auto", "native", "vllm"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    dtype: Literal["auto", "float32", "float16", "bfloat16", "int8"] = "auto"
-    kv_dtype: Literal["auto", "float16"] = "auto"
+    dtype: Literal["auto", "float32", "float16", "bfloat16", "int8", "int4"] = "auto"
+    kv_dtype: Literal["auto", "float16", "float32"] = "auto"
     prefix_cache: bool = True
     page_size: Count = 16
     kv_cache_tokens: CountOrAuto = "auto"
@@ -203,10 +203,12 @@ class ModelConfig(_Section):
     @property
     def cpu_only_setting(self) -> str | None:
         """The first setting that only the native engine's fused CPU kernels honour, or None."""
-        if self.dtype == "int8":
-            return "dtype: int8"
-        if self.kv_dtype == "float16":
-            return "kv_dtype: float16"
+        if self.id.lower().endswith(".gguf"):
+            return "a GGUF file"
+        if self.dtype in ("int8", "int4"):
+            return f"dtype: {self.dtype}"
+        if self.kv_dtype != "auto":
+            return f"kv_dtype: {self.kv_dtype}"
         return None
 
     @property
@@ -271,6 +273,7 @@ class ServerConfig(IngressConfig):
 
     version: Literal[1] = 1
     cache_dir: str = "~/.cache/endstop"
+    weight_cache_bytes: Annotated[int, Field(ge=0)] = 20 << 30
     compile_timeout_s: Annotated[float, Field(gt=0, le=3600)] = 10
     compile_memory_bytes: Annotated[int, Field(ge=1 << 29)] | None = 2 << 30
     images: ImageConfig = ImageConfig()

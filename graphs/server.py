@@ -34,7 +34,7 @@ def build(args: dict[str, Any]) -> Application:
     registry = _deployment(Registry, "registry", config, {"resources": _HEAD_NODE}).bind(config)
     models = {
         model.name: _model_deployment(model, config, placements[model.name]).bind(
-            model, registry, placements[model.name].gpus, max(1, num_on_cpus)
+            model, config, registry, placements[model.name].gpus, max(1, num_on_cpus)
         )
         for model in config.models
     }

@@ -6,12 +6,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Self
 
-from endstop.models import context
+from endstop.models import context, families
 from endstop.models.checkpoint import read_json
 from endstop.models.pooling import Classifier, Embedder, read_classifier, read_embedder
 from endstop.protocol.errors import ConfigError
 
-_LLAMA_FAMILY = {"llama", "mistral", "qwen2", "qwen3"}
 _ROPE_BASE = {"rope_theta", "partial_rotary_factor"}
 _CLASSIFIER = "ForSequenceClassification"
 _AUTO_CLASSES = {"": "AutoModel", "FOR_CAUSAL_LM_": "AutoModelForCausalLM"}
@@ -31,7 +30,7 @@ class Architecture:
 
     class_name: str  # in transformers; an Auto class, if the checkpoint's own code is trusted and has the real one
     context_length: int
-    is_llama_family: bool  # Llama, Mistral or Qwen 2 or 3, with no feature that the fused CPU kernels lack
+    is_llama_family: bool  # one of `FAMILIES`, with no feature that the fused CPU kernels lack
     sampling_defaults: dict[str, Any]
     takes_images: bool = False
     task: str = "generate"
@@ -90,7 +89,7 @@ def _architecture_for(folder: Path, config: Any, task: str, pooling: str | None)
     if task == "generate":
         if generator is None:
             raise ConfigError(f"The checkpoint is a {_saved_class(config)}, not a decoder that generates text.")
-        is_llama_family = not generator.startswith("AutoModel") and _is_llama_family(text_config)
+        is_llama_family = not generator.startswith("AutoModel") and families.is_llama_family(text_config)
         sampling_defaults = _sampling_defaults(generation_settings(folder))
         context_length = context.context_length(text_config)
         return Architecture(generator, context_length, is_llama_family, sampling_defaults, takes_images)
@@ -173,15 +172,6 @@ def _headless_class(config: Any) -> str:
 
 def _has_processor(folder: Path) -> bool:
     return any((folder / name).exists() for name in ("preprocessor_config.json", "processor_config.json"))
-
-
-def _is_llama_family(config: Any) -> bool:
-    return bool(
-        config.model_type in _LLAMA_FAMILY
-        and config.hidden_act == "silu"
-        and getattr(config, "quantization_config", None) is None
-        and config.rope_parameters.get("partial_rotary_factor", 1) == 1
-    )
 
 
 def _encoder_length(folder: Path, config: Any) -> int:

@@ -8,11 +8,12 @@ from functools import partial
 
 import psutil
 
-from endstop.config import ModelConfig
+from endstop.config import ModelConfig, ServerConfig
 from endstop.engines.guide_cache import FetchCompiled, GuideCache
 from endstop.engines.interface import Engine, Pooler
 from endstop.engines.selection import choose_engine, is_vllm_installed
 from endstop.guidance.compiler import CompilerOutput
+from endstop.models.checkpoint import local_path
 from endstop.models.images.processor import find_processor
 from endstop.models.recipes import ModelInfo, load_model_info
 from endstop.models.tokenizers.loading import load_tokenizer_info
@@ -32,6 +33,8 @@ class ReplicaResources:
     cores: int
     memory_bytes: int
     gpus: float
+    cache_dir: str | None = None  # where it may keep packed weights, which all models' replicas share
+    weight_cache_bytes: int = 0
 
 
 def usable_cores(limit: float | None = None) -> int:
@@ -41,14 +44,15 @@ def usable_cores(limit: float | None = None) -> int:
     return max(1, int(min(filter(None, limits), default=1)))
 
 
-def local_resources(config: ModelConfig, num_models: int = 1) -> ReplicaResources:
-    """Returns a model's share of this machine, where there is no Ray to divide it among `num_models`."""
+def local_resources(config: ModelConfig, server: ServerConfig) -> ReplicaResources:
+    """Returns a model's share of this machine, where there is no Ray to divide it among the server's models."""
     import torch
 
-    gpus = 0.0
+    gpus, num_models = 0.0, len(server.models)
     if config.takes_gpu(torch.cuda.is_available()):
         gpus = config.gpus or (config.num_workers if config.num_workers > 1 else 1 / num_models)
-    return ReplicaResources(usable_cores(), psutil.virtual_memory().available // num_models, gpus)
+    memory_bytes = psutil.virtual_memory().available // num_models
+    return ReplicaResources(usable_cores(), memory_bytes, gpus, server.cache_dir, server.weight_cache_bytes)
 
 
 def import_engine_libraries() -> None:
@@ -84,6 +88,8 @@ def _start_native(
         kv_cache_tokens=None if config.kv_cache_tokens == "auto" else config.kv_cache_tokens,
         host_pool_bytes=int(_HOST_POOL_SHARE * resources.memory_bytes),
         gpu_share=resources.gpus,
+        cache_dir=local_path(resources.cache_dir) if resources.cache_dir else None,
+        weight_cache_bytes=resources.weight_cache_bytes,
         max_model_len=config.max_model_len,
         **config.engine_args.model_dump(exclude_unset=True),
     )

@@ -111,7 +111,7 @@ class LocalGraph:
         await asyncio.gather(read_infos(), asyncio.to_thread(import_engine_libraries))
         self.preprocessor = await Preprocessor.load(config, self.registry.client, max_length)
         for model in config.models:
-            share = resources or local_resources(model, len(config.models))
+            share = resources or local_resources(model, config)
             engine = await start_engine(model, self.registry.client, share)
             self.models[model.name] = ServedModel(model.name, engine, model.step_timeout_s)
 

@@ -8,18 +8,18 @@ from typing import Any
 
 import torch
 
-from endstop.engines.file_lock import file_lock
 from endstop.engines.native.core import EngineCore
 from endstop.engines.native.device_sampler import DeviceSampler
 from endstop.engines.native.engine import NativeEngine, NewPolicy
 from endstop.engines.native.kv.allocator import PageAllocator
 from endstop.engines.native.pooling.model import PoolingModel
 from endstop.engines.native.pooling.pooler import NativePooler
-from endstop.engines.native.runners.check import checked_general_runner, paged_logits
+from endstop.engines.native.runners.check import checked_general_runner
 from endstop.engines.native.runners.interface import Runner
 from endstop.engines.native.vision import VISION_CLASSES, ImageEncoder, ProcessImages, detach_decoder
 from endstop.engines.native.weights import choose_device, compute_dtype, load_model
 from endstop.models.architecture import Architecture
+from endstop.models.gguf import GGUF_NAME
 from endstop.protocol.errors import ConfigError
 from endstop.protocol.messages import EncodedInput
 
@@ -44,6 +44,8 @@ class NativeOptions:
     kv_cache_tokens: int | None = None  # None: as many as fit the two limits below
     host_pool_bytes: int = 1 << 30
     gpu_share: float = 1.0
+    cache_dir: Path | None = None
+    weight_cache_bytes: int = 0
     max_model_len: int | None = None
     max_num_batched_tokens: int | None = None
     max_num_seqs: int = 64
@@ -125,7 +127,7 @@ def load_pooler(
     """Loads an embedding or classification model, tries it on one input, and returns a running pooler."""
     torch.set_num_threads(options.threads)
     device = choose_device(options.device)
-    _refuse_fused_options(options, architecture, device)
+    _refuse_fused_options(folder, options, architecture, device)
     model = load_model(folder, architecture, compute_dtype(options.dtype, device)).to(device)
     process_images = process_images if architecture.class_name in VISION_CLASSES else None
     pooling = PoolingModel(model, folder, architecture.embedder, process_images)
@@ -149,33 +151,42 @@ def load_runner(
 ) -> tuple[Runner, Any]:
     """Returns the runner, and the vision tower if the model has one."""
     is_fused = device.type == "cpu" and architecture.is_llama_family and options.fused
-    # The kernels sum in float32 whatever the weights are stored as, so widening them would change nothing.
-    keeps_dtype = options.dtype == "int8" or (is_fused and options.dtype in ("auto", "float32"))
-    model = load_model(folder, architecture, "auto" if keeps_dtype else compute_dtype(options.dtype, device))
+    if is_fused and architecture.class_name.endswith("ForCausalLM"):
+        return _fused_runner(folder, architecture, None, options), None
+    is_fused = is_fused and architecture.class_name in VISION_CLASSES
+    if not is_fused:
+        _refuse_fused_options(folder, options, architecture, device)
+    model = load_model(folder, architecture, "auto" if is_fused else compute_dtype(options.dtype, device))
     vision = None
     if architecture.class_name in VISION_CLASSES:
         model, vision = detach_decoder(model), model
         vision = vision.float() if is_fused else vision.to(device)
-    if not (is_fused and type(model).__name__.endswith("ForCausalLM")):
-        _refuse_fused_options(options, architecture, device)
-        return checked_general_runner(model.to(device, torch.float32 if is_fused else None)), vision
-
-    from endstop.engines.native.runners.fused import FusedRunner  # numba is slow to import
-
-    kv_dtype = torch.float16 if options.kv_dtype == "float16" else torch.float32
-    runner = FusedRunner(model, options.threads, options.dtype == "int8", kv_dtype)
-    with file_lock("kernels"):  # the first replica leaves them in numba's cache for the others
-        paged_logits(runner, [[0] * 12] * 2, device)  # compiles them, so that no request waits for that
-    return runner, vision
+    if is_fused:
+        return _fused_runner(folder, architecture, model, options), vision
+    return checked_general_runner(model.to(device)), vision
 
 
-def _refuse_fused_options(options: NativeOptions, architecture: Architecture, device: torch.device) -> None:
-    for key, value in (("dtype", "int8"), ("kv_dtype", "float16")):
-        if getattr(options, key) == value:
-            raise ConfigError(
-                f"{key} is {value}, which only the fused path has: Llama, Mistral and Qwen 2 and 3, generating on a "
-                f"CPU. This {architecture.class_name} on {device} does not take that path. Leave {key} out."
-            )
+def _fused_runner(folder: Path, architecture: Architecture, decoder: Any | None, options: NativeOptions) -> Runner:
+    # Numba is slow to import.
+    from endstop.engines.native.runners.fused.cache import WeightCache
+    from endstop.engines.native.runners.fused.loading import load_fused_runner
+
+    cache = options.cache_dir and WeightCache(options.cache_dir / "weights", options.weight_cache_bytes)
+    return load_fused_runner(folder, architecture, decoder, options.dtype, options.kv_dtype, options.threads, cache)
+
+
+def _refuse_fused_options(
+    folder: Path, options: NativeOptions, architecture: Architecture, device: torch.device
+) -> None:
+    refusal = (
+        "which only the fused path has: Llama, Mistral, Qwen 2 and 3, Granite, SmolLM3, Gemma 3 and Phi-3 and 4, "
+        f"generating on a CPU. This {architecture.class_name} on {device} does not take that path."
+    )
+    if (folder / GGUF_NAME).exists():
+        raise ConfigError(f"The model is in GGUF, {refusal} Serve the checkpoint that it was made from.")
+    for key, values in (("dtype", ("int8", "int4")), ("kv_dtype", ("float16", "float32"))):
+        if (value := getattr(options, key)) in values:
+            raise ConfigError(f"{key} is {value}, {refusal} Leave {key} out.")
 
 
 def _host_bytes() -> int:

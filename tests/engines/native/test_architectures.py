@@ -33,6 +33,19 @@ GENERAL = {
 
 LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN_ROPE = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}
+GEMMA3_ROPE = {
+    "full_attention": {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+}
+PHI4_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
+PHI4_ROPE |= {"short_factor": [1.0, 1.5, 2.0], "long_factor": [2.0, 4.0, 8.0]}
+GRANITE = {
+    "embedding_multiplier": 12.0,
+    "residual_multiplier": 0.26,
+    "attention_multiplier": 0.1,
+    "logits_scaling": 4.0,
+}
+DENSE = {"num_local_experts": 0, "layer_types": ["attention"] * 2, "shared_intermediate_size": 40, "mamba_n_heads": 4}
 FUSED = [
     ("llama", {}),
     ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "num_key_value_heads": 4}),
@@ -42,6 +55,14 @@ FUSED = [
     ("mistral", WINDOW),
     ("qwen2", MIXED | {"use_sliding_window": True}),
     ("qwen3", {"head_dim": 40, "rope_parameters": YARN_ROPE | {"original_max_position_embeddings": 64}}),
+    ("llama", {"hidden_act": "gelu_pytorch_tanh"}),
+    ("granite", GRANITE),
+    ("granitemoehybrid", GRANITE | DENSE | {"position_embedding_type": "rope", "tie_word_embeddings": True}),
+    ("granitemoehybrid", GRANITE | DENSE | {"position_embedding_type": "nope"}),
+    ("smollm3", {"no_rope_layers": [1, 0]}),
+    ("gemma3_text", MIXED | {"head_dim": 16, "query_pre_attn_scalar": 9, "rope_parameters": GEMMA3_ROPE}),
+    ("phi3", WINDOW),
+    ("phi3", {"rope_parameters": PHI4_ROPE, "max_position_embeddings": 512, "original_max_position_embeddings": 128}),
 ]
 
 
@@ -74,29 +95,6 @@ async def test_the_fused_path_matches_transformers(model_type, settings, tmp_pat
     folder = save_checkpoint(tmp_path, model)
     reference = type(model).from_pretrained(folder, dtype=torch.float32)
     await assert_matches_transformers(folder, reference, "fused")
-
-
-@pytest.mark.parametrize("is_tied", [False, True])
-@pytest.mark.parametrize("options", [{"dtype": "int8"}, {"kv_dtype": "float16"}])
-async def test_narrower_storage_stays_close_to_transformers(options, is_tied, tmp_path):
-    model, prompt = tiny_model("qwen2", tie_word_embeddings=is_tied), random.Random(0).choices(range(330), k=60)
-    with open_engine(save_checkpoint(tmp_path, model), max_num_batched_tokens=50, **options) as engine:
-        (result,) = await complete_all(engine, [request(prompt, 1, prompt_logprobs=0)])
-    exact = reference_logits(model, prompt).log_softmax(-1)[range(59), prompt[1:]]
-    for weight in model.parameters() if "dtype" in options else ():
-        if weight.dim() == 2:
-            steps, zeros = weight.abs().amax(1).detach() / 127 + 1e-30, torch.zeros(len(weight), dtype=torch.int32)
-            weight.data = torch.fake_quantize_per_channel_affine(weight.data, steps, zeros, 0, -127, 127)
-    expected = reference_logits(model, prompt).log_softmax(-1)[range(59), prompt[1:]]
-    actual = [entry.logprob for entry in result.prompt_logprobs]
-    np.testing.assert_allclose(actual, expected, atol=0.02)
-    assert not np.allclose(actual, exact, atol=1e-4, rtol=0)
-
-
-@pytest.mark.parametrize(("key", "value"), [("dtype", "int8"), ("kv_dtype", "float16")])
-def test_narrower_storage_is_refused_off_the_fused_path(key, value, tiny_folder):
-    with pytest.raises(ConfigError, match=f"^{key} is {value}, which only the fused path has"):
-        open_engine(tiny_folder, fused=False, **{key: value})
 
 
 async def test_a_llama_that_the_kernels_lack_takes_the_general_path(tmp_path):

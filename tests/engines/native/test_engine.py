@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from endstop.engines.native.runners.fused import FusedRunner
+from endstop.engines.native.runners.fused.runner import FusedRunner
 from endstop.protocol.errors import ReplicaLostError
 from tests.engines.driving import complete, complete_all, open_engine, request
 
@@ -64,6 +64,6 @@ def test_the_engine_needs_none_of_the_servers_libraries():
         "psutil",
         "jsonschema_rs",
     ]
-    modules = "endstop.engines.native.loader, endstop.engines.native.runners.fused"
+    modules = "endstop.engines.native.loader, endstop.engines.native.runners.fused.loading"
     code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import {modules}"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

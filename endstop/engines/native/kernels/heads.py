@@ -9,6 +9,8 @@ from endstop.engines.native.kernels.rowwise import copy_row, normalise_row
 from endstop.engines.native.kernels.simd import Stored, kernel
 from endstop.engines.native.kernels.thread_pool import ThreadContext, parallel_for
 
+_TASK_ROWS = 16
+
 
 class Heads(NamedTuple):
     """The shape and the constants of a model's attention heads."""
@@ -20,28 +22,17 @@ class Heads(NamedTuple):
     norm_epsilon: float
 
 
-class QueryTile(NamedTuple):
-    """One attention task: the queries from `first` up to `end`, and the kv head that they all read."""
-
-    queries: Floats
-    first: int
-    end: int
-    keys: Stored
-    values: Stored
-    window: int
-    out_column: int  # where this kv head's query heads start in a row of the output
-
-
 class Rotation(NamedTuple):
-    """The rotary embedding's cosines and sines for each row of a batch."""
+    """The rotary embedding's cosines and sines for each row of a batch, in each of a model's kinds of layer."""
 
-    cos: Floats  # [rows, size / 2]
+    cos: Floats  # [kinds, rows, rotated features / 2]
     sin: Floats
 
 
-def rotation_at(positions: Indices, frequencies: Floats, amplitude: float) -> Rotation:
-    angles = positions[:, None].astype(np.float32) * frequencies
-    return Rotation(np.cos(angles) * np.float32(amplitude), np.sin(angles) * np.float32(amplitude))
+def rotation_at(positions: Indices, frequencies: Floats, amplitudes: Floats) -> Rotation:
+    """`frequencies` is [kinds, rotated features / 2], and `amplitudes` is [kinds]."""
+    angles = positions[:, None].astype(np.float32) * frequencies[:, None]
+    return Rotation(np.cos(angles) * amplitudes[:, None, None], np.sin(angles) * amplitudes[:, None, None])
 
 
 @kernel
@@ -63,9 +54,11 @@ def rotate_and_store(
     head_norms: Floats,
     heads: Heads,
     batch: Batch,
-    rotation: Rotation,
+    cos: Floats,
+    sin: Floats,
     queries: Floats,
     kv: Stored,
+    page_size: int,
 ) -> None:
     """Rotates the queries and keys in `qkv`, and copies its heads to `queries` and to the layer's KV pool `kv`.
 
@@ -73,17 +66,22 @@ def rotate_and_store(
 
     `head_norms` is the query and the key norm's weights, [2, dim], or [2, 0] for a model that has none.
     """
-    dim = queries.shape[2]
-    num_query_heads = heads.num_kv_heads * heads.group
-    for row in parallel_for(thread, len(batch.positions)):
-        projected, cos, sin = qkv[row], rotation.cos[row], rotation.sin[row]
-        slot = batch.slots[batch.span_of_row[row], batch.positions[row]]
-        for head in range(num_query_heads):
-            query = projected[head * dim :]
-            _rotate(query, head_norms[0], heads, cos, sin)
-            copy_row(query, queries[head // heads.group, row * heads.group + head % heads.group])
-        for head in range(heads.num_kv_heads):
-            key = projected[(num_query_heads + head) * dim :]
-            _rotate(key, head_norms[1], heads, cos, sin)
-            copy_row(key, kv[0, head, slot])
-            copy_row(key[heads.num_kv_heads * dim :], kv[1, head, slot])
+    dim, num_rows = queries.shape[2], len(batch.positions)
+    num_query_heads, num_runs = heads.num_kv_heads * heads.group, -(-num_rows // _TASK_ROWS)
+    for task in parallel_for(thread, heads.num_kv_heads * num_runs):
+        head, run = divmod(task, num_runs)
+        for row in range(run * _TASK_ROWS, min(num_rows, (run + 1) * _TASK_ROWS)):
+            for member in range(heads.group):
+                query = qkv[row][(head * heads.group + member) * dim :]
+                _rotate(query, head_norms[0], heads, cos[row], sin[row])
+                copy_row(query, queries[head, row * heads.group + member])
+            key = qkv[row][(num_query_heads + head) * dim :]
+            _rotate(key, head_norms[1], heads, cos[row], sin[row])
+
+            slot = batch.slots[batch.span_of_row[row], batch.positions[row]]
+            value, place = kv[1, head, slot], slot % page_size
+            copy_row(key, value)  # converts it to the pool's dtype, on its way to a column of its page
+            page = kv[0, head, slot - place]
+            for feature in range(dim):
+                page[feature * page_size + place] = value[feature]
+            copy_row(key[heads.num_kv_heads * dim :], value)

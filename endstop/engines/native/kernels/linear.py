@@ -1,112 +1,190 @@
-"""Matrix products with weights kept in the checkpoint's dtype or in int8, and sums in float32.
+"""Matrix products over packed weights: in float32 for float types, and in integers for quantised ones."""
 
-A weight [out, in] is packed as [panels, in, WIDTH]: a panel is `WIDTH` output features, in the order in which the
-kernel reads them. Both sizes are padded with zeros to a multiple of `WIDTH`.
-"""
-
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-import torch
-from torch.nn.functional import pad
+from gguf import GGMLQuantizationType as WeightType
+from numpy.typing import NDArray
 
-from endstop.engines.native.batch import Floats, Indices
+from endstop.engines.native.batch import Floats
 from endstop.engines.native.kernels import simd
-from endstop.engines.native.kernels.simd import SHORT_ROWS, TALL_ROWS, WIDTH, Stored, Tile, kernel, padded
+from endstop.engines.native.kernels.packing import GROUP, Bytes
+from endstop.engines.native.kernels.quantised import RECORD_WORDS, add_panel_product, quantise_group
+from endstop.engines.native.kernels.simd import HAS_FLOAT16, SHORT_ROWS, TALL_ROWS, WIDTH, Stored, Tile, Vector, kernel
 from endstop.engines.native.kernels.thread_pool import ThreadContext, parallel_for
 
-_BLOCK_ROWS = 12 * TALL_ROWS  # the rows of input that stay in cache while the panels go by
-_PREFETCH_AHEAD = 128 * WIDTH
-_LARGEST_INT8 = 127
-# Numba has no 16-bit floats, so integer types of the same size hold their bits.
-_STORAGE: dict[torch.dtype, Any] = {
-    torch.float32: np.float32,
-    torch.float16: np.int16,
-    torch.bfloat16: np.uint16,
-    torch.int8: np.int8,
-}
+# The rows of input that stay in the L2 cache while the panels go by. Both are multiples of `TALL_ROWS`.
+_FLOAT_BLOCK_ROWS = 12 * TALL_ROWS
+_QUANTISED_BLOCK_ROWS = 48
+_PREFETCH_AHEAD = 8192  # weights
+_F32, _F16, _BF16 = int(WeightType.F32), int(WeightType.F16), int(WeightType.BF16)
+
+# A linear layer, which computes `scale * (x @ weight.T + bias)`.
+MATRIX = np.dtype(
+    [
+        ("weight_type", np.int64),
+        ("offset", np.int64),  # of its first panel, in `Weights.bytes`
+        ("num_panels", np.int64),
+        ("panel_bytes", np.int64),
+        ("depth", np.int64),  # its inputs, with padding
+        ("bias_offset", np.int64),  # in `Weights.biases`
+        ("column", np.int64),  # where its output starts, when several layers write to one row
+        ("scale", np.float64),
+    ]
+)
+Matrices = NDArray[Any]  # of MATRIX
 
 
-class Projection(NamedTuple):
-    """The packed weights of one linear layer, such as the MLP's down projection, stacked over a model's layers."""
+class Weights(NamedTuple):
+    """All of a model's packed matrices in one buffer, with a view of it for each float type, and their biases."""
 
-    weight: Stored  # [layers, panels, in, WIDTH]
-    scale: Floats  # [layers, out]; ones unless the weight is int8
-    bias: Floats  # [layers, out]; zeros where the model has none
+    bytes: Bytes
+    float32: Floats
+    float16: Stored
+    bfloat16: Stored
+    biases: Floats
 
-
-def pack(weight: torch.Tensor, bias: torch.Tensor, quantise: bool) -> Projection:
-    """Returns a linear layer in the packed layout, as a `Projection` with one layer.
-
-    With `quantise` the weight becomes int8, scaled so that each output feature's largest weight is 127 or -127.
-    """
-    num_out, num_in = weight.shape
-    scale = torch.ones(num_out)
-    if quantise:
-        scale = weight.abs().amax(1).float().clamp(min=1e-30) / _LARGEST_INT8
-        weight = (weight / scale[:, None]).round_().to(torch.int8)
-    elif weight.dtype == torch.float16 and not simd.HAS_FLOAT16:
-        weight = weight.float()
-    spare_out = padded(num_out) - num_out
-    panels = pad(weight, (0, padded(num_in) - num_in, 0, spare_out)).view(-1, WIDTH, padded(num_in)).transpose(1, 2)
-    if weight.dtype == torch.bfloat16:  # `simd.load` expects its lanes interleaved
-        panels = panels.unflatten(2, (2, WIDTH // 2)).transpose(2, 3)
-    out = simd.aligned_zeros((1, len(panels), padded(num_in), WIDTH), _STORAGE[weight.dtype])
-    torch.from_numpy(out).view(weight.dtype).view(panels.shape).copy_(panels)
-    return Projection(out, *(pad(each.float(), (0, spare_out))[None].numpy() for each in (scale, bias)))
+    @classmethod
+    def of(cls, packed: Bytes, biases: Floats) -> Self:
+        packed = packed.view()
+        packed.flags.writeable = False  # as a mapped file is. Numba would compile the kernels once for each kind.
+        return cls(packed, packed.view(np.float32), packed.view(np.int16), packed.view(np.uint16), biases)
 
 
-def unpack_rows(projection: Projection, rows: Indices) -> Floats:
-    """Returns rows of the original weight in float32. Embeddings, tied or not, are looked up this way."""
-    packed, (panels, lanes) = projection.weight[0], np.divmod(rows, WIDTH)
-    if packed.dtype == np.uint16:
-        upper, lanes = np.divmod(lanes, WIDTH // 2)
-        values = (packed[panels, :, 2 * lanes + upper].astype(np.uint32) << 16).view(np.float32)
-    else:
-        values = packed[panels, :, lanes].view(np.float16 if packed.dtype == np.int16 else packed.dtype)
-    scaled: Floats = values * projection.scale[0, rows, None]
-    return scaled
+class LinearScratch(NamedTuple):
+    records: NDArray[np.int32]  # the quantised inputs, as [row blocks, groups, rows of the block, RECORD_WORDS]
+    sums: Floats  # [threads, 2, rows of a block, WIDTH]
+
+
+def linear_scratch(num_threads: int, max_rows: int, max_depth: int) -> LinearScratch:
+    return LinearScratch(
+        records=simd.aligned_zeros((max_rows * max_depth // GROUP * RECORD_WORDS,), np.int32),
+        sums=simd.aligned_zeros((num_threads, 2, _FLOAT_BLOCK_ROWS, WIDTH)),
+    )
 
 
 @kernel
-def _tile_product(
-    sums: Tile,
-    x: Floats,
-    row: int,
-    end: int,
-    projection: Projection,
-    layer: int,
-    panel: int,
-    y: Floats,
-    accumulate: bool,
-) -> None:
-    """Computes one panel of output features for one tile of rows, from `row` on. `sums` starts as zeros."""
-    weight, depth, column = projection.weight[layer], projection.weight.shape[2], panel * WIDTH
+def _is_quantised(matrix: Any) -> bool:
+    return bool(matrix.weight_type != _F32 and matrix.weight_type != _F16 and matrix.weight_type != _BF16)
+
+
+@kernel
+def _prepare(thread: ThreadContext, x: Floats, num_rows: int, matrices: Matrices, scratch: LinearScratch) -> int:
+    """Quantises x if any of the matrices needs that, and returns the number of rows in a block."""
+    num_quantised = 0
+    for index in range(len(matrices)):
+        num_quantised += _is_quantised(matrices[index])
+    if not num_quantised:
+        return _FLOAT_BLOCK_ROWS
+    num_groups = x.shape[1] // GROUP
+    for row in parallel_for(thread, num_rows):
+        start = row - row % _QUANTISED_BLOCK_ROWS
+        count = min(_QUANTISED_BLOCK_ROWS, num_rows - start)
+        for group in range(num_groups):
+            record = start * num_groups + group * count + row - start
+            quantise_group(x, (row * num_groups + group) * GROUP, scratch.records, record * RECORD_WORDS)
+    return _QUANTISED_BLOCK_ROWS
+
+
+@kernel
+def _tile_product(tile: Tile, x: Floats, row: int, weight: Stored, first: int, sums: Floats) -> None:
+    """Multiplies the panel at `weight[first]` by one tile of rows, from `row` on. `tile` starts as zeros."""
+    depth = x.shape[1]
     for k in range(depth):
-        offset = (panel * depth + k) * WIDTH
-        simd.prefetch(weight, offset + _PREFETCH_AHEAD)
-        sums = simd.add_scaled(sums, x, row * depth + k, depth, simd.load(weight, offset))
-    scale, bias = simd.load(projection.scale[layer], column), simd.load(projection.bias[layer], column)
-    for index in range(min(len(sums), end - row)):
-        offset = (row + index) * y.shape[1] + column
-        result = sums[index] * scale + bias
-        simd.store(y, offset, result + simd.load(y, offset) if accumulate else result)
+        simd.prefetch(weight, first + k * WIDTH + _PREFETCH_AHEAD)
+        tile = simd.add_scaled(tile, x, row * depth + k, depth, simd.load(weight, first + k * WIDTH))
+    for index in range(len(tile)):
+        simd.store(sums, index * WIDTH, tile[index])
+
+
+@kernel
+def _float_product(x: Floats, start: int, end: int, weight: Stored, first: int, sums: Floats) -> None:
+    for row in range(start, end, TALL_ROWS):
+        if end - row > SHORT_ROWS:
+            _tile_product(simd.tall_tile(), x, row, weight, first, sums[row - start])
+        else:
+            _tile_product(simd.short_tile(), x, row, weight, first, sums[row - start])
+
+
+@kernel
+def _product(
+    x: Floats, records: Stored, start: int, end: int, weights: Weights, matrix: Any, panel: int, sums: Floats
+) -> None:
+    """Sets `sums` to one panel of a linear layer's output, for the rows from `start` up to `end`."""
+    offset, count = matrix.offset + panel * matrix.panel_bytes, end - start
+    if matrix.weight_type == _F32:
+        _float_product(x, start, end, weights.float32, offset // 4, sums)
+    elif matrix.weight_type == _BF16:
+        _float_product(x, start, end, weights.bfloat16, offset // 2, sums)
+    elif HAS_FLOAT16 and matrix.weight_type == _F16:
+        _float_product(x, start, end, weights.float16, offset // 2, sums)
+    else:
+        for row in range(count):
+            simd.store(sums, row * WIDTH, simd.splat(0.0))
+        own_records = records[start * (matrix.depth // GROUP) * RECORD_WORDS :]
+        add_panel_product(matrix.weight_type, weights.bytes[offset:], matrix.depth, own_records, count, sums)
+    bias, scale = simd.load(weights.biases, matrix.bias_offset + panel * WIDTH), simd.splat(matrix.scale)
+    for row in range(count):
+        simd.store(sums, row * WIDTH, (simd.load(sums, row * WIDTH) + bias) * scale)
 
 
 @kernel
 def linear(
-    thread: ThreadContext, x: Floats, num_rows: int, projection: Projection, layer: int, y: Floats, accumulate: bool
+    thread: ThreadContext,
+    x: Floats,
+    num_rows: int,
+    weights: Weights,
+    matrices: Matrices,
+    scratch: LinearScratch,
+    y: Floats,
+    accumulate: bool,
 ) -> None:
-    """Computes y = x @ weight.T + bias for the first `num_rows`, or adds that to y if `accumulate`.
+    """Applies linear layers to the first `num_rows` of x, and writes their outputs to y, or adds them if `accumulate`.
 
     Whole tiles are read, so x needs `TALL_ROWS` rows to spare. A row's result does not depend on the rows beside it.
     """
-    num_panels = projection.weight.shape[1]
-    for task in parallel_for(thread, -(-num_rows // _BLOCK_ROWS) * num_panels):
-        block, panel = divmod(task, num_panels)
-        end = min(num_rows, (block + 1) * _BLOCK_ROWS)
-        for row in range(block * _BLOCK_ROWS, end, TALL_ROWS):
-            if end - row > SHORT_ROWS:
-                _tile_product(simd.tall_tile(), x, row, end, projection, layer, panel, y, accumulate)
-            else:
-                _tile_product(simd.short_tile(), x, row, end, projection, layer, panel, y, accumulate)
+    block_rows, sums, num_panels = _prepare(thread, x, num_rows, matrices, scratch), scratch.sums[thread.rank, 0], 0
+    for index in range(len(matrices)):
+        num_panels += matrices[index].num_panels
+    for task in parallel_for(thread, -(-num_rows // block_rows) * num_panels):
+        (block, panel), index = divmod(task, num_panels), 0
+        while panel >= matrices[index].num_panels:
+            panel, index = panel - matrices[index].num_panels, index + 1
+        start, end = block * block_rows, min(num_rows, (block + 1) * block_rows)
+        column = matrices[index].column + panel * WIDTH
+        _product(x, scratch.records, start, end, weights, matrices[index], panel, sums)
+        for row in range(start, end):
+            offset, result = row * y.shape[1] + column, simd.load(sums, (row - start) * WIDTH)
+            simd.store(y, offset, result + simd.load(y, offset) if accumulate else result)
+
+
+@kernel
+def _activate(x: Vector, is_gelu: bool) -> Vector:
+    """Returns SiLU of x, or GELU in its tanh form. Each is x times the sigmoid of something."""
+    inner = x
+    if is_gelu:
+        inner = x * (simd.splat(1.0) + simd.splat(0.044715) * x * x) * simd.splat(2 * np.sqrt(2 / np.pi))
+    return x / (simd.splat(1.0) + simd.exp(simd.splat(0.0) - inner))
+
+
+@kernel
+def gated_linear(
+    thread: ThreadContext,
+    x: Floats,
+    num_rows: int,
+    weights: Weights,
+    matrices: Matrices,
+    scratch: LinearScratch,
+    y: Floats,
+    is_gelu: bool,
+) -> None:
+    """Computes y = activation(gate(x)) * up(x), where `matrices` are the gate and the up projection."""
+    block_rows, sums = _prepare(thread, x, num_rows, matrices, scratch), scratch.sums[thread.rank]
+    for task in parallel_for(thread, -(-num_rows // block_rows) * matrices[0].num_panels):
+        block, panel = divmod(task, matrices[0].num_panels)
+        start, end = block * block_rows, min(num_rows, (block + 1) * block_rows)
+        for index in range(2):
+            _product(x, scratch.records, start, end, weights, matrices[index], panel, sums[index])
+        for row in range(end - start):
+            gate, up = simd.load(sums[0], row * WIDTH), simd.load(sums[1], row * WIDTH)
+            simd.store(y, (start + row) * y.shape[1] + panel * WIDTH, _activate(gate, is_gelu) * up)

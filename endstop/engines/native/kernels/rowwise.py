@@ -29,19 +29,27 @@ def normalise_row(x: Floats, weight: Floats, size: int, epsilon: float, y: Float
 
 @kernel
 def rms_norm(
-    thread: ThreadContext, x: Floats, rows: Indices, weight: Floats, size: int, epsilon: float, y: Floats
+    thread: ThreadContext, x: Floats, num_rows: int, weight: Floats, size: int, epsilon: float, y: Floats
 ) -> None:
-    """Sets y[i] to the RMS norm of x[rows[i]]."""
-    for task in parallel_for(thread, len(rows)):
-        normalise_row(x[rows[task]], weight, size, epsilon, y[task])
+    for row in parallel_for(thread, num_rows):
+        normalise_row(x[row], weight, size, epsilon, y[row])
 
 
 @kernel
-def swiglu(thread: ThreadContext, gate_up: Floats, num_rows: int, y: Floats) -> None:
-    """Computes y = silu(gate) * up, where a row of `gate_up` is the two side by side."""
-    width = y.shape[1]
+def add_rms_norm(
+    thread: ThreadContext, x: Floats, num_rows: int, weight: Floats, size: int, epsilon: float, y: Floats
+) -> None:
+    """Normalises x in place, and adds it to y."""
     for row in parallel_for(thread, num_rows):
-        for column in range(0, width, WIDTH):
-            gate = simd.load(gate_up, 2 * row * width + column)
-            up = simd.load(gate_up, (2 * row + 1) * width + column)
-            simd.store(y, row * width + column, gate * up / (simd.splat(1.0) + simd.exp(simd.splat(0.0) - gate)))
+        normalise_row(x[row], weight, size, epsilon, x[row])
+        for column in range(0, len(weight), WIDTH):
+            simd.store(y[row], column, simd.load(y[row], column) + simd.load(x[row], column))
+
+
+@kernel
+def keep_rows(thread: ThreadContext, rows: Indices, first: Floats, second: Floats) -> None:
+    """Moves the given rows of two arrays to their tops. `rows` must be in increasing order."""
+    for task in parallel_for(thread, 2):
+        x = second if task else first
+        for index in range(len(rows)):
+            copy_row(x[rows[index]], x[index])

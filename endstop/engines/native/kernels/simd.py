@@ -18,13 +18,13 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic, models, overload, register_model
 from numpy.typing import NDArray
 
-_TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+_TRIPLE, _, FEATURES = cpu_target.target_context.codegen().magic_tuple()
 IS_X86: bool = _TRIPLE.startswith("x86")
 IS_ARM: bool = _TRIPLE.startswith(("aarch64", "arm64"))
-HAS_FLOAT16: bool = not IS_X86 or "+f16c" in _FEATURES
+HAS_FLOAT16: bool = not IS_X86 or "+f16c" in FEATURES
 
 # A tall tile and its operands must fit the register file: 32 x 16 lanes with AVX-512, 16 x 8 with AVX2, 32 x 4 on Arm.
-WIDTH, TALL_ROWS = (32, 8) if "+avx512f" in _FEATURES else (16, 6)
+WIDTH, TALL_ROWS = (32, 8) if "+avx512f" in FEATURES else (16, 6)
 SHORT_ROWS = 4  # fewer would be no faster: each sum would wait on its own previous step
 
 # Kernels allocate nothing, so they run without numba's reference counts, which threads would contend for.
@@ -49,9 +49,9 @@ _VECTOR = _VectorType()
 register_model(_VectorType)(lambda manager, numba_type: models.PrimitiveModel(manager, numba_type, _FLOATS))
 
 
-def padded(size: int) -> int:
-    """Returns `size` rounded up to a multiple of `WIDTH`."""
-    return -(-size // WIDTH) * WIDTH
+def padded(size: int, multiple: int = WIDTH) -> int:
+    """Returns `size` rounded up to a multiple."""
+    return -(-size // multiple) * multiple
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: Any = np.float32) -> Stored:
@@ -72,6 +72,11 @@ def call_llvm(builder: Any, name: str, result: Any, *args: Any, **options: Any) 
     """Emits a call to the LLVM intrinsic `name`, whose return type is `result`."""
     signature = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args, **options)
+
+
+def emit_prefetch(builder: Any, address: Any) -> None:
+    """Emits a request for a line to come to the L2 cache, which can wait for more lines at once than the L1 can."""
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(2), _I32(1))
 
 
 def _read(builder: Any, address: Any, value_type: Any) -> Any:
@@ -118,8 +123,6 @@ def load(typing: Any, array: Any, offset: Any) -> Any:
         address = element_address(context, builder, array, *args)
         if array.dtype == types.float32:
             return _read(builder, address, _FLOATS)
-        if array.dtype == types.int8:
-            return builder.sitofp(_read(builder, address, ir.VectorType(ir.IntType(8), WIDTH)), _FLOATS)
         if array.dtype == types.int16:
             return builder.fpext(_read(builder, address, _HALVES), _FLOATS)
         pair_type = ir.VectorType(_I32, WIDTH // 2)
@@ -128,6 +131,20 @@ def load(typing: Any, array: Any, offset: Any) -> Any:
         return builder.bitcast(_shuffle(builder, low, high, range(WIDTH)), _FLOATS)
 
     return _VECTOR(array, types.int64), generate
+
+
+@intrinsic
+def load_halves(typing: Any, array: Any, first: Any, second: Any) -> Any:
+    """Returns a vector whose halves start at two offsets of a float32 or float16 array."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        half_type = ir.VectorType(_F32 if array.dtype == types.float32 else ir.HalfType(), WIDTH // 2)
+        halves = [_read(builder, element_address(context, builder, array, args[0], at), half_type) for at in args[1:]]
+        if array.dtype != types.float32:
+            halves = [builder.fpext(half, ir.VectorType(_F32, WIDTH // 2)) for half in halves]
+        return _shuffle(builder, halves[0], halves[1], range(WIDTH))
+
+    return _VECTOR(array, types.int64, types.int64), generate
 
 
 @intrinsic
@@ -150,8 +167,7 @@ def prefetch(typing: Any, array: Any, offset: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         start = builder.bitcast(element_address(context, builder, array, *args), cgutils.voidptr_t)
         for line in range(0, WIDTH * array.dtype.bitwidth // 8, 64):
-            address = builder.gep(start, [_I32(line)])
-            call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(3), _I32(1))
+            emit_prefetch(builder, builder.gep(start, [_I32(line)]))
 
     return types.void(array, types.int64), generate
 
@@ -227,50 +243,20 @@ def _zero_tile(num_rows: int) -> Any:
 
 tall_tile = _zero_tile(TALL_ROWS)
 short_tile = _zero_tile(SHORT_ROWS)
-
-
-def _tile_update(read_row: Callable[[Any, Any], Any]) -> Any:
-    @intrinsic
-    def update(typing: Any, tile: Any, array: Any, offset: Any, stride: Any, vector: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            sums, address = args[0], element_address(context, builder, array, args[1], args[2])
-            for row in range(tile.count):
-                total = _multiply_add(builder, read_row(builder, address), args[4], builder.extract_value(sums, row))
-                sums = builder.insert_value(sums, total, row)
-                address = builder.gep(address, [args[3]])
-            return sums
-
-        return tile(tile, array, types.int64, types.int64, _VECTOR), generate
-
-    return update
-
-
-# Both take (tile, array, offset, stride, vector), and return the tile with `vector * x` added to each row r.
-# In `add_scaled`, x is the one element at `offset + r * stride`. In `add_products`, it is the vector that starts there.
-add_scaled = _tile_update(lambda builder, address: _splat(builder, builder.load(address)))
-add_products = _tile_update(lambda builder, address: _read(builder, address, _FLOATS))
+single_tile = _zero_tile(1)
 
 
 @intrinsic
-def store_row_sums(typing: Any, tile: Any, array: Any, offset: Any, stride: Any) -> Any:
-    """Writes the sum of row r's lanes at `offset + r * stride`. Folding rows together beats summing each alone."""
+def add_scaled(typing: Any, tile: Any, array: Any, offset: Any, stride: Any, vector: Any) -> Any:
+    """Returns the tile with `vector * array[offset + r * stride]` added to each row r."""
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        half = WIDTH // 2
-        rows = [
-            builder.fadd(_shuffle(builder, row, row, range(half)), _shuffle(builder, row, row, range(half, WIDTH)))
-            for row in cgutils.unpack_tuple(builder, args[0])
-        ]
-        # Each round joins two vectors and adds neighbouring lanes, until lane r of the only one left is row r's sum.
-        for _ in range(half.bit_length() - 1):
-            rows += rows[-1:] * (len(rows) % 2)
-            rows = [
-                builder.fadd(*(_shuffle(builder, first, second, range(parity, WIDTH, 2)) for parity in (0, 1)))
-                for first, second in zip(rows[0::2], rows[1::2], strict=True)
-            ]
-        address = element_address(context, builder, array, args[1], args[2])
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        sums, address = args[0], element_address(context, builder, array, args[1], args[2])
         for row in range(tile.count):
-            builder.store(builder.extract_element(rows[0], _I32(row)), address)
+            factor = _splat(builder, builder.load(address))
+            total = _multiply_add(builder, factor, args[4], builder.extract_value(sums, row))
+            sums = builder.insert_value(sums, total, row)
             address = builder.gep(address, [args[3]])
+        return sums
 
-    return types.void(tile, array, types.int64, types.int64), generate
+    return tile(tile, array, types.int64, types.int64, _VECTOR), generate

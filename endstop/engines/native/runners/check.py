@@ -26,29 +26,52 @@ _KNOWN_LAYER_TYPES = {"full_attention", "sliding_attention"}
 
 def checked_general_runner(model: Any) -> GeneralRunner:
     """Returns a `GeneralRunner` for the model. Raises `ConfigError` unless its logits match transformers' own."""
-    refusal = f"The native engine cannot serve {type(model).__name__}"
-    config = model.config.get_text_config()
+    subject, config = "The native engine", model.config.get_text_config()
     # A short probe cannot tell, say, chunked attention from full attention.
     if unknown := set(getattr(config, "layer_types", None) or ()) - _KNOWN_LAYER_TYPES:
-        raise ConfigError(f"{refusal}: it has {' and '.join(sorted(unknown))} layers.")
+        raise ConfigError(f"{_refusal(subject, model)}: it has {' and '.join(sorted(unknown))} layers.")
+    expected = eager_logits(model)
+    try:
+        runner = GeneralRunner(model)
+    except Exception as error:
+        raise ConfigError(f"{_refusal(subject, model)} over a paged KV cache: {error}.") from error
+    check_logits(runner, model, expected, subject)
+    return runner
 
-    prompts = np.random.default_rng(0).integers(config.vocab_size, size=(2, _LENGTH))
+
+def eager_logits(model: Any) -> Floats:
+    """Returns the logits of the probe's prompts in plain transformers."""
     try:
         model.set_attn_implementation("eager")  # the only one that applies softcaps and sinks
         with torch.inference_mode():
-            expected = model(torch.from_numpy(prompts).to(model.device), use_cache=False).logits.float().cpu().numpy()
+            logits = model(torch.tensor(_prompts(model), device=model.device), use_cache=False).logits
     except Exception as error:
+        refusal = _refusal("The native engine", model)
         raise ConfigError(f"{refusal}: it fails in transformers itself: {error}.") from error
-    try:
-        runner = GeneralRunner(model)
-        actual = paged_logits(runner, prompts.tolist(), model.device)
-    except Exception as error:
-        raise ConfigError(f"{refusal} over a paged KV cache: {error}.") from error
+    return np.asarray(logits.float().cpu())
 
+
+def check_logits(runner: Runner, model: Any, expected: Floats, subject: str, remedy: str = "") -> None:
+    """Raises `ConfigError` unless the runner gives the model's `eager_logits`."""
+    refusal = _refusal(subject, model)
+    try:
+        actual = paged_logits(runner, _prompts(model), model.device)
+    except Exception as error:
+        raise ConfigError(f"{refusal} over a paged KV cache: {error}. {remedy}".strip()) from error
     difference = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
-    if not difference <= _TOLERANCE[model.dtype]:
-        raise ConfigError(f"{refusal}: over a paged KV cache its logits are {difference:.1%} off transformers' own.")
-    return runner
+    if not difference <= _TOLERANCE[runner.kv_layout.dtype]:
+        cause = f"over a paged KV cache its logits are {difference:.1%} off transformers' own"
+        raise ConfigError(f"{refusal}: {cause}. {remedy}".strip())
+
+
+def _refusal(subject: str, model: Any) -> str:
+    return f"{subject} cannot serve {type(model).__name__}"
+
+
+def _prompts(model: Any) -> list[list[int]]:
+    return list(
+        np.random.default_rng(0).integers(model.config.get_text_config().vocab_size, size=(2, _LENGTH)).tolist()
+    )
 
 
 def paged_logits(runner: Runner, prompts: list[list[int]], device: torch.device) -> Floats:

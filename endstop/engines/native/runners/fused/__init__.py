@@ -1,0 +1,1 @@
+"""The fused path: loads a model of the Llama family for the CPU kernels, and runs it."""

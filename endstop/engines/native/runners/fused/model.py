@@ -1,0 +1,170 @@
+"""Lays a model out for the fused kernels, from its config, its `Family` and a source of its tensors."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from endstop.engines.native.batch import Floats
+from endstop.engines.native.kernels.heads import Heads
+from endstop.engines.native.kernels.linear import MATRIX, Matrices, Weights
+from endstop.engines.native.kernels.llama import LlamaWeights
+from endstop.engines.native.kernels.packing import FLOAT_TYPES, GROUP, QUANTISED_TYPES, Bytes
+from endstop.engines.native.kernels.simd import WIDTH, padded
+from endstop.engines.native.runners.fused.cache import in_memory
+from endstop.engines.native.runners.fused.matrices import MatrixPlan, kept_type
+from endstop.engines.native.runners.fused.sources import TensorSource
+from endstop.models.attention import sliding_window
+from endstop.models.families import FAMILIES, GELU
+from endstop.protocol.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+_NO_WINDOW = 1 << 40
+_EMBEDDINGS, _HEAD = "model.embed_tokens", "lm_head"
+
+# Returns the packed weights, given a description of their layout, their size, and a way to make them.
+Store = Callable[[str, int, Callable[[], Iterable[Bytes]]], Bytes]
+
+
+@dataclass(frozen=True, slots=True)
+class PackedModel:
+    decoder: LlamaWeights
+    embeddings: Matrices  # one. Its scale is the model's multiplier.
+    head: Matrices  # one
+    num_logits: int
+    frequencies: Floats  # [kinds of layer, rotated features / 2]
+    amplitudes: Floats  # [kinds of layer]
+
+    @property
+    def is_quantised(self) -> bool:
+        return not np.isin(self.decoder.matrices["weight_type"], FLOAT_TYPES).all()
+
+
+def pack_model(config: Any, miniature: Any, source: TensorSource, dtype: str, store: Store | None) -> PackedModel:
+    """Returns the model in the kernels' layout. Raises `ConfigError` if a tensor is missing or has the wrong shape.
+
+    `miniature` is a transformers model that differs from it only in width, and gives the constants of attention.
+    """
+    family, attentions = FAMILIES[config.model_type], [layer.self_attn for layer in miniature.model.layers]
+    layers = [f"model.layers.{index}." for index in range(len(attentions))]
+    hidden_size, head_size = config.hidden_size, attentions[0].head_dim
+
+    is_tied = f"{_HEAD}.weight" not in source and config.tie_word_embeddings
+    plans = [plan for layer in layers for plan in _plan_layer(config, head_size, source, layer, dtype)]
+    for name in (_EMBEDDINGS,) if is_tied else (_EMBEDDINGS, _HEAD):
+        # These two lose more at 4 bits than any other matrix does.
+        plans += _plan([name], [config.vocab_size], hidden_size, source, "int8" if dtype == "int4" else dtype)
+    matrices, weights = _pack_matrices(plans, source, store)
+
+    multipliers, in_layers = family.multipliers(config), matrices[: 7 * len(layers)].reshape(-1, 7)
+    embeddings, head = matrices[in_layers.size :][:1].copy(), matrices[-1:].copy()
+    embeddings["scale"], head["scale"] = multipliers.embedding, multipliers.logits
+    in_layers["scale"][:, [3, 6]] = multipliers.residual
+    in_layers["column"][:, 1:3] = in_layers["num_panels"][:, :2].cumsum(axis=1) * WIDTH
+
+    def norms(names: Sequence[str], size: int, width: int) -> Floats:
+        stack = np.zeros((len(names), width), np.float32)
+        for row, name in zip(stack, names, strict=True):
+            _check_shape(source, f"{name}.weight", (size,))
+            row[:size] = source.read_vector(f"{name}.weight") + family.norm_offset
+        return stack
+
+    head_norms = np.zeros((len(layers), 2, 0), np.float32)
+    if hasattr(attentions[0], "q_norm"):
+        names = [[f"{layer}self_attn.q_norm", f"{layer}self_attn.k_norm"] for layer in layers]
+        head_norms = np.stack([norms(pair, head_size, padded(head_size)) for pair in names])
+    width, epsilon = padded(hidden_size, GROUP), float(config.rms_norm_eps)
+    rotations, kinds = np.unique(_rotations(miniature, source), axis=0, return_inverse=True)
+    decoder = LlamaWeights(
+        hidden_size=hidden_size,
+        epsilon=epsilon,
+        is_gelu=getattr(config, family.activation_key) == GELU,
+        heads=Heads(
+            num_kv_heads=config.num_key_value_heads,
+            group=config.num_attention_heads // config.num_key_value_heads,
+            size=head_size,
+            scale=float(attentions[0].scaling),
+            norm_epsilon=epsilon,
+        ),
+        windows=np.array([(family.has_windows and sliding_window(each)) or _NO_WINDOW for each in attentions]),
+        rotation_kinds=kinds,
+        norms=np.stack([norms([layer + name for name in family.norms], hidden_size, width) for layer in layers]),
+        head_norms=head_norms,
+        final_norm=norms(["model.norm"], hidden_size, width)[0],
+        matrices=in_layers,
+        weights=weights,
+    )
+    return PackedModel(decoder, embeddings, head, config.vocab_size, rotations[:, 1:], rotations[:, 0])
+
+
+def _plan_layer(config: Any, head_size: int, source: TensorSource, layer: str, dtype: str) -> list[MatrixPlan]:
+    """Returns the plans of a layer's query, key, value, output, gate, up and down projections."""
+    family, hidden_size = FAMILIES[config.model_type], config.hidden_size
+    query_size, kv_size = head_size * config.num_attention_heads, head_size * config.num_key_value_heads
+    mlp_size = getattr(config, "shared_intermediate_size", config.intermediate_size)
+    qkv, (*gate_up, down) = ([layer + name for name in names] for names in (family.qkv, family.mlp))
+    return [
+        *_plan(qkv, [query_size, kv_size, kv_size], hidden_size, source, dtype, run=head_size),
+        *_plan([layer + "self_attn.o_proj"], [hidden_size], query_size, source, dtype),
+        *_plan(gate_up, [mlp_size, mlp_size], hidden_size, source, dtype),
+        *_plan([down], [hidden_size], mlp_size, source, dtype),
+    ]
+
+
+def _plan(
+    names: list[str], heights: list[int], num_columns: int, source: TensorSource, dtype: str, run: int | None = None
+) -> Iterator[MatrixPlan]:
+    """Yields a plan for each name. If the names are all the same, the matrices lie one under another in that tensor."""
+    is_shared = len(set(names)) == 1
+    for name, height, start in zip(names, heights, accumulate(heights, initial=0), strict=False):
+        _check_shape(source, f"{name}.weight", (sum(heights) if is_shared else height, num_columns))
+        weight_type = kept_type(source.type(f"{name}.weight"), dtype)
+        yield MatrixPlan(name, start if is_shared else 0, height, num_columns, run or height, weight_type)
+
+
+def _check_shape(source: TensorSource, name: str, shape: tuple[int, ...]) -> None:
+    if name not in source:
+        raise ConfigError(f"The checkpoint lacks the weights {name}.")
+    if source.shape(name) != shape:
+        raise ConfigError(f"The checkpoint's {name} has the shape {source.shape(name)}, but its config gives {shape}.")
+
+
+def _pack_matrices(plans: list[MatrixPlan], source: TensorSource, store: Store | None) -> tuple[Matrices, Weights]:
+    stored_types = {source.type(f"{plan.name}.weight") for plan in plans}
+    if widened := sorted(each.name for each in stored_types - {*FLOAT_TYPES, *QUANTISED_TYPES}):
+        logger.warning("The kernels lack %s, so those weights are widened to Q8_0.", " and ".join(widened))
+
+    matrices, offset, bias_offset = np.zeros(len(plans), MATRIX), 0, 0
+    for index, plan in enumerate(plans):
+        matrices[index] = (plan.weight_type, offset, plan.num_panels, plan.panel_bytes, plan.depth, bias_offset, 0, 1)
+        offset += plan.num_panels * plan.panel_bytes
+        bias_offset += plan.num_panels * WIDTH
+
+    def pieces() -> Iterator[Bytes]:
+        for plan in plans:
+            yield from plan.pieces(source)
+
+    packed = store(repr((WIDTH, plans)), offset, pieces) if store else in_memory(offset, pieces())
+    return matrices, Weights.of(packed, np.concatenate([plan.bias(source) for plan in plans]))
+
+
+def _rotations(miniature: Any, source: TensorSource) -> Floats:
+    """Returns a row for each layer: its rotary embedding's amplitude, and then its frequencies."""
+    rotary, rows = miniature.model.rotary_emb, []
+    for layer in miniature.model.layers:
+        if rotary is None:
+            rows.append([1.0])
+            continue
+        prefix = "" if hasattr(rotary, "inv_freq") else f"{layer.self_attn.layer_type}_"
+        frequencies = getattr(rotary, f"{prefix}inv_freq").float().numpy()
+        if "rope_freqs" in source:  # how a GGUF file holds Llama 3's scaling
+            frequencies = frequencies / source.read_vector("rope_freqs")
+        if getattr(layer.self_attn, "use_rope", True):
+            rows.append([getattr(rotary, f"{prefix}attention_scaling"), *frequencies])
+        else:
+            rows.append([1.0, *np.zeros_like(frequencies)])
+    return np.array(rows, np.float32)

@@ -1,0 +1,85 @@
+"""Runs the Llama family on the CPU kernels."""
+
+import gguf
+import numpy as np
+import torch
+
+from endstop.engines.native.batch import Batch, Floats, Indices
+from endstop.engines.native.kernels import llama
+from endstop.engines.native.kernels.attention import plan_attention
+from endstop.engines.native.kernels.heads import rotation_at
+from endstop.engines.native.kernels.linear import Matrices, linear_scratch
+from endstop.engines.native.kernels.packing import unpack
+from endstop.engines.native.kernels.simd import TALL_ROWS, WIDTH, aligned_zeros, padded
+from endstop.engines.native.kernels.thread_pool import ThreadPool
+from endstop.engines.native.kv.allocator import KVLayout, LayerShape, PageAllocator
+from endstop.engines.native.runners.fused.model import PackedModel
+
+
+class FusedRunner:
+    """A runner that does the whole forward pass in numba kernels."""
+
+    path = "fused"
+
+    def __init__(self, model: PackedModel, num_threads: int, kv_dtype: torch.dtype) -> None:
+        self._model = model
+        self._threads = ThreadPool(num_threads)
+        self._activations = self._new_activations(0)
+        heads, num_layers = model.decoder.heads, len(model.decoder.matrices)
+        self._num_phases = (num_layers + 1) * llama.MAX_PHASES_PER_LAYER
+        dim = padded(heads.size)
+        self.kv_layout = KVLayout(num_layers * (LayerShape(heads.num_kv_heads, dim, dim),), kv_dtype)
+
+    def run(self, batch: Batch, pool: PageAllocator, token_ids: Indices | None = None) -> Floats:
+        """Given `token_ids`, it computes only the logits of those tokens and their panels. The others are -inf."""
+        model, decoder, num_rows = self._model, self._model.decoder, len(batch.token_ids)
+        if num_rows + TALL_ROWS > len(self._activations.residual):
+            self._activations = self._new_activations(1 << (num_rows - 1).bit_length())
+        x = self._activations
+        x.residual[:num_rows] = self._embed(batch.token_ids.clip(0))
+        if len(batch.image_rows):
+            x.residual[np.flatnonzero(batch.token_ids < 0), : decoder.hidden_size] = batch.image_rows
+        kv = pool.storage.numpy().reshape(len(decoder.matrices), 2, *pool.keys[0].shape)
+        if kv.dtype == np.float16:
+            kv = kv.view(np.int16)  # numba has no float16
+        rotation = rotation_at(batch.positions, model.frequencies, model.amplitudes)
+        plan = plan_attention(batch, decoder.heads, pool.page_size, kv.dtype, self._threads.num_threads)
+        head, logits = model.head, np.empty((len(batch.logit_rows), padded(model.num_logits)), np.float32)
+        if token_ids is not None:
+            head = self._head_panels(token_ids)
+            logits.fill(-np.inf)
+        self._threads.run(llama.forward, self._num_phases, decoder, head, kv, batch, rotation, plan, x, logits)
+        return logits[:, : model.num_logits]
+
+    def close(self) -> None:
+        self._threads.close()
+
+    def _embed(self, token_ids: Indices) -> Floats:
+        weight_type, offset, num_panels, panel_bytes, *_, scale = self._model.embeddings.item(0)
+        weight_type = gguf.GGMLQuantizationType(weight_type)
+        panels = self._model.decoder.weights.bytes[offset : offset + num_panels * panel_bytes].reshape(num_panels, -1)
+        rows: Floats = gguf.dequantize(unpack(panels, weight_type, token_ids), weight_type) * np.float32(scale)
+        return rows
+
+    def _head_panels(self, token_ids: Indices) -> Matrices:
+        """Returns each panel of the LM head that has one of the tokens, as a linear layer of its own."""
+        panels = np.unique(token_ids // WIDTH)
+        head = self._model.head.repeat(len(panels))
+        head["num_panels"], head["column"] = 1, panels * WIDTH
+        head["offset"] += panels * head["panel_bytes"]
+        head["bias_offset"] += panels * WIDTH
+        return head
+
+    def _new_activations(self, max_rows: int) -> llama.Activations:
+        heads, rows = self._model.decoder.heads, max_rows + TALL_ROWS
+        query, key, value, output, _, _, down = layer = self._model.decoder.matrices[0]
+        return llama.Activations(
+            residual=aligned_zeros((rows, query["depth"])),
+            normed=aligned_zeros((rows, query["depth"])),
+            # A vector to spare keeps the rows out of each other's sets in the cache.
+            qkv=aligned_zeros((rows, (query["num_panels"] + key["num_panels"] + value["num_panels"] + 1) * WIDTH)),
+            queries=aligned_zeros((heads.num_kv_heads, rows * heads.group, padded(heads.size))),
+            attended=aligned_zeros((rows, output["depth"])),
+            gated=aligned_zeros((rows, down["depth"])),
+            linear=linear_scratch(self._threads.num_threads, rows, layer["depth"].max()),
+        )
