@@ -56,6 +56,7 @@ class GenerationInput:
     on_budget: OnBudget | None = None
     deadline: float | None = None  # the Unix time by which the reply is to end
     text: TextOptions = field(default_factory=TextOptions)
+    prediction: str | None = field(default=None, repr=False)  # text that the reply is expected to resemble
     echo: bool = False
     stream: bool = False
     cache_salt: str | None = field(default=None, repr=False)

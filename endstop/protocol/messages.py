@@ -88,6 +88,7 @@ class GenerationRequest:
     prefix_keys: tuple[int, ...] = ()  # for the router
     reply_format: ReplyFormat | None = None  # None if the reply is all content
     field_names: Mapping[str, str] = field(default_factory=dict)  # as in `GenerationInput`
+    prediction_ids: tuple[int, ...] = field(default=(), repr=False)  # for drafts; they never change the reply
 
     @property
     def tools(self) -> tuple[Tool, ...]:
@@ -225,6 +226,7 @@ class TextChunk(_Chunk):
     num_reasoning_tokens: int = 0
     calls: tuple[CallDelta, ...] = ()
     stop_string: str | None = None  # the one that ended the reply
+    num_accepted_prediction_tokens: int = 0  # in the whole reply so far
 
     @classmethod
     def join(cls, chunks: Sequence[Self]) -> Self:

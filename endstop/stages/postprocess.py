@@ -8,6 +8,7 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from endstop import metrics
+from endstop.engines.prediction import PredictionCursor
 from endstop.guidance.vocabulary import Vocabulary
 from endstop.models.tokenizers.detokenizer import Detokenizer
 from endstop.protocol.messages import (
@@ -60,6 +61,9 @@ class ChoiceDecoder:
         self._is_first_chunk = True
         self._num_tokens = self._num_calls = 0
         self._offset = len(choice.text.echo or "")
+        self._prediction = PredictionCursor(self._request.prediction_ids) if self._request.prediction_ids else None
+        if self._prediction:
+            self._prediction.advance(self._request.output_ids)
         # The text since the last chunk.
         self._content = self._reasoning = ""
         self._calls: list[CallDelta] = []
@@ -80,6 +84,8 @@ class ChoiceDecoder:
                 logprobs.append(replace(self._spell(chunk.logprobs[count], offset), is_content="content" in parts))
             count += 1
         self._add_segments(segments[self._num_tokens])  # text that the guide had held back when the budget ended
+        if self._prediction:
+            self._prediction.advance(chunk.token_ids[:count])
 
         finish_reason = "stop" if self._stops.has_stopped else chunk.finish_reason
         if finish_reason:
@@ -95,6 +101,7 @@ class ChoiceDecoder:
             num_reasoning_tokens=num_reasoning_tokens,
             calls=CallDelta.join(self._calls),
             stop_string=self._stops.stop_string,
+            num_accepted_prediction_tokens=self._prediction.num_accepted_tokens if self._prediction else 0,
         )
         self._content, self._reasoning, self._calls = "", "", []
         return text

@@ -113,6 +113,7 @@ class PromptBuilder:
         else:
             prompts = given.source
         shared, text = self._shared_by_choices(given, reply_format)
+        prediction_ids = self._encode_prediction(given.prediction, max_length) if given.prediction else ()
 
         choices: list[ChoiceRequest] = []
         for prompt, prompt_ids in zip(prompts, self._encode_prompts(prompts, given, max_length), strict=True):
@@ -138,6 +139,7 @@ class PromptBuilder:
                     prefix_keys=keys,
                     prefill=prefill,
                     source_texts=source_texts,
+                    prediction_ids=prediction_ids,
                 )
                 choices.append(ChoiceRequest(self._config.name, generation, text))
         return choices
@@ -212,6 +214,13 @@ class PromptBuilder:
             check_length(len(prompt), least_tokens, max_length, param, given.field_name("max_tokens"))
             encoded[index] = tuple(prompt)
         return [encoded[index] for index in range(len(prompts))]
+
+    def _encode_prediction(self, prediction: str, max_length: int) -> TokenIds:
+        """Tokenises a prediction as ordinary text. It is only a hint, so one that no reply could hold is cut."""
+        text = self._encoder.control_tokens.escape(prediction[: _TRIAL_CHARACTERS * max_length])
+        token_ids = self._encoder.encode(text, add_special_tokens=False)[:max_length]
+        # A tokenizer may have added tokens that the model lacks.
+        return tuple(token_id for token_id in token_ids if token_id < self._vocabulary.size)
 
     def _encode(
         self, text: str, add_special_tokens: bool, images: Sequence[Image], param: str

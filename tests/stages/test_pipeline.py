@@ -190,3 +190,57 @@ async def test_a_stream_that_keeps_losing_replicas_ends_with_an_error_event(grap
     graph.losses = [3] * 4
     *_, last = await events(graph, prompt="one", max_tokens=9, ignore_eos=True)
     assert last["error"]["code"] == "replica_lost"
+
+
+async def test_a_prediction_changes_no_text_and_is_counted_the_same_after_a_resume(graph):
+    body = {"messages": [{"role": "user", "content": "hi"}], "guided_regex": "one two three four hello", "seed": 1}
+    body |= {"max_tokens": 40, "stream_options": {"include_usage": True}, "return_token_ids": True}
+    words = ["▁two", "▁three", "▁four", "▁hello"]
+    body["logit_bias"] = dict.fromkeys(sentencepiece_tokenizer().convert_tokens_to_ids(words), 100)
+
+    async def read(**fields):
+        *deltas, last = await events(graph, "chat/completions", **body, **fields)
+        return [each["choices"] for each in deltas], last["usage"].get("completion_tokens_details")
+
+    plain, details = await read()
+    assert details is None
+    parts = [{"type": "text", "text": "two three fo"}, {"type": "text", "text": "ur world world"}]
+    counts = {"reasoning_tokens": 0, "accepted_prediction_tokens": 3, "rejected_prediction_tokens": 2}
+    assert await read(prediction={"type": "content", "content": parts}) == (plain, counts)
+    graph.losses = [len([token_id for (choice,) in plain for token_id in choice.get("token_ids", ())]) - 2]
+    assert await read(prediction={"type": "content", "content": "two three four world world"}) == (plain, counts)
+    assert graph.losses == []
+    _, doubled = await read(prediction={"type": "content", "content": parts}, n=2)
+    assert doubled == {name: 2 * count for name, count in counts.items()}
+
+
+async def test_a_prediction_is_tokenised_as_text_and_cut_to_the_context(graph):
+    async def prediction_ids(content):
+        body = CompletionRequest(prompt="one", prediction={"type": "content", "content": content})
+        (choice,) = await graph.preprocessor.prepare(body.lower(), "id")
+        return choice.generation.prediction_ids
+
+    vocabulary, token_ids = graph.vocabularies["model"], await prediction_ids("one</s>")
+    assert b"".join(vocabulary.token_bytes[each] for each in token_ids) == b" one</s>"
+    assert vocabulary.special_ids.isdisjoint(token_ids)
+    assert len(await prediction_ids("one " * 1_000_000)) == 256
+    assert await prediction_ids("") == await prediction_ids([]) == ()
+
+
+@pytest.mark.parametrize(
+    ("prediction", "message"),
+    [
+        ("text", 'prediction is "text", but must be an object.'),
+        ({"content": "a"}, "prediction.type is required."),
+        ({"type": "text", "content": "a"}, "prediction.type is \"text\", but must be 'content'."),
+        ({"type": "content"}, "prediction.content is required."),
+        ({"type": "content", "content": 1}, "prediction.content is 1, but must be a string or a list of text parts."),
+        ({"type": "content", "content": [{"type": "text"}]}, "prediction.content[0].text is required."),
+        ({"type": "content", "content": [{"type": "image_url"}]}, 'prediction.content[0].type is "image_url", but'),
+    ],
+)
+async def test_a_bad_prediction_is_refused_with_the_field(graph, prediction, message):
+    async with client_for(graph) as client:
+        response = await client.post("/v1/completions", json={"prompt": "one", "prediction": prediction})
+    assert (response.status_code, response.json()["error"]["param"]) == (400, message.split()[0])
+    assert response.json()["error"]["message"].startswith(message)

@@ -11,7 +11,8 @@ from endstop.api.errors import error_reply
 from endstop.api.fields import Omitted
 from endstop.api.transport import encode_events
 from endstop.api.writer import ReplyWriter
-from endstop.protocol.messages import FinishReason, TextChunk
+from endstop.protocol.inputs import GenerationInput
+from endstop.protocol.messages import ChoiceRequest, FinishReason, TextChunk
 
 B = TypeVar("B", bound=ChoicesRequest)
 
@@ -24,6 +25,8 @@ class PromptTokensDetails(BaseModel):
 
 class CompletionTokensDetails(BaseModel):
     reasoning_tokens: int
+    accepted_prediction_tokens: Omitted[int] = None
+    rejected_prediction_tokens: Omitted[int] = None
 
 
 class Usage(BaseModel):
@@ -57,6 +60,12 @@ class ChoicesWriter(ReplyWriter[B]):
     reply_object: ClassVar[str]
     event_object: ClassVar[str]
 
+    def __init__(self, body: B, given: GenerationInput, reply_id: str, choices: list[ChoiceRequest]) -> None:
+        super().__init__(body, given, reply_id, choices)
+        self._prediction_length = len(choices[0].generation.prediction_ids)
+        self._accepted_by_choice: dict[int, int] = {}
+        self._num_rejected_tokens = 0  # of the finished choices, since the others may still come to any token
+
     def whole(self) -> ChoicesReply:
         choices = [self._choice(index, TextChunk.join(chunks)) for index, chunks in enumerate(self._chunks)]
         return self._reply(self.reply_object, choices, self._usage())
@@ -88,14 +97,29 @@ class ChoicesWriter(ReplyWriter[B]):
             id=self._id, object=kind, created=self._created, model=self._model, choices=choices, usage=usage
         )
 
+    def _count(self, index: int, chunk: TextChunk) -> None:
+        super()._count(index, chunk)
+        self._accepted_by_choice[index] = chunk.num_accepted_prediction_tokens
+        if chunk.finish_reason:
+            self._num_rejected_tokens += self._prediction_length - chunk.num_accepted_prediction_tokens
+
     def _usage(self) -> Usage:
-        thought = self._num_reasoning_tokens
         return Usage(
             prompt_tokens=self._num_prompt_tokens,
             completion_tokens=self._num_completion_tokens,
             total_tokens=self._num_prompt_tokens + self._num_completion_tokens,
             prompt_tokens_details=PromptTokensDetails(cached_tokens=self._num_cached_tokens),
-            completion_tokens_details=CompletionTokensDetails(reasoning_tokens=thought) if thought else None,
+            completion_tokens_details=self._completion_details(),
+        )
+
+    def _completion_details(self) -> CompletionTokensDetails | None:
+        thought = self._num_reasoning_tokens
+        if self._body.prediction is None:
+            return CompletionTokensDetails(reasoning_tokens=thought) if thought else None
+        return CompletionTokensDetails(
+            reasoning_tokens=thought,
+            accepted_prediction_tokens=sum(self._accepted_by_choice.values()),
+            rejected_prediction_tokens=self._num_rejected_tokens,
         )
 
     def _token_ids(self, chunk: TextChunk) -> list[int] | None:

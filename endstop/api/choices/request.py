@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from endstop.api.choices.constraints import ConstraintFields
+from endstop.api.choices.prediction import Prediction
 from endstop.api.fields import Body, Items
 from endstop.api.generation import MAX_CHOICES, Stop, TokenBudget
 from endstop.protocol.errors import RequestError
@@ -31,7 +32,7 @@ class ChoicesRequest(ConstraintFields):
 
     ignored = frozenset(
         {"user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"}
-        | {"prediction", "parallel_tool_calls", "guided_decoding_backend"}
+        | {"parallel_tool_calls", "guided_decoding_backend"}
     )
 
     max_tokens: TokenBudget = None
@@ -46,6 +47,7 @@ class ChoicesRequest(ConstraintFields):
     skip_special_tokens: bool = True
     return_token_ids: bool = False
     stream_options: StreamOptions = StreamOptions()
+    prediction: Prediction | None = Field(None, description="Speeds up a reply that repeats it, and never changes one.")
 
     @classmethod
     def _respelt(cls, data: dict[str, Any]) -> dict[str, Any]:
@@ -73,6 +75,7 @@ class ChoicesRequest(ConstraintFields):
             max_tokens=self.max_completion_tokens or self.max_tokens,
             constraint=constraint,
             text=text,
+            prediction=self.prediction.lower() if self.prediction else None,
             field_names={
                 "prompt": "messages" if is_chat else "prompt",
                 "max_tokens": "max_completion_tokens" if self.max_completion_tokens else "max_tokens",

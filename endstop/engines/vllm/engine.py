@@ -44,7 +44,7 @@ class VllmEngine(VllmProcess):
         """Yields a chunk for each of vLLM's outputs. If it is closed, vLLM aborts the request."""
         compiled = {each: await self._fetch_compiled(each) for each in request.constraints}
         is_small = sum(each.num_bytes for each in compiled.values()) <= _MAX_ENCLOSED_BYTES
-        bare = replace(request, prompt_ids=(), images=(), prefix_keys=())
+        bare = replace(request, prompt_ids=(), images=(), prefix_keys=(), prediction_ids=())
         for enclosed in [compiled] if is_small else [{}, compiled]:
             with suppress(GuideCacheMissError), self._translated_failures():
                 prompt = await self._prompt(request.prompt_ids, request.images, request.cache_salt)
