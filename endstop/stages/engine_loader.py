@@ -11,6 +11,7 @@ import psutil
 from endstop.config import ModelConfig
 from endstop.engines.guide_cache import FetchCompiled, GuideCache
 from endstop.engines.interface import Engine, Pooler
+from endstop.engines.native.speculation.draft_checkpoint import DraftCheckpoint
 from endstop.engines.selection import choose_engine, is_vllm_installed
 from endstop.guidance.compiler import CompilerOutput
 from endstop.models.images.processor import find_processor
@@ -18,6 +19,7 @@ from endstop.models.recipes import ModelInfo, load_model_info
 from endstop.models.tokenizers.loading import load_tokenizer_info
 from endstop.protocol.constraints import Constraint
 from endstop.registry.client import RegistryClient
+from endstop.stages.draft_loader import find_draft
 from endstop.stages.registry import ConstraintRecipe
 
 logger = logging.getLogger(__name__)
@@ -64,12 +66,18 @@ async def start_engine(config: ModelConfig, registry: RegistryClient, resources:
     async def fetch_compiled(constraint: Constraint) -> CompilerOutput:
         return await registry.get(ConstraintRecipe.of(constraint, model))
 
-    start = _start_vllm if choice.engine == "vllm" else _start_native
-    return await asyncio.to_thread(start, config, model, fetch_compiled, resources)
+    if choice.engine == "vllm":
+        return await asyncio.to_thread(_start_vllm, config, model, fetch_compiled, resources)
+    draft = await find_draft(config, model, registry)
+    return await asyncio.to_thread(_start_native, config, model, draft, fetch_compiled, resources)
 
 
 def _start_native(
-    config: ModelConfig, model: ModelInfo, fetch_compiled: FetchCompiled, resources: ReplicaResources
+    config: ModelConfig,
+    model: ModelInfo,
+    draft: DraftCheckpoint | None,
+    fetch_compiled: FetchCompiled,
+    resources: ReplicaResources,
 ) -> Engine | Pooler:
     from endstop.engines.native.loader import NativeOptions, load_engine, load_pooler
 
@@ -85,7 +93,8 @@ def _start_native(
         host_pool_bytes=int(_HOST_POOL_SHARE * resources.memory_bytes),
         gpu_share=resources.gpus,
         max_model_len=config.max_model_len,
-        **config.engine_args.model_dump(exclude_unset=True),
+        draft=draft,
+        **config.engine_args.model_dump(exclude_unset=True, exclude={"speculative_config"}),
     )
     folder, architecture = model.checkpoint.weights_folder(), model.architecture
     process_images = processor.tensors if (processor := find_processor(config, model)) else None

@@ -26,3 +26,18 @@ def test_the_engine_and_the_reason(engine, has_gpu, has_vllm, expected):
 def test_a_setting_for_vllm_is_never_dropped(has_gpu, has_vllm, advice):
     with pytest.raises(ConfigError, match=f"engine_args.quantization.*{advice}"):
         choose_engine(ModelConfig(id="a", engine_args={"quantization": "fp8"}), has_gpu, has_vllm)
+
+
+def test_a_plain_draft_model_runs_on_either_engine():
+    config = ModelConfig(id="a", engine_args={"speculative_config": {"model": "b", "num_speculative_tokens": 3}})
+    assert choose_engine(config, has_gpu=True, has_vllm=True).engine == "vllm"
+    assert choose_engine(config, has_gpu=False, has_vllm=True).engine == "native"
+
+
+@pytest.mark.parametrize(
+    "speculation",
+    [{"model": "ngram"}, {"method": "ngram"}, {"model": "b", "method": "eagle3"}, {"model": "b", "revision": "c"}, {}],
+)
+def test_any_other_speculation_needs_vllm(speculation):
+    with pytest.raises(ConfigError, match=r"needs vLLM for engine_args\.speculative_config"):
+        choose_engine(ModelConfig(id="a", engine_args={"speculative_config": speculation}), False, True)

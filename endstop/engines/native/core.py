@@ -1,6 +1,7 @@
 """The engine's synchronous core, with no threads and no event loop."""
 
 import logging
+import time
 from typing import cast
 
 from torch import Tensor
@@ -14,6 +15,7 @@ from endstop.engines.native.kv.chunk import ChunkCache
 from endstop.engines.native.kv.radix import RadixCache
 from endstop.engines.native.runners.interface import DeviceRunner, Runner
 from endstop.engines.native.scheduler import Scheduler
+from endstop.engines.native.speculation.speculator import Speculator
 from endstop.logs import log_failure
 from endstop.protocol.errors import RequestError
 from endstop.protocol.messages import TokenChunk
@@ -33,7 +35,7 @@ class EngineCore:
         prefix_cache: bool,
         max_step_tokens: int,
         max_running: int,
-        prompt_lookup: bool = False,
+        speculator: Speculator | None = None,
         device_sampler: DeviceSampler | None = None,
     ) -> None:
         """With a `device_sampler`, the runner must be a `DeviceRunner`. Without one, rows are sampled on the host."""
@@ -42,15 +44,19 @@ class EngineCore:
         self._device_sampler = device_sampler
         self._pool = pool
         self._cache = RadixCache(pool) if prefix_cache else ChunkCache(pool)
-        self._scheduler = Scheduler(self._cache, max_step_tokens, max_running, prompt_lookup)
+        self._scheduler = Scheduler(self._cache, max_step_tokens, max_running)
+        self._max_step_tokens = max_step_tokens
+        self._speculator = speculator
         self._num_generated_tokens = 0
         self._num_steps = 0
 
     def add(self, generation: Generation) -> None:
         self._scheduler.add(generation)
 
-    def abort(self, generation: Generation) -> None:
+    def remove(self, generation: Generation) -> None:
         self._scheduler.remove(generation)
+        if self._speculator:
+            self._speculator.forget(generation)
 
     def step(self) -> list[tuple[Generation, TokenChunk | RequestError]]:
         """Runs the model once, and returns each generation's new chunk or error.
@@ -58,7 +64,13 @@ class EngineCore:
         A generation whose result is an error or has a finish reason has been removed from the engine.
         """
         spans = self._scheduler.schedule()
+        if self._speculator:
+            drafts = self._speculator.draft(spans, self._max_step_tokens)
+            spans = [self._scheduler.with_draft(span, draft) for span, draft in zip(spans, drafts, strict=True)]
+        start = time.perf_counter()
         logits, drawn = self._run(spans)
+        if self._speculator:
+            self._speculator.record_step(sum(span.end - span.start for span in spans), time.perf_counter() - start)
         self._num_steps += 1
         results = []
         for span in spans:
@@ -77,7 +89,7 @@ class EngineCore:
             if isinstance(result, TokenChunk):
                 self._num_generated_tokens += len(result.token_ids)
             if is_last(result):
-                self._scheduler.remove(generation)
+                self.remove(generation)
         return results
 
     def stats(self) -> EngineStats:
@@ -96,6 +108,8 @@ class EngineCore:
 
     def close(self) -> None:
         self._runner.close()
+        if self._speculator:
+            self._speculator.close()
 
     def _run(self, spans: list[Span]) -> tuple[Floats | DeviceLogits, _Drawn]:
         """Runs the model, and returns its logits and whatever the device sampler drew from them."""

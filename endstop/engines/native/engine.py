@@ -133,4 +133,4 @@ class NativeEngine:
             self._collectors[generation] = collector
             self._core.add(generation)
         elif self._collectors.pop(generation, None):
-            self._core.abort(generation)
+            self._core.remove(generation)

@@ -7,7 +7,6 @@ import numpy as np
 
 from endstop.engines.native.batch import Floats, Span
 from endstop.engines.native.device_sampler import NO_TOKEN, DeviceLogits, Draw
-from endstop.engines.native.lookup import PromptLookup
 from endstop.engines.native.sampler import Sampler, token_logprob
 from endstop.engines.native.sequence import Sequence
 from endstop.engines.policy import TokenPolicy
@@ -27,7 +26,6 @@ class Generation(Sequence):
         self._vocabulary_size = vocabulary_size
         self._policy = policy
         self._sampler = Sampler(request.sampling, request.prompt_ids)
-        self._lookup = PromptLookup()
         # A token's logprob needs the logits before it, so with logprobs a forced token takes a step too.
         self._may_jump = request.sampling.logprobs is None and request.sampling.prompt_logprobs is None
         self._is_in_step = False
@@ -39,12 +37,24 @@ class Generation(Sequence):
     def rests_until(self) -> float:
         return self._policy.clock.rests_until
 
-    def draft(self, limit: int, min_probability: float) -> tuple[int, ...]:
-        """Returns speculative tokens: the text that the guide forces, or else a match from prompt lookup."""
+    @property
+    def is_greedy(self) -> bool:
+        return self._sampler.is_greedy
+
+    @property
+    def max_draft_tokens(self) -> int:
+        """The longest draft that could be of use. Nothing needs the logits after a reply's last token."""
         if self._policy.finish_reason:
-            return ()
-        limit = min(limit, self.request.sampling.max_tokens - self.num_output_tokens - 1)
-        return tuple(self._policy.likely_tokens()[:limit] or self._lookup.draft(self.token_ids, limit, min_probability))
+            return 0
+        return self.request.sampling.max_tokens - self.num_output_tokens - 1
+
+    def likely_tokens(self) -> list[int]:
+        """Returns a draft of the next tokens from the text that the guide forces."""
+        return self._policy.likely_tokens()
+
+    def fork_sampler(self) -> Sampler:
+        """Returns an independent sampler that has the random numbers and the penalties of the coming tokens."""
+        return self._sampler.fork()
 
     def begin_draw(self, span: Span) -> Draw | None:
         """Begins the step for the device sampler, and returns what it should draw. Give its token to `advance`.

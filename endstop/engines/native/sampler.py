@@ -1,6 +1,7 @@
 """Chooses a token from one row of logits, on the host."""
 
-from typing import NamedTuple
+import copy
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,6 +52,12 @@ class Sampler:
             self._seen.add(token_id)
         if self._counts is not None:
             self._counts[token_id] = self._counts.get(token_id, 0) + 1
+
+    def fork(self) -> Self:
+        """Returns an independent sampler at the same position."""
+        other = copy.copy(self)
+        other._seen, other._counts = copy.copy(self._seen), copy.copy(self._counts)
+        return other
 
     def adjust(self, logits: Floats) -> Floats:
         """Returns the logits with biases and penalties applied. The argument is not modified."""

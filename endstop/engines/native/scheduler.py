@@ -3,11 +3,9 @@
 import time
 from collections import deque
 
-from endstop.engines.native.batch import SHORT_SPAN, Span
+from endstop.engines.native.batch import Span
 from endstop.engines.native.kv.cache import KVCache
 from endstop.engines.native.sequence import Sequence
-
-_FIXED_COST_ROWS = 8  # reading the weights costs a step about as much as computing this many rows
 
 
 class Scheduler:
@@ -17,9 +15,8 @@ class Scheduler:
     out the youngest sequence gives its own up and waits, so the oldest always advances.
     """
 
-    def __init__(self, cache: KVCache, max_step_tokens: int, max_running: int, drafts: bool = False) -> None:
+    def __init__(self, cache: KVCache, max_step_tokens: int, max_running: int) -> None:
         self._cache = cache
-        self._drafts = drafts
         self._max_step_tokens = max_step_tokens
         self._max_running = max_running
         self.running: list[Sequence] = []
@@ -53,7 +50,13 @@ class Scheduler:
                 self._preempt_youngest()
         if may_rest and not spans:
             return self.schedule(may_rest=False)
-        return self._with_drafts(spans, budget) if self._drafts else spans
+        return spans
+
+    def with_draft(self, span: Span, draft: tuple[int, ...]) -> Span:
+        """Returns a scheduled span with the draft at its end, or unchanged if no pages are left over for that."""
+        if draft and self._cache.grow(span.sequence, span.end + len(draft)):
+            return Span(span.sequence, span.start, span.end + len(draft), draft)
+        return span
 
     def complete(self, span: Span) -> None:
         """Records a span as computed, and frees the pages of any draft tokens that were rejected."""
@@ -61,21 +64,6 @@ class Scheduler:
         self._cache.commit(span.sequence)
         if span.draft:
             self._cache.shrink(span.sequence, span.sequence.num_computed_tokens)
-
-    def _with_drafts(self, spans: list[Span], budget: int) -> list[Span]:
-        """Adds drafts to the spans where they are likely to pay, using only the rows and pages that are left over.
-
-        A drafted token costs one row, and if it is right it saves a row's share of a whole step.
-        """
-        num_rows = self._max_step_tokens - budget
-        min_probability = num_rows / (num_rows + _FIXED_COST_ROWS)
-        for index, span in enumerate(spans):
-            limit = min(budget, SHORT_SPAN - (span.end - span.start))
-            draft = span.sequence.draft(limit, min_probability) if limit > 0 else ()
-            if draft and self._cache.grow(span.sequence, span.end + len(draft)):
-                spans[index] = Span(span.sequence, span.start, span.end + len(draft), draft)
-                budget -= len(draft)
-        return spans
 
     def _admit_next(self) -> bool:
         if not self.waiting or len(self.running) >= self._max_running:

@@ -29,10 +29,6 @@ class Sequence:
         for index, (position, row) in enumerate(zip(positions, features, strict=True)):
             self.token_ids[position], self.embeddings[position] = ids[index % len(ids)], row
 
-    def draft(self, limit: int, min_probability: float) -> tuple[int, ...]:
-        """Returns up to `limit` speculative next tokens, which are all right with at least `min_probability`."""
-        return ()
-
     @property
     def rests_until(self) -> float:
         """The monotonic time before which it should leave the steps to other sequences."""

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from endstop.engines.native.batch import Batch
+from endstop.engines.native.batch import SHORT_SPAN, Batch
 from endstop.engines.native.kv.allocator import KVLayout, LayerShape, PageAllocator
 from endstop.engines.native.kv.chunk import ChunkCache
 from endstop.engines.native.kv.radix import RadixCache
@@ -17,7 +17,7 @@ from tests.engines.driving import request
 class Guessing(Sequence):
     """Drafts tokens of which about a third are right."""
 
-    def draft(self, limit, min_probability):
+    def draft(self, limit):
         return tuple(random.Random(len(self.token_ids)).choices(range(3), k=min(4, limit)))
 
 
@@ -26,7 +26,7 @@ class Simulation:
         layout = KVLayout((LayerShape(1, 1, 1),), torch.float32)
         self.pool = PageAllocator(layout, num_pages, page_size, torch.device("meta"))
         self.cache = cache_type(self.pool)
-        self.scheduler = Scheduler(self.cache, max_step_tokens, max_running, drafts=True)
+        self.scheduler = Scheduler(self.cache, max_step_tokens, max_running)
         self.max_step_tokens, self.max_running = max_step_tokens, max_running
         self.live = []
         self.journal = {}  # slot -> the prefix whose keys it holds
@@ -43,6 +43,11 @@ class Simulation:
     def step(self):
         spans = self.scheduler.schedule()
         assert spans[0].sequence is self.live[0], "the oldest sequence must always advance"
+        for index, span in enumerate(spans):
+            spare_rows = self.max_step_tokens - sum(each.end - each.start for each in spans)
+            if isinstance(span.sequence, Guessing):
+                limit = min(spare_rows, SHORT_SPAN - (span.end - span.start))
+                spans[index] = self.scheduler.with_draft(span, span.sequence.draft(limit))
         batch = Batch.pack(spans, self.pool.page_size)
         assert len(batch.token_ids) <= self.max_step_tokens
         assert len(self.scheduler.running) <= self.max_running

@@ -1,28 +1,25 @@
 import pytest
 
-from endstop.engines.native.lookup import PromptLookup
+from endstop.engines.native.speculation.lookup import PromptLookup
 from tests.engines.driving import complete, open_engine, request
 from tests.local import serving
 
 
 @pytest.mark.parametrize(
-    ("token_ids", "min_probability", "draft"),
+    ("token_ids", "length", "following"),
     [
-        ([], 0.1, []),
-        ([1, 2, 3], 0.1, []),
-        ([1, 2, 3, 1], 0.2, [2]),
-        ([1, 2, 3, 1], 0.5, []),
-        ([1, 5, 1, 6, 1], 0.2, [6]),  # the latest
-        ([4, 1, 5, 1, 6, 4, 1], 0.5, [5]),  # the longest
-        ([1, 2, 3, 4, 5, 6, 1, 2, 3], 0.4, [4, 5, 6]),
-        ([1, 2, -(2**55), 1], 0.01, [2]),
-        ([0xD800, 200_000, 0xD800], 0.2, [200_000]),
+        ([1, 2, 3], 0, []),
+        ([1, 2, 3, 1], 1, [2, 3, 1]),
+        ([1, 5, 1, 6, 1], 1, [6, 1]),  # the latest
+        ([4, 1, 5, 1, 6, 4, 1], 2, [5, 1, 6]),  # the longest
+        ([1, 2, -(2**55), 1], 1, [2]),
+        ([0xD800, 200_000, 0xD800], 1, [200_000, 0xD800]),
     ],
 )
-def test_drafts(token_ids, min_probability, draft):
+def test_matches(token_ids, length, following):
     lookup = PromptLookup()
-    lookup.draft(token_ids[:2], 15, min_probability)
-    assert lookup.draft(token_ids, 15, min_probability) == draft
+    lookup.match(token_ids[:2], 3)
+    assert lookup.match(token_ids, 3) == (length, following)
 
 
 @pytest.mark.parametrize("fused", [True, False])
