@@ -17,6 +17,7 @@ CountOrAuto = Annotated[Count | Literal["auto"], one_message('must be a positive
 BoolOrAuto = Annotated[bool | Literal["auto"], one_message('must be true, false or "auto"')]
 
 MAX_OPEN_REQUESTS = 1 << 16
+_NO_DRAFT_MODEL = (None, "ngram", "[ngram]", "ngram_gpu", "suffix")  # as the `model` of a `speculative_config`
 
 # The vLLM arguments that `engine_args` may not set, each with the advice or the reason that its error gives.
 _RESERVED_ARGS = {
@@ -83,7 +84,7 @@ class EngineArgs(_Section):
     """A model's `engine_args`. The first five fields are the native engine's, and any other key is for vLLM.
 
     `max_num_batched_tokens` and `max_num_seqs` go to vLLM too if they are set. If not, it uses its own defaults.
-    `max_chunk_interval_s` holds on either engine.
+    `max_chunk_interval_s` holds on either engine, and so does a `speculative_config` that only names a draft model.
     """
 
     model_config = ConfigDict(extra="allow")
@@ -103,6 +104,16 @@ class EngineArgs(_Section):
             if key in _RESERVED_ARGS:
                 raise ValueError(f"{key} is not passed to vLLM; {_RESERVED_ARGS[key]}")
         return self
+
+    @property
+    def has_plain_draft_model(self) -> bool:
+        """Whether `speculative_config` asks for a draft model and nothing more, which the native engine can do too."""
+        speculation = self.speculative_config or {}
+        return (
+            speculation.get("model") not in _NO_DRAFT_MODEL
+            and speculation.get("method", "draft_model") == "draft_model"
+            and speculation.keys() <= {"model", "method", "num_speculative_tokens"}
+        )
 
 
 class ModelConfig(_Section):
@@ -197,7 +208,10 @@ class ModelConfig(_Section):
             return "engine: vllm"
         if self.tensor_parallel_size > 1:
             return "tensor_parallel_size"
-        foreign = (key for key in self.vllm_args if key not in ("max_num_batched_tokens", "max_num_seqs"))
+        shared = ["max_num_batched_tokens", "max_num_seqs"]
+        if self.engine_args.has_plain_draft_model:
+            shared.append("speculative_config")
+        foreign = (key for key in self.vllm_args if key not in shared)
         return next((f"engine_args.{key}" for key in foreign), None)
 
     @property

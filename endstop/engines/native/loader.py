@@ -17,6 +17,9 @@ from endstop.engines.native.pooling.model import PoolingModel
 from endstop.engines.native.pooling.pooler import NativePooler
 from endstop.engines.native.runners.check import checked_general_runner, paged_logits
 from endstop.engines.native.runners.interface import Runner
+from endstop.engines.native.speculation.draft_checkpoint import DraftCheckpoint
+from endstop.engines.native.speculation.draft_model import DraftModel
+from endstop.engines.native.speculation.speculator import Speculator
 from endstop.engines.native.vision import VISION_CLASSES, ImageEncoder, ProcessImages, detach_decoder
 from endstop.engines.native.weights import choose_device, compute_dtype, load_model
 from endstop.models.architecture import Architecture
@@ -50,6 +53,7 @@ class NativeOptions:
     fused: bool = True
     prompt_lookup: bool | str = "auto"
     max_chunk_interval_s: float = 0.25
+    draft: DraftCheckpoint | None = None
 
 
 def load_engine(
@@ -68,18 +72,23 @@ def load_engine(
     torch.set_num_threads(options.threads)
     device = choose_device(options.device)
     runner, vision = load_runner(folder, architecture, device, options)
+    draft = options.draft
+    draft_runner = load_runner(draft.folder, draft.architecture, device, options)[0] if draft else None
+    # A draft model's pool holds as many tokens as the target's.
+    bytes_per_token = sum(each.kv_layout.bytes_per_token for each in (runner, draft_runner) if each)
     num_tokens = options.kv_cache_tokens or min(
-        _pool_bytes(device, options) // runner.kv_layout.bytes_per_token, options.max_num_seqs * context_length
+        _pool_bytes(device, options) // bytes_per_token, options.max_num_seqs * context_length
     )
     num_pages = -(-num_tokens // options.page_size)
     try:
         if num_pages < 1:
             raise MemoryError("the weights leave no room for it")
         # The OS backs memory only when it is first used, so a pool that is too large would fail only under load.
-        num_bytes, host_bytes = num_tokens * runner.kv_layout.bytes_per_token, _host_bytes()
+        num_bytes, host_bytes = num_tokens * bytes_per_token, _host_bytes()
         if device.type == "cpu" and num_bytes > host_bytes:
             raise MemoryError(f"it needs {num_bytes / 2**30:.1f} GiB, and the machine has {host_bytes / 2**30:.1f}")
         pool = PageAllocator(runner.kv_layout, num_pages, options.page_size, device)
+        draft_pool = draft_runner and PageAllocator(draft_runner.kv_layout, num_pages, options.page_size, device)
     except (MemoryError, RuntimeError) as error:
         raise ConfigError(f"kv_cache_tokens: cannot make a pool of {num_tokens} tokens on {device}: {error}") from error
     logger.info(
@@ -96,9 +105,15 @@ def load_engine(
     max_step_tokens = options.max_num_batched_tokens or _STEP_TOKENS
     # "auto" speculates only on the fused path. Elsewhere a row's rounding depends on the rows beside it, and in 16 bits
     # that changes greedy output.
-    drafts = runner.path == "fused" if options.prompt_lookup == "auto" else bool(options.prompt_lookup)
+    looks_up = runner.path == "fused" if options.prompt_lookup == "auto" else bool(options.prompt_lookup)
+    draft_model = None
+    if draft and draft_runner and draft_pool:
+        draft_model = DraftModel(
+            draft, draft_runner, draft_pool, options.prefix_cache, vocabulary_size, max_step_tokens
+        )
+    speculator = Speculator(looks_up, draft_model) if looks_up or draft_model else None
     sampler = DeviceSampler(vocabulary_size) if device.type in _BATCH_SAMPLING_DEVICES else None
-    core = EngineCore(runner, pool, options.prefix_cache, max_step_tokens, options.max_num_seqs, drafts, sampler)
+    core = EngineCore(runner, pool, options.prefix_cache, max_step_tokens, options.max_num_seqs, speculator, sampler)
     encoder = ImageEncoder(vision, process_images) if vision and process_images else None
     interval_s = options.max_chunk_interval_s if device.type == "cpu" else 0
     return NativeEngine(core, vocabulary_size, min(context_length, num_tokens), new_policy, encoder, interval_s)
