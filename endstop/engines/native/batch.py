@@ -12,10 +12,6 @@ from endstop.engines.native.sequence import Sequence
 Indices = NDArray[np.int64]
 Floats = NDArray[np.float32]
 
-# In a span of up to this many tokens, the fused kernels round each token just as they would if it came alone.
-# A span with a draft is kept within it, so that speculation does not change the output.
-SHORT_SPAN = 16
-
 _NO_ROWS = np.zeros((0, 0), np.float32)
 
 

@@ -186,7 +186,7 @@ def _fused_runner(folder: Path, architecture: Architecture, decoder: Any | None,
     from endstop.engines.native.runners.fused.cache import WeightCache
     from endstop.engines.native.runners.fused.loading import load_fused_runner
 
-    cache = options.cache_dir and WeightCache(options.cache_dir / "weights", options.weight_cache_bytes)
+    cache = WeightCache(options.cache_dir / "weights", options.weight_cache_bytes) if options.cache_dir else None
     return load_fused_runner(folder, architecture, decoder, options.dtype, options.kv_dtype, options.threads, cache)
 
 

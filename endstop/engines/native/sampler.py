@@ -1,6 +1,7 @@
 """Chooses a token from one row of logits, on the host."""
 
 import copy
+import math
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -11,6 +12,7 @@ from endstop.protocol.messages import SamplingParams, TokenLogprob
 
 BLOCK = 256
 _MIN_TEMPERATURE = 1e-5  # below it, dividing would overflow, and the choice is greedy in effect
+_ROUNDING_MARGIN = 0.01
 MAX_SCORE = np.finfo(np.float32).max / 4
 
 
@@ -103,22 +105,36 @@ class Sampler:
         if self.is_greedy:
             return best
 
-        weights = np.zeros(-(-len(scores) // BLOCK) * BLOCK, np.float32)
+        token_ids = self._candidates(scores, best)
         with np.errstate(over="ignore"):
-            np.exp((scores - scores[best]) / np.float32(params.temperature), out=weights[: len(scores)])
+            weights = np.exp((scores[token_ids] - scores[best]) / np.float32(params.temperature))
         if params.min_p:
             weights *= weights >= params.min_p
-        if 0 < params.top_k < len(scores):
+        if 0 < params.top_k < len(weights):
             weights *= weights >= np.partition(weights, -params.top_k)[-params.top_k]
         if params.top_p < 1:
             weights *= weights >= _top_p_threshold(weights, params.top_p)
 
         # Drawing a block and then a token within it takes a few hundred random numbers, and not one for each token.
         # Unlike a search of the cumulative sum, an exponential race almost never depends on how the logits rounded.
-        blocks = weights.reshape(-1, BLOCK)
+        blocks = np.zeros((-(-len(scores) // BLOCK), BLOCK), np.float32)
+        blocks.ravel()[token_ids] = weights
         times = self.race_times(len(blocks), attempt)
         block = _race(blocks.sum(axis=1), times[: len(blocks)])
         return block * BLOCK + _race(blocks[block], times[len(blocks) :])
+
+    def _candidates(self, scores: Floats, best: int) -> Indices | slice:
+        """Returns some tokens that include all those which `min_p` and `top_k` keep, so that the rest cost nothing."""
+        params, floor = self.params, -math.inf
+        if params.min_p:
+            floor = float(scores[best]) + params.temperature * (math.log(params.min_p) - _ROUNDING_MARGIN)
+        if 0 < params.top_k <= len(scores) // BLOCK:
+            # The peaks of k different blocks are k tokens, so the kth best token is no lower than the least of them.
+            peaks = np.maximum.reduceat(scores, np.arange(0, len(scores), BLOCK))
+            floor = max(floor, float(np.partition(peaks, -params.top_k)[-params.top_k]))
+        if floor > -float(MAX_SCORE):
+            return np.flatnonzero(scores >= floor)
+        return np.flatnonzero(scores > -np.inf) if params.top_k > 0 else slice(len(scores))
 
     def race_times(self, num_blocks: int, attempt: int = 0) -> NDArray[np.float64]:
         """Returns the next draw's random numbers: one for each block, and then one for each token of a block."""

@@ -86,3 +86,14 @@ def test_logprobs_match_torch():
     entry = token_logprob(LOGITS, 7, 3)
     assert entry.logprob == pytest.approx(expected[7].item(), abs=1e-5)
     assert [token_id for token_id, _ in entry.top] == expected.topk(3).indices.tolist()
+
+
+@pytest.mark.parametrize("params", [{"top_k": 7}, {"min_p": 0.1}, {"top_k": 7, "min_p": 0.01}, {"top_k": 500}])
+def test_a_large_vocabulary_is_cut_to_the_same_tokens_as_transformers_keeps(params):
+    logits = (np.random.default_rng(1).normal(size=9000) * 3).astype(np.float32)
+    logits[300:304] = logits.max() - 0.5  # several of the best in one block
+    warpers = [transformers.TopKLogitsWarper(params.get("top_k", 9000))]
+    warpers.append(transformers.MinPLogitsWarper(params.get("min_p", 0.0)))
+    kept = transformers.LogitsProcessorList(warpers)(None, torch.tensor(logits)[None])[0].numpy()
+    for seed in range(200):
+        assert sampler(seed=seed, **params).choose(logits) == sampler(seed=seed).choose(kept)

@@ -46,7 +46,9 @@ class Block:
         return ((bits << 13) & ~0x70000000).convert("bitcast", FLOATS) * 2.0**112
 
     def _address(self, field: str, index: int) -> Any:
-        words, offset = (PANEL_BLOCKS[self.weight_type].fields or {})[field][:2]
+        fields = PANEL_BLOCKS[self.weight_type].fields
+        assert fields is not None
+        words, offset = fields[field][:2]
         word = self.builder.add(self.first_lane, I64(index * WIDTH))
         return self.builder.gep(
             self.address, [self.builder.add(self.builder.mul(word, I64(words.base.itemsize)), I64(offset))]

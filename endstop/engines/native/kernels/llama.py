@@ -33,6 +33,7 @@ class LlamaWeights(NamedTuple):
     head_norms: Floats  # [layers, 2, dim or 0]
     final_norm: Floats
     matrices: Matrices  # [layers, 7]: query, key, value, output, gate, up and down
+    head: Matrices  # [1]: the LM head
     weights: Weights
 
 
@@ -64,7 +65,6 @@ def _add_to_residual(
 def _forward(
     thread: ThreadContext,
     model: LlamaWeights,
-    head: Matrices,
     kv: Stored,
     batch: Batch,
     rotation: Rotation,
@@ -90,7 +90,7 @@ def _forward(
         gated_linear(thread, x.normed, count, weights, matrices[4:6], x.linear, x.gated, model.is_gelu)
         _add_to_residual(thread, x.gated, count, model, layer, yes, x)
     rms_norm(thread, x.residual, count, model.final_norm, size, epsilon, x.normed)
-    linear(thread, x.normed, count, weights, head, x.linear, logits, no)
+    linear(thread, x.normed, count, weights, model.head, x.linear, logits, no)
 
 
 def _entry_point(sources_digest: str) -> Any:
@@ -101,7 +101,6 @@ def _entry_point(sources_digest: str) -> Any:
         counters: Indices,
         rank: int,
         model: LlamaWeights,
-        head: Matrices,
         kv: Stored,
         batch: Batch,
         rotation: Rotation,
@@ -109,11 +108,8 @@ def _entry_point(sources_digest: str) -> Any:
         x: Activations,
         logits: Floats,
     ) -> int:
-        """Runs one thread's part of a step.
-
-        `head` is the LM head, or the panels of it that are wanted. `kv` is [layers, 2, kv heads, slots, dim].
-        """
-        _forward(ThreadContext(counters, rank), model, head, kv, batch, rotation, plan, x, logits)
+        """Runs one thread's part of a step. `kv` is the KV pool as [layers, 2, kv heads, slots, dim]."""
+        _forward(ThreadContext(counters, rank), model, kv, batch, rotation, plan, x, logits)
         return len(sources_digest)
 
     return forward

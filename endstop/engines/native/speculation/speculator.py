@@ -2,13 +2,15 @@
 
 from typing import cast
 
-from endstop.engines.native.batch import SHORT_SPAN, Span
+from endstop.engines.native.batch import Span
 from endstop.engines.native.generation import Generation
 from endstop.engines.native.speculation.acceptance import AcceptanceRates
 from endstop.engines.native.speculation.costs import StepCosts, StepPlanner
 from endstop.engines.native.speculation.draft_model import DraftModel
 from endstop.engines.native.speculation.drafter import Drafter
 from endstop.engines.native.speculation.model_drafter import ModelDrafter
+
+_LONGEST_SPAN = 16  # with its draft. A step this long is bound by arithmetic, so more rows would save next to nothing.
 
 
 class Speculator:
@@ -27,7 +29,7 @@ class Speculator:
         spare_rows, drafters = max_step_tokens - num_rows, {}
         for index, span in enumerate(spans):
             generation = cast(Generation, span.sequence)
-            limit = min(spare_rows, SHORT_SPAN - (span.end - span.start), generation.max_draft_tokens)
+            limit = min(spare_rows, _LONGEST_SPAN - (span.end - span.start), generation.max_draft_tokens)
             if limit > 0:
                 drafters[index] = self._drafter(generation)
                 drafters[index].begin_step(limit)

@@ -34,7 +34,6 @@ Store = Callable[[str, int, Callable[[], Iterable[Bytes]]], Bytes]
 class PackedModel:
     decoder: LlamaWeights
     embeddings: Matrices  # one. Its scale is the model's multiplier.
-    head: Matrices  # one
     num_logits: int
     frequencies: Floats  # [kinds of layer, rotated features / 2]
     amplitudes: Floats  # [kinds of layer]
@@ -96,9 +95,10 @@ def pack_model(config: Any, miniature: Any, source: TensorSource, dtype: str, st
         head_norms=head_norms,
         final_norm=norms(["model.norm"], hidden_size, width)[0],
         matrices=in_layers,
+        head=head,
         weights=weights,
     )
-    return PackedModel(decoder, embeddings, head, config.vocab_size, rotations[:, 1:], rotations[:, 0])
+    return PackedModel(decoder, embeddings, config.vocab_size, rotations[:, 1:], rotations[:, 0])
 
 
 def _plan_layer(config: Any, head_size: int, source: TensorSource, layer: str, dtype: str) -> list[MatrixPlan]:

@@ -8,7 +8,7 @@ from endstop.engines.native.batch import Batch, Floats, Indices
 from endstop.engines.native.kernels import llama
 from endstop.engines.native.kernels.attention import plan_attention
 from endstop.engines.native.kernels.heads import rotation_at
-from endstop.engines.native.kernels.linear import Matrices, linear_scratch
+from endstop.engines.native.kernels.linear import linear_scratch
 from endstop.engines.native.kernels.packing import unpack
 from endstop.engines.native.kernels.simd import TALL_ROWS, WIDTH, aligned_zeros, padded
 from endstop.engines.native.kernels.thread_pool import ThreadPool
@@ -30,8 +30,7 @@ class FusedRunner:
         dim = padded(heads.size)
         self.kv_layout = KVLayout(num_layers * (LayerShape(heads.num_kv_heads, dim, dim),), kv_dtype)
 
-    def run(self, batch: Batch, pool: PageAllocator, token_ids: Indices | None = None) -> Floats:
-        """Given `token_ids`, it computes only the logits of those tokens and their panels. The others are -inf."""
+    def run(self, batch: Batch, pool: PageAllocator) -> Floats:
         model, decoder, num_rows = self._model, self._model.decoder, len(batch.token_ids)
         if num_rows + TALL_ROWS > len(self._activations.residual):
             self._activations = self._new_activations(1 << (num_rows - 1).bit_length())
@@ -44,11 +43,8 @@ class FusedRunner:
             kv = kv.view(np.int16)  # numba has no float16
         rotation = rotation_at(batch.positions, model.frequencies, model.amplitudes)
         plan = plan_attention(batch, decoder.heads, pool.page_size, kv.dtype, self._threads.num_threads)
-        head, logits = model.head, np.empty((len(batch.logit_rows), padded(model.num_logits)), np.float32)
-        if token_ids is not None:
-            head = self._head_panels(token_ids)
-            logits.fill(-np.inf)
-        self._threads.run(llama.forward, self._num_phases, decoder, head, kv, batch, rotation, plan, x, logits)
+        logits = np.empty((len(batch.logit_rows), padded(model.num_logits)), np.float32)
+        self._threads.run(llama.forward, self._num_phases, decoder, kv, batch, rotation, plan, x, logits)
         return logits[:, : model.num_logits]
 
     def close(self) -> None:
@@ -60,15 +56,6 @@ class FusedRunner:
         panels = self._model.decoder.weights.bytes[offset : offset + num_panels * panel_bytes].reshape(num_panels, -1)
         rows: Floats = gguf.dequantize(unpack(panels, weight_type, token_ids), weight_type) * np.float32(scale)
         return rows
-
-    def _head_panels(self, token_ids: Indices) -> Matrices:
-        """Returns each panel of the LM head that has one of the tokens, as a linear layer of its own."""
-        panels = np.unique(token_ids // WIDTH)
-        head = self._model.head.repeat(len(panels))
-        head["num_panels"], head["column"] = 1, panels * WIDTH
-        head["offset"] += panels * head["panel_bytes"]
-        head["bias_offset"] += panels * WIDTH
-        return head
 
     def _new_activations(self, max_rows: int) -> llama.Activations:
         heads, rows = self._model.decoder.heads, max_rows + TALL_ROWS
