@@ -106,11 +106,17 @@ class EngineArgs(_Section):
         return self
 
     @property
+    def draft_model(self) -> str | None:
+        """The id of the model that `speculative_config` names, if it names one and not a method."""
+        model = (self.speculative_config or {}).get("model")
+        return None if model in _NO_DRAFT_MODEL else str(model)
+
+    @property
     def has_plain_draft_model(self) -> bool:
         """Whether `speculative_config` asks for a draft model and nothing more, which the native engine can do too."""
         speculation = self.speculative_config or {}
         return (
-            speculation.get("model") not in _NO_DRAFT_MODEL
+            self.draft_model is not None
             and speculation.get("method", "draft_model") == "draft_model"
             and speculation.keys() <= {"model", "method", "num_speculative_tokens"}
         )

@@ -15,7 +15,6 @@ if TYPE_CHECKING:  # the native engine imports this file, and does without pydan
 _METADATA = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
 _WEIGHTS = {"model.safetensors": "model*.safetensors", "pytorch_model.bin": "pytorch_model*.bin"}  # preferred first
 _TOKENIZERS = ["tokenizer.json", "*.model", "vocab.*", "tekken.json"]
-_NO_DRAFT_MODEL = (None, "ngram", "[ngram]", "ngram_gpu", "suffix")
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,10 +33,9 @@ class Checkpoint:
     @classmethod
     def of_draft(cls, config: "ModelConfig") -> Self | None:
         """Returns the checkpoint of the model that speculates for this one, if there is one."""
-        speculation = config.engine_args.speculative_config or {}
-        if speculation.get("model") in _NO_DRAFT_MODEL:
+        if (model := config.engine_args.draft_model) is None:
             return None
-        return cls(str(speculation["model"]), speculation.get("revision"), needs_tokenizer=False)
+        return cls(model, (config.engine_args.speculative_config or {}).get("revision"), needs_tokenizer=False)
 
     @property
     def is_gguf(self) -> bool:

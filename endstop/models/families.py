@@ -76,3 +76,14 @@ def is_llama_family(config: Any) -> bool:
         and getattr(config, family.activation_key) in (SILU, GELU)
         and getattr(config, "quantization_config", None) is None
     )
+
+
+def is_bert_family(config: Any) -> bool:
+    """Returns whether a model's encoder layers are BERT's, in sizes that the fused kernels need not pad."""
+    return bool(
+        config.model_type in ("bert", "roberta", "xlm-roberta")
+        and not getattr(config, "auto_map", None)
+        and not config.is_decoder
+        and config.hidden_act == "gelu"
+        and config.hidden_size % 32 == config.intermediate_size % 32 == 0
+    )

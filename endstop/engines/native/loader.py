@@ -22,6 +22,7 @@ from endstop.engines.native.speculation.speculator import Speculator
 from endstop.engines.native.vision import VISION_CLASSES, ImageEncoder, ProcessImages, detach_decoder
 from endstop.engines.native.weights import choose_device, compute_dtype, load_model
 from endstop.models.architecture import Architecture
+from endstop.models.families import is_bert_family
 from endstop.models.gguf import GGUF_NAME
 from endstop.protocol.errors import ConfigError
 from endstop.protocol.messages import EncodedInput
@@ -145,6 +146,10 @@ def load_pooler(
     _refuse_fused_options(folder, options, architecture, device)
     model = load_model(folder, architecture, compute_dtype(options.dtype, device)).to(device)
     process_images = process_images if architecture.class_name in VISION_CLASSES else None
+    if options.fused and device.type == "cpu" and is_bert_family(model.config) and model.dtype == torch.float32:
+        from endstop.engines.native.pooling.fused import fuse_encoder  # numba is slow to import
+
+        fuse_encoder(model.base_model, options.threads)
     pooling = PoolingModel(model, folder, architecture.embedder, process_images)
     try:
         pooling.run([EncodedInput((0, 0))])

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from endstop.engines.native.batch import SHORT_SPAN, Batch
+from endstop.engines.native.batch import Batch
 from endstop.engines.native.kv.allocator import KVLayout, LayerShape, PageAllocator
 from endstop.engines.native.kv.chunk import ChunkCache
 from endstop.engines.native.kv.radix import RadixCache
@@ -46,7 +46,7 @@ class Simulation:
         for index, span in enumerate(spans):
             spare_rows = self.max_step_tokens - sum(each.end - each.start for each in spans)
             if isinstance(span.sequence, Guessing):
-                limit = min(spare_rows, SHORT_SPAN - (span.end - span.start))
+                limit = min(spare_rows, 16 - (span.end - span.start))
                 spans[index] = self.scheduler.with_draft(span, span.sequence.draft(limit))
         batch = Batch.pack(spans, self.pool.page_size)
         assert len(batch.token_ids) <= self.max_step_tokens

@@ -1,7 +1,5 @@
 """A whole Llama-family forward pass as one compiled call, which releases the GIL."""
 
-import hashlib
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numba
@@ -12,7 +10,7 @@ from endstop.engines.native.kernels.attention import AttentionPlan, attend
 from endstop.engines.native.kernels.heads import Heads, Rotation, rotate_and_store
 from endstop.engines.native.kernels.linear import LinearScratch, Matrices, Weights, gated_linear, linear
 from endstop.engines.native.kernels.rowwise import add_rms_norm, keep_rows, rms_norm
-from endstop.engines.native.kernels.simd import Stored, kernel
+from endstop.engines.native.kernels.simd import SOURCES_DIGEST, Stored, kernel
 from endstop.engines.native.kernels.thread_pool import ThreadContext
 
 # A phase is one `parallel_for`. A linear kernel has up to two, and every other kernel one. The count sizes the thread
@@ -94,8 +92,6 @@ def _forward(
 
 
 def _entry_point(sources_digest: str) -> Any:
-    # Numba's disk cache notices edits to this file alone, but it also keys on what a function closes over. So `forward`
-    # closes over a digest of every kernel's source, and an edit to any of them recompiles it.
     @numba.njit(nogil=True, cache=True, no_cfunc_wrapper=True)
     def forward(
         counters: Indices,
@@ -115,6 +111,4 @@ def _entry_point(sources_digest: str) -> Any:
     return forward
 
 
-forward = _entry_point(
-    hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))).hexdigest()
-)
+forward = _entry_point(SOURCES_DIGEST)

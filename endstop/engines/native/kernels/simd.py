@@ -5,9 +5,11 @@ stays in registers through a loop. Offsets count elements from the start of a C-
 nothing is bounds-checked: callers pad their rows to a multiple of `WIDTH`.
 """
 
+import hashlib
 import math
 import operator
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,6 +31,10 @@ SHORT_ROWS = 4  # fewer would be no faster: each sum would wait on its own previ
 
 # Kernels allocate nothing, so they run without numba's reference counts, which threads would contend for.
 kernel = njit(nogil=True, error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+# Numba's disk cache notices edits to an entry point's own file alone, but it also keys on what a function closes over.
+# So each entry point closes over this, and an edit to any kernel recompiles it.
+SOURCES_DIGEST = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))).hexdigest()
 
 Vector = Any
 Tile = Any

@@ -80,6 +80,11 @@ class PoolingModel:
             vectors = layer(vectors)
         return np.asarray(vectors.cpu())
 
+    def close(self) -> None:
+        """Stops the threads of a `FusedEncoder`, if the model has one."""
+        if close := getattr(getattr(self._model.base_model, "encoder", None), "close", None):
+            close()
+
     def _choose_pad_id(self, rows: list[tuple[int, ...]]) -> int:
         if self._pad_id is not None and 0 <= self._pad_id < self._config.vocab_size:
             return self._pad_id

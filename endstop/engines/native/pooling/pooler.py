@@ -104,6 +104,7 @@ class NativePooler:
             self._is_closed = True
             self._changed.notify()
         self._thread.join()
+        self._model.close()
         for item in self._waiting:
             item.job.finish(ReplicaLostError("The engine was closed."))
 

@@ -69,6 +69,21 @@ async def test_a_request_chooses_one_of_the_checkpoints_prompts(tmp_path):
             np.testing.assert_allclose(await model.embed("one", **fields), expected, atol=1e-4)
 
 
+@pytest.mark.parametrize(("model_type", "num_heads"), [("bert", 1), ("roberta", 4), ("xlm-roberta", 2)])
+async def test_a_fused_encoder_gives_transformers_states_whatever_is_in_its_batch(model_type, num_heads, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": num_heads}
+    model = tiny_model(model_type, head=transformers.AutoModel, **sizes)
+    rows = [*ROWS, tuple(range(3, 200))]
+    with open_pooler(save_checkpoint(tmp_path, model), threads=2) as pooler:
+        assert type(pooler._model._model.encoder).__name__ == "FusedEncoder"
+        together = await ask(pooler, rows)
+        alone = [(await ask(pooler, [row]))[0] for row in rows]
+    with torch.no_grad():
+        means = torch.cat([model(torch.tensor([row])).last_hidden_state.mean(1) for row in rows])
+    np.testing.assert_allclose(together, torch.nn.functional.normalize(means), atol=1e-5)
+    np.testing.assert_allclose(together, alone, atol=1e-6)
+
+
 def test_a_module_that_would_be_skipped_is_refused(tmp_path):
     folder, _ = save_encoder(tmp_path, Pooling(48))
     modules = json.loads((folder / "modules.json").read_text())

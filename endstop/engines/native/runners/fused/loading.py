@@ -11,7 +11,8 @@ from endstop.engines.file_lock import file_lock
 from endstop.engines.native.kernels.simd import HAS_FLOAT16
 from endstop.engines.native.runners.check import check_logits, eager_logits
 from endstop.engines.native.runners.fused.cache import WeightCache
-from endstop.engines.native.runners.fused.model import Store, pack_model
+from endstop.engines.native.runners.fused.matrices import Store
+from endstop.engines.native.runners.fused.model import pack_model
 from endstop.engines.native.runners.fused.runner import FusedRunner
 from endstop.engines.native.runners.fused.sources import ModelTensors, SafetensorsTensors, TensorSource
 from endstop.engines.native.weights import load_model

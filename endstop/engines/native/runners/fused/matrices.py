@@ -1,6 +1,7 @@
 """Chooses the type in which each weight matrix is kept, and converts and packs it piece by piece."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import gguf
@@ -8,10 +9,18 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType as WeightType
 
+from endstop.engines.native.batch import Floats
+from endstop.engines.native.kernels.linear import MATRIX, Matrices, Weights
 from endstop.engines.native.kernels.packing import FLOAT_TYPES, GROUP, QUANTISED_TYPES, Bytes, pack
 from endstop.engines.native.kernels.simd import HAS_FLOAT16, WIDTH, padded
+from endstop.engines.native.runners.fused.cache import in_memory
 from endstop.engines.native.runners.fused.sources import TensorSource
 from endstop.protocol.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+# Returns the packed weights, given a description of their layout, their size, and a way to make them.
+Store = Callable[[str, int, Callable[[], Iterable[Bytes]]], Bytes]
 
 _PIECE_WEIGHTS = 1 << 19  # small enough for a conversion's temporaries to stay in the caches
 # float32 is not here: sums are float32 whatever the weights are stored as, so widening them would change nothing.
@@ -52,7 +61,7 @@ class MatrixPlan:
         block_size, block_bytes = gguf.GGML_QUANT_SIZES[self.weight_type]
         return WIDTH * self.depth // block_size * block_bytes
 
-    def bias(self, source: TensorSource) -> np.ndarray:
+    def bias(self, source: TensorSource) -> Floats:
         """Returns the layer's padded bias, which is zeros if it has none."""
         name = f"{self.name}.bias"
         if name not in source:
@@ -87,3 +96,23 @@ class MatrixPlan:
         if self.weight_type == WeightType.BF16:  # torch is several times as fast at this one
             return torch.from_numpy(values).bfloat16().view(torch.uint8).numpy()
         return gguf.quantize(values, self.weight_type).view(np.uint8)
+
+
+def pack_matrices(plans: list[MatrixPlan], source: TensorSource, store: Store | None) -> tuple[Matrices, Weights]:
+    """Packs the matrices into one buffer, in the order of their plans. With no `store`, it is in private memory."""
+    stored_types = {source.type(f"{plan.name}.weight") for plan in plans}
+    if widened := sorted(each.name for each in stored_types - {*FLOAT_TYPES, *QUANTISED_TYPES}):
+        logger.warning("The kernels lack %s, so those weights are widened to Q8_0.", " and ".join(widened))
+
+    matrices, offset, bias_offset = np.zeros(len(plans), MATRIX), 0, 0
+    for index, plan in enumerate(plans):
+        matrices[index] = (plan.weight_type, offset, plan.num_panels, plan.panel_bytes, plan.depth, bias_offset, 0, 1)
+        offset += plan.num_panels * plan.panel_bytes
+        bias_offset += plan.num_panels * WIDTH
+
+    def pieces() -> Iterator[Bytes]:
+        for plan in plans:
+            yield from plan.pieces(source)
+
+    packed = store(repr((WIDTH, plans)), offset, pieces) if store else in_memory(offset, pieces())
+    return matrices, Weights.of(packed, np.concatenate([plan.bias(source) for plan in plans]))

@@ -1,7 +1,6 @@
 """Lays a model out for the fused kernels, from its config, its `Family` and a source of its tensors."""
 
-import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -10,24 +9,18 @@ import numpy as np
 
 from endstop.engines.native.batch import Floats
 from endstop.engines.native.kernels.heads import Heads
-from endstop.engines.native.kernels.linear import MATRIX, Matrices, Weights
+from endstop.engines.native.kernels.linear import Matrices
 from endstop.engines.native.kernels.llama import LlamaWeights
-from endstop.engines.native.kernels.packing import FLOAT_TYPES, GROUP, QUANTISED_TYPES, Bytes
+from endstop.engines.native.kernels.packing import FLOAT_TYPES, GROUP
 from endstop.engines.native.kernels.simd import WIDTH, padded
-from endstop.engines.native.runners.fused.cache import in_memory
-from endstop.engines.native.runners.fused.matrices import MatrixPlan, kept_type
+from endstop.engines.native.runners.fused.matrices import MatrixPlan, Store, kept_type, pack_matrices
 from endstop.engines.native.runners.fused.sources import TensorSource
 from endstop.models.attention import sliding_window
 from endstop.models.families import FAMILIES, GELU
 from endstop.protocol.errors import ConfigError
 
-logger = logging.getLogger(__name__)
-
 _NO_WINDOW = 1 << 40
 _EMBEDDINGS, _HEAD = "model.embed_tokens", "lm_head"
-
-# Returns the packed weights, given a description of their layout, their size, and a way to make them.
-Store = Callable[[str, int, Callable[[], Iterable[Bytes]]], Bytes]
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +50,7 @@ def pack_model(config: Any, miniature: Any, source: TensorSource, dtype: str, st
     for name in (_EMBEDDINGS,) if is_tied else (_EMBEDDINGS, _HEAD):
         # These two lose more at 4 bits than any other matrix does.
         plans += _plan([name], [config.vocab_size], hidden_size, source, "int8" if dtype == "int4" else dtype)
-    matrices, weights = _pack_matrices(plans, source, store)
+    matrices, weights = pack_matrices(plans, source, store)
 
     multipliers, in_layers = family.multipliers(config), matrices[: 7 * len(layers)].reshape(-1, 7)
     embeddings, head = matrices[in_layers.size :][:1].copy(), matrices[-1:].copy()
@@ -131,25 +124,6 @@ def _check_shape(source: TensorSource, name: str, shape: tuple[int, ...]) -> Non
         raise ConfigError(f"The checkpoint lacks the weights {name}.")
     if source.shape(name) != shape:
         raise ConfigError(f"The checkpoint's {name} has the shape {source.shape(name)}, but its config gives {shape}.")
-
-
-def _pack_matrices(plans: list[MatrixPlan], source: TensorSource, store: Store | None) -> tuple[Matrices, Weights]:
-    stored_types = {source.type(f"{plan.name}.weight") for plan in plans}
-    if widened := sorted(each.name for each in stored_types - {*FLOAT_TYPES, *QUANTISED_TYPES}):
-        logger.warning("The kernels lack %s, so those weights are widened to Q8_0.", " and ".join(widened))
-
-    matrices, offset, bias_offset = np.zeros(len(plans), MATRIX), 0, 0
-    for index, plan in enumerate(plans):
-        matrices[index] = (plan.weight_type, offset, plan.num_panels, plan.panel_bytes, plan.depth, bias_offset, 0, 1)
-        offset += plan.num_panels * plan.panel_bytes
-        bias_offset += plan.num_panels * WIDTH
-
-    def pieces() -> Iterator[Bytes]:
-        for plan in plans:
-            yield from plan.pieces(source)
-
-    packed = store(repr((WIDTH, plans)), offset, pieces) if store else in_memory(offset, pieces())
-    return matrices, Weights.of(packed, np.concatenate([plan.bias(source) for plan in plans]))
 
 
 def _rotations(miniature: Any, source: TensorSource) -> Floats:
