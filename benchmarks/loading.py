@@ -29,8 +29,8 @@ def _main(model: str, settings: list[str]) -> None:
                 run = asyncio.run(run_load(f"{server.url}/v1", [body], 1))
                 print(
                     f"{start} start: {server.startup_s:.0f} s; weights {weights:.2f} GiB, idle {idle:.2f} GiB besides, "
-                    f"peak {peak:.2f} GiB, which is idle plus {(peak - idle) / weights:.2f}x the weights; after a reply "
-                    f"at {run.tokens_per_s:.1f} tokens/s, {server.memory_gib('pss'):.2f} GiB PSS in all its processes"
+                    f"peak {peak:.2f} GiB, which is idle plus {(peak - idle) / weights:.2f}x the weights; after a "
+                    f"reply at {run.tokens_per_s:.1f} tokens/s, {server.memory_gib('pss'):.2f} GiB PSS in all"
                 )
     print(f"The reply: {run.timings[0].text!r}")
 

@@ -66,7 +66,8 @@ def _onnx_encoder(repository: str, reference: Any, batch_size: int) -> Encode:
 
     def encode(texts: list[str]) -> Any:
         rows = reference.tokenizer(texts, truncation=True, max_length=reference.max_seq_length).input_ids
-        order, vectors = np.argsort([len(row) for row in rows]), {}
+        order = np.argsort([len(row) for row in rows])
+        vectors: dict[int, Any] = {}
         for start in range(0, len(rows), batch_size):
             indices = order[start : start + batch_size]
             ids, mask = np.zeros((2, len(indices), len(rows[indices[-1]])), np.int64)

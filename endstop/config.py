@@ -17,6 +17,7 @@ CountOrAuto = Annotated[Count | Literal["auto"], one_message('must be a positive
 BoolOrAuto = Annotated[bool | Literal["auto"], one_message('must be true, false or "auto"')]
 
 MAX_OPEN_REQUESTS = 1 << 16
+_GGUF_FILE = "a GGUF file"
 _NO_DRAFT_MODEL = (None, "ngram", "[ngram]", "ngram_gpu", "suffix")  # as the `model` of a `speculative_config`
 
 # The vLLM arguments that `engine_args` may not set, each with the advice or the reason that its error gives.
@@ -177,9 +178,10 @@ class ModelConfig(_Section):
     @model_validator(mode="after")
     def _check_engine(self) -> Self:
         if (need := self.cpu_only_setting) and self.needs_gpu:
-            raise ValueError(
-                f"{need} is for the native engine on a CPU. For vLLM, set engine_args.quantization or kv_cache_dtype"
-            )
+            remedy = "set engine_args.quantization or kv_cache_dtype"
+            if need == _GGUF_FILE:
+                remedy = "serve the checkpoint that it was made from"
+            raise ValueError(f"{need} is for the native engine on a CPU. For vLLM, {remedy}")
         is_native = self.engine == "native" or (self.engine == "auto" and not self.takes_gpu(True))
         if is_native and (need := self.vllm_only_setting):
             raise ValueError(f"the native engine does not know {need}. Check its spelling, or set engine to vllm")
@@ -224,7 +226,7 @@ class ModelConfig(_Section):
     def cpu_only_setting(self) -> str | None:
         """The first setting that only the native engine's fused CPU kernels honour, or None."""
         if self.id.lower().endswith(".gguf"):
-            return "a GGUF file"
+            return _GGUF_FILE
         if self.dtype in ("int8", "int4"):
             return f"dtype: {self.dtype}"
         if self.kv_dtype != "auto":

@@ -20,16 +20,22 @@ def save_idefics_checkpoint(folder):
     return _save_weights(folder, config)
 
 
-def save_llava_checkpoint(folder):
+def save_llava_checkpoint(folder, decoder=(), **settings):
     tokenizer = sentencepiece_tokenizer()
     tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
     images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=32)
     options = {"patch_size": 8, "num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"}
     processor = transformers.LlavaProcessor(images, tokenizer, chat_template=TEMPLATE, **options)
     processor.save_pretrained(folder)
-    text = SIZES | {"model_type": "qwen2", "vocab_size": len(tokenizer), "num_key_value_heads": 1}
-    config = transformers.LlavaConfig(text_config=text, vision_config=EYES, image_token_index=processor.image_token_id)
-    return _save_weights(folder, config)
+    text = SIZES | {"model_type": "qwen2", "vocab_size": len(tokenizer), "num_key_value_heads": 1} | dict(decoder)
+    settings |= {"text_config": text, "vision_config": EYES, "image_token_index": processor.image_token_id}
+    return _save_weights(folder, transformers.LlavaConfig(**settings))
+
+
+def save_granite_llava_checkpoint(folder):
+    """Its decoder scales images' embeddings too, and only its outer config ties the head."""
+    decoder = {"model_type": "granite", "embedding_multiplier": 0.3}
+    return save_llava_checkpoint(folder, decoder, tie_word_embeddings=True)
 
 
 def _save_weights(folder, config):

@@ -145,6 +145,11 @@ class Checkpoint:
 
     def _fetch(self, patterns: list[str], is_enough: Callable[[Path], bool]) -> Path:
         """Returns the checkpoint's folder. It downloads `patterns` unless the cached snapshot passes `is_enough`."""
+        if local_path(self.id).is_file() or (":" in self.id and not self.is_local):
+            raise ConfigError(
+                f"The model {self.id} is not a folder or a Hugging Face id. "
+                "A GGUF file's name must end in .gguf, as in ./FILE.gguf or OWNER/REPO:FILE.gguf."
+            )
         if self.is_local:
             folder = local_path(self.id)
             if not folder.is_dir():

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 
 class Multipliers(NamedTuple):
-    """What a model multiplies its embeddings by, each block's output by, and its logits by."""
+    """What a model multiplies these by: its tokens' embeddings, each block's output, its logits, and images."""
 
     embedding: float = 1.0
     residual: float = 1.0
     logits: float = 1.0
+    image: float = 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +23,7 @@ class Family:
     # Before attention and before the MLP. Two more come after each of those.
     norms: tuple[str, ...] = ("input_layernorm", "post_attention_layernorm")
     norm_offset: float = 0.0  # added to the weights of every norm
+    mlp_size_key: str = "intermediate_size"
     activation_key: str = "hidden_act"
     multipliers: Callable[[Any], Multipliers] = lambda config: Multipliers()
     has_windows: bool = True  # whether its code honours the config's `sliding_window`
@@ -29,7 +31,8 @@ class Family:
 
 
 def _granite_multipliers(config: Any) -> Multipliers:
-    return Multipliers(config.embedding_multiplier, config.residual_multiplier, 1 / config.logits_scaling)
+    inputs = config.embedding_multiplier
+    return Multipliers(inputs, config.residual_multiplier, 1 / config.logits_scaling, image=inputs)
 
 
 FAMILIES = {
@@ -41,6 +44,7 @@ FAMILIES = {
     "granite": Family(multipliers=_granite_multipliers, has_windows=False),
     "granitemoehybrid": Family(
         mlp=("shared_mlp.input_linear", "shared_mlp.input_linear", "shared_mlp.output_linear"),
+        mlp_size_key="shared_intermediate_size",
         multipliers=_granite_multipliers,
         has_windows=False,
         is_supported=lambda config: not config.num_local_experts and set(config.layer_types) == {"full_attention"},
@@ -83,7 +87,7 @@ def is_bert_family(config: Any) -> bool:
     return bool(
         config.model_type in ("bert", "roberta", "xlm-roberta")
         and not getattr(config, "auto_map", None)
-        and not config.is_decoder
+        and not (config.is_decoder or getattr(config, "is_causal", False))
         and config.hidden_act == "gelu"
         and config.hidden_size % 32 == config.intermediate_size % 32 == 0
     )

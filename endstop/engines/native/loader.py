@@ -198,9 +198,14 @@ def _fused_runner(folder: Path, architecture: Architecture, decoder: Any | None,
 def _refuse_fused_options(
     folder: Path, options: NativeOptions, architecture: Architecture, device: torch.device
 ) -> None:
+    cause = f"the model is a {architecture.class_name} on {device}"
+    if architecture.task != "generate":
+        cause = f"the task is {architecture.task}"
+    elif not options.fused:
+        cause = "engine_args.fused is false"
     refusal = (
         "which only the fused path has: Llama, Mistral, Qwen 2 and 3, Granite, SmolLM3, Gemma 3 and Phi-3 and 4, "
-        f"generating on a CPU. This {architecture.class_name} on {device} does not take that path."
+        f"generating on a CPU. Here {cause}."
     )
     if (folder / GGUF_NAME).exists():
         raise ConfigError(f"The model is in GGUF, {refusal} Serve the checkpoint that it was made from.")

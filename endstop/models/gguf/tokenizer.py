@@ -24,6 +24,8 @@ class GGUFTokenizer:
         if self._kind not in ("gpt2", "llama"):
             raise header.error(f"its tokenizer is {self._kind}, not gpt2 (byte-level BPE) or llama (SentencePiece)")
         self._tokens: list[str] = header.require("tokenizer.ggml.tokens", list)
+        if not all(isinstance(token, str) for token in self._tokens):
+            raise header.error("its tokenizer.ggml.tokens are not strings")
         self._types = self._per_token("token_type")
         # The converter pads the vocabulary to the embedding's size, with tokens that must have no text.
         size = 1 + max((index for index, kind in enumerate(self._types) if kind != TokenType.UNUSED), default=-1)

@@ -7,11 +7,11 @@ import pytest
 from tests.local import serving
 from tests.pictures import chat_body, disc
 from tests.real import VisionReference
-from tests.tiny_vision import save_idefics_checkpoint, save_llava_checkpoint
+from tests.tiny_vision import save_granite_llava_checkpoint, save_idefics_checkpoint, save_llava_checkpoint
 
 
 @pytest.mark.parametrize("path", ["fused", "general"])
-@pytest.mark.parametrize("save", [save_idefics_checkpoint, save_llava_checkpoint])
+@pytest.mark.parametrize("save", [save_idefics_checkpoint, save_llava_checkpoint, save_granite_llava_checkpoint])
 async def test_greedy_tokens_are_transformers(save, path, tmp_path):
     save(tmp_path)
     red, blue, tall = disc("red"), disc("blue"), disc("red").rotate(90, expand=True)

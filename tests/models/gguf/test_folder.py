@@ -91,3 +91,9 @@ def test_a_hub_file_is_fetched_at_its_revision_and_then_needs_no_network(tmp_pat
     assert (context_length(latest), latest.commit()) == (200, NEW)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert Checkpoint(latest.id, NEW).weights_folder() == latest.weights_folder()
+
+
+@pytest.mark.parametrize("model", ["org/model:Q4_K_M", __file__])
+def test_a_file_or_a_tag_without_the_suffix_is_told_the_forms(model):
+    with pytest.raises(ConfigError, match=r"must end in \.gguf, as in \./FILE\.gguf or OWNER/REPO:FILE\.gguf"):
+        Checkpoint(model).metadata_folder()

@@ -98,7 +98,9 @@ def _pack(encoder: Any) -> bert.BertWeights:
         for name in (*_QKV, *_OTHER_MATRICES):
             num_rows, num_columns = source.shape(f"layer.{index}.{name}.weight")
             run = head_size if name in _QKV else num_rows
-            plans.append(MatrixPlan(f"layer.{index}.{name}", 0, num_rows, num_columns, run, WeightType.F32))
+            plans.append(
+                MatrixPlan(f"layer.{index}.{name}", 0, num_rows, num_columns, run, WeightType.F32, has_bias=True)
+            )
     matrices, weights = pack_matrices(plans, source, None)
     matrices = matrices.reshape(len(encoder.layer), -1)
     matrices["column"][:, :3] = np.arange(3) * matrices["num_panels"][:, :3] * WIDTH

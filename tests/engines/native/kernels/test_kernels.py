@@ -97,6 +97,8 @@ def rounded_to_int8(x):
 
 @pytest.mark.parametrize("weight_type", [*FLOAT_TYPES, *QUANTISED_TYPES], ids=lambda each: each.name)
 def test_linear(run, weight_type):
+    if weight_type == WeightType.F16 and not simd.HAS_FLOAT16:
+        pytest.skip("this CPU gets float16 weights as float32")
     torch.manual_seed(0)
     x, bias, before = torch.randn(203, 512), torch.randn(96), torch.randn(204, 128)
     x[0], x[1], x[2, :32] = 1, -1, 0  # the largest sums, and an empty group

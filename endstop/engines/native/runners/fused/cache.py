@@ -8,6 +8,7 @@ import hashlib
 import logging
 import mmap
 import os
+import re
 import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 _VERSION_LINE = f"endstop-weights {FORMAT_VERSION}\n".encode()
 _FOOTER_BYTES = len(_VERSION_LINE) + 4
+_OWN_NAME = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]+\.partial)?")  # the folder may hold a user's files too
 _WRITE_BYTES = 8 << 20  # the kernel can back large, aligned writes with huge pages
 
 
@@ -63,7 +65,7 @@ class WeightCache:
         """Deletes the files used longest ago. A replica that has mapped one keeps it until it ends."""
         self.folder.mkdir(parents=True, exist_ok=True)
         files = []
-        for path in self.folder.iterdir():
+        for path in (path for path in self.folder.iterdir() if _OWN_NAME.fullmatch(path.name)):
             with contextlib.suppress(FileNotFoundError):
                 files.append((path.stat().st_mtime_ns, path.stat().st_size, path))
         total = num_bytes + sum(size for _, size, _ in files)

@@ -17,6 +17,7 @@ from endstop.engines.native.runners.fused.runner import FusedRunner
 from endstop.engines.native.runners.fused.sources import ModelTensors, SafetensorsTensors, TensorSource
 from endstop.engines.native.weights import load_model
 from endstop.models.architecture import Architecture, load_config
+from endstop.models.families import FAMILIES
 from endstop.models.gguf.tensors import GGUF_NAME, GGUFTensors
 from endstop.protocol.errors import ConfigError
 
@@ -51,7 +52,8 @@ def _open_source(folder: Path, architecture: Architecture, miniature: Any) -> tu
     if (path := folder / GGUF_NAME).exists():
         return GGUFTensors(path), [path]
     source = SafetensorsTensors(folder)
-    if all(name in source for name, _ in miniature.named_parameters()):
+    names_its_file = getattr(miniature.config, "transformers_weights", None)
+    if not names_its_file and all(name in source for name, _ in miniature.named_parameters()):
         return source, source.files
     # transformers reads pickled weights and old names too, and says what is missing.
     return _tensors_of(load_model(folder, architecture, "auto")), []
@@ -74,13 +76,12 @@ def _miniature(config: Any) -> Any:
     small = copy.deepcopy(config)
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     small.hidden_size, small.num_attention_heads, small.num_key_value_heads = 2 * head_size, 2, 1
-    small.vocab_size, small.intermediate_size, small.pad_token_id = _MINIATURE_SIZE, _MINIATURE_SIZE, None
-    if hasattr(small, "shared_intermediate_size"):
-        small.shared_intermediate_size = _MINIATURE_SIZE
+    small.vocab_size, small.pad_token_id, small.return_dict = _MINIATURE_SIZE, None, True
+    setattr(small, FAMILIES[config.model_type].mlp_size_key, _MINIATURE_SIZE)
     transformers.logging.set_verbosity_error()  # it would warn of special tokens outside the vocabulary
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
-        model = transformers.AutoModelForCausalLM.from_config(small, dtype=torch.float32)
+        model = transformers.AutoModelForCausalLM.from_config(small, dtype=torch.float32, attn_implementation="eager")
         for parameter in model.parameters():
             if parameter.dim() == 1:  # a norm or a bias, which would else be all ones or zeros
                 parameter.add_(torch.randn_like(parameter), alpha=0.1)

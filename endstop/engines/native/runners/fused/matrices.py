@@ -47,6 +47,7 @@ class MatrixPlan:
     num_columns: int
     run: int  # each run of this many rows, such as a head, is padded with zeros to a multiple of `WIDTH`
     weight_type: WeightType
+    has_bias: bool
 
     @property
     def depth(self) -> int:
@@ -63,10 +64,9 @@ class MatrixPlan:
 
     def bias(self, source: TensorSource) -> Floats:
         """Returns the layer's padded bias, which is zeros if it has none."""
-        name = f"{self.name}.bias"
-        if name not in source:
+        if not self.has_bias:
             return np.zeros(self.num_panels * WIDTH, np.float32)
-        runs = source.read_vector(name)[self.start : self.start + self.num_rows].reshape(-1, self.run)
+        runs = source.read_vector(f"{self.name}.bias")[self.start : self.start + self.num_rows].reshape(-1, self.run)
         return np.pad(runs, ((0, 0), (0, padded(self.run) - self.run))).ravel()
 
     def pieces(self, source: TensorSource) -> Iterator[Bytes]:

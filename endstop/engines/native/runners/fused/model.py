@@ -1,7 +1,7 @@
 """Lays a model out for the fused kernels, from its config, its `Family` and a source of its tensors."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
@@ -27,6 +27,7 @@ _EMBEDDINGS, _HEAD = "model.embed_tokens", "lm_head"
 class PackedModel:
     decoder: LlamaWeights
     embeddings: Matrices  # one. Its scale is the model's multiplier.
+    image_multiplier: float
     num_logits: int
     frequencies: Floats  # [kinds of layer, rotated features / 2]
     amplitudes: Floats  # [kinds of layer]
@@ -45,11 +46,12 @@ def pack_model(config: Any, miniature: Any, source: TensorSource, dtype: str, st
     layers = [f"model.layers.{index}." for index in range(len(attentions))]
     hidden_size, head_size = config.hidden_size, attentions[0].head_dim
 
-    is_tied = f"{_HEAD}.weight" not in source and config.tie_word_embeddings
-    plans = [plan for layer in layers for plan in _plan_layer(config, head_size, source, layer, dtype)]
-    for name in (_EMBEDDINGS,) if is_tied else (_EMBEDDINGS, _HEAD):
-        # These two lose more at 4 bits than any other matrix does.
-        plans += _plan([name], [config.vocab_size], hidden_size, source, "int8" if dtype == "int4" else dtype)
+    planner = _Planner(source, dtype, {name for name, _ in miniature.named_parameters()})
+    plans = [plan for layer in layers for plan in planner.layer(config, head_size, layer)]
+    # These two lose more at 4 bits than any other matrix does. A checkpoint with no head of its own has them tied.
+    planner = replace(planner, dtype="int8" if dtype == "int4" else dtype)
+    for name in (_EMBEDDINGS, _HEAD) if f"{_HEAD}.weight" in source else (_EMBEDDINGS,):
+        plans += planner.matrices([name], [config.vocab_size], hidden_size)
     matrices, weights = pack_matrices(plans, source, store)
 
     multipliers, in_layers = family.multipliers(config), matrices[: 7 * len(layers)].reshape(-1, 7)
@@ -91,32 +93,42 @@ def pack_model(config: Any, miniature: Any, source: TensorSource, dtype: str, st
         head=head,
         weights=weights,
     )
-    return PackedModel(decoder, embeddings, config.vocab_size, rotations[:, 1:], rotations[:, 0])
+    return PackedModel(decoder, embeddings, multipliers.image, config.vocab_size, rotations[:, 1:], rotations[:, 0])
 
 
-def _plan_layer(config: Any, head_size: int, source: TensorSource, layer: str, dtype: str) -> list[MatrixPlan]:
-    """Returns the plans of a layer's query, key, value, output, gate, up and down projections."""
-    family, hidden_size = FAMILIES[config.model_type], config.hidden_size
-    query_size, kv_size = head_size * config.num_attention_heads, head_size * config.num_key_value_heads
-    mlp_size = getattr(config, "shared_intermediate_size", config.intermediate_size)
-    qkv, (*gate_up, down) = ([layer + name for name in names] for names in (family.qkv, family.mlp))
-    return [
-        *_plan(qkv, [query_size, kv_size, kv_size], hidden_size, source, dtype, run=head_size),
-        *_plan([layer + "self_attn.o_proj"], [hidden_size], query_size, source, dtype),
-        *_plan(gate_up, [mlp_size, mlp_size], hidden_size, source, dtype),
-        *_plan([down], [hidden_size], mlp_size, source, dtype),
-    ]
+@dataclass(frozen=True, slots=True)
+class _Planner:
+    """Finds a model's matrices in its checkpoint, and checks their shapes."""
 
+    source: TensorSource
+    dtype: str
+    parameters: set[str]  # the names of those that the model has. A checkpoint may hold others, which must be ignored.
 
-def _plan(
-    names: list[str], heights: list[int], num_columns: int, source: TensorSource, dtype: str, run: int | None = None
-) -> Iterator[MatrixPlan]:
-    """Yields a plan for each name. If the names are all the same, the matrices lie one under another in that tensor."""
-    is_shared = len(set(names)) == 1
-    for name, height, start in zip(names, heights, accumulate(heights, initial=0), strict=False):
-        _check_shape(source, f"{name}.weight", (sum(heights) if is_shared else height, num_columns))
-        weight_type = kept_type(source.type(f"{name}.weight"), dtype)
-        yield MatrixPlan(name, start if is_shared else 0, height, num_columns, run or height, weight_type)
+    def layer(self, config: Any, head_size: int, prefix: str) -> list[MatrixPlan]:
+        """Returns the plans of a layer's query, key, value, output, gate, up and down projections."""
+        family, hidden_size = FAMILIES[config.model_type], config.hidden_size
+        query_size, kv_size = head_size * config.num_attention_heads, head_size * config.num_key_value_heads
+        mlp_size = getattr(config, family.mlp_size_key)
+        qkv, (*gate_up, down) = ([prefix + name for name in names] for names in (family.qkv, family.mlp))
+        return [
+            *self.matrices(qkv, [query_size, kv_size, kv_size], hidden_size, run=head_size),
+            *self.matrices([prefix + "self_attn.o_proj"], [hidden_size], query_size),
+            *self.matrices(gate_up, [mlp_size, mlp_size], hidden_size),
+            *self.matrices([down], [hidden_size], mlp_size),
+        ]
+
+    def matrices(
+        self, names: list[str], heights: list[int], num_columns: int, run: int | None = None
+    ) -> Iterator[MatrixPlan]:
+        """Yields a plan for each name. If the names are all the same, the matrices lie one under another in it."""
+        is_shared = len(set(names)) == 1
+        for name, height, start in zip(names, heights, accumulate(heights, initial=0), strict=False):
+            num_rows, has_bias = sum(heights) if is_shared else height, f"{name}.bias" in self.parameters
+            _check_shape(self.source, f"{name}.weight", (num_rows, num_columns))
+            if has_bias:
+                _check_shape(self.source, f"{name}.bias", (num_rows,))
+            weight_type = kept_type(self.source.type(f"{name}.weight"), self.dtype)
+            yield MatrixPlan(name, start if is_shared else 0, height, num_columns, run or height, weight_type, has_bias)
 
 
 def _check_shape(source: TensorSource, name: str, shape: tuple[int, ...]) -> None:

@@ -37,7 +37,8 @@ class FusedRunner:
         x = self._activations
         x.residual[:num_rows] = self._embed(batch.token_ids.clip(0))
         if len(batch.image_rows):
-            x.residual[np.flatnonzero(batch.token_ids < 0), : decoder.hidden_size] = batch.image_rows
+            image_rows = batch.image_rows * model.image_multiplier
+            x.residual[np.flatnonzero(batch.token_ids < 0), : decoder.hidden_size] = image_rows
         kv = pool.storage.numpy().reshape(len(decoder.matrices), 2, *pool.keys[0].shape)
         if kv.dtype == np.float16:
             kv = kv.view(np.int16)  # numba has no float16

@@ -61,8 +61,9 @@ class SafetensorsTensors(ModelTensors):
     """The tensors in a folder's safetensors files. A file is open only during a read, so its pages do not add up."""
 
     def __init__(self, folder: Path) -> None:
-        index = read_json(folder / "model.safetensors.index.json", {})
-        names = set(index["weight_map"].values()) if index else {"model.safetensors"}
+        names = {"model.safetensors"}  # transformers too prefers it to any shards beside it
+        if not (folder / "model.safetensors").exists():
+            names = set(read_json(folder / "model.safetensors.index.json", {}).get("weight_map", {}).values())
         self.files = sorted(folder / name for name in names if (folder / name).exists())
         self._paths: dict[str, Path] = {}
         outlines = {}

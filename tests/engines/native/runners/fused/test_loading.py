@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers.models.granite.modeling_granite import GraniteMLP
 
 from endstop.engines.native.runners.fused.matrices import MatrixPlan
@@ -65,10 +66,12 @@ async def test_the_file_used_longest_ago_makes_room(saved, tmp_path):
     (first, model), files = saved, tmp_path / "weights"
     await assert_serves(first, model, tmp_path)
     (kept,) = files.iterdir()
+    (files / "mine.gguf").write_bytes(bytes(1 << 20))
     for folder in (save_checkpoint(tmp_path / "b", model), first, save_checkpoint(tmp_path / "c", model)):
         await assert_serves(folder, model, tmp_path, max_bytes=2 * kept.stat().st_size)
     assert kept.exists()
-    assert len(list(files.iterdir())) == 2
+    assert (files / "mine.gguf").exists()
+    assert len(list(files.iterdir())) == 3
 
 
 async def test_a_cache_that_is_too_small_or_unwritable_is_done_without(saved, tmp_path, caplog):
@@ -87,6 +90,37 @@ async def test_sharded_and_pickled_weights_load(saved, tmp_path):
     (folder / "pytorch_model.bin").unlink()
     model.save_pretrained(folder, max_shard_size="50KB")
     await assert_serves(folder, model, tmp_path)
+
+
+async def test_a_single_file_comes_before_the_shards_beside_it(saved, tmp_path):
+    folder, model = saved
+    model.save_pretrained(tmp_path, max_shard_size="50KB")
+    model.lm_head.weight.data *= -1
+    save_checkpoint(folder, model)
+    for path in tmp_path.glob("model*.safetensors*"):
+        path.rename(folder / path.name)
+    await assert_serves(folder, model)
+
+
+def add_tensors(folder, tensors):
+    save_file(load_file(folder / "model.safetensors") | tensors, folder / "other", {"format": "pt"})
+    (folder / "other").replace(folder / "model.safetensors")
+
+
+async def test_what_the_model_has_no_use_for_is_ignored(saved):
+    folder, model = saved
+    add_tensors(folder, {"lm_head.bias": torch.randn(330) * 9, "model.layers.0.self_attn.o_proj.bias": torch.randn(48)})
+    settings = {"return_dict": False, "attn_implementation": "flash_attention_2"}
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | settings))
+    await assert_serves(folder, model)
+
+
+def test_a_bias_of_the_wrong_size_is_refused(tmp_path):
+    add_tensors(
+        save_checkpoint(tmp_path, tiny_model("qwen2")), {"model.layers.1.self_attn.q_proj.bias": torch.ones(12)}
+    )
+    with pytest.raises(ConfigError, match=r"q_proj.bias has the shape \(12,\), but its config gives \(48,\)"):
+        open_engine(tmp_path)
 
 
 def test_weights_that_do_not_fit_the_config_are_refused(saved):
