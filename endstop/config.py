@@ -225,7 +225,7 @@ class ModelConfig(_Section):
     @property
     def cpu_only_setting(self) -> str | None:
         """The first setting that only the native engine's fused CPU kernels honour, or None."""
-        if self.id.lower().endswith(".gguf"):
+        if any(name.lower().endswith(".gguf") for name in (self.id, self.engine_args.draft_model or "")):
             return _GGUF_FILE
         if self.dtype in ("int8", "int4"):
             return f"dtype: {self.dtype}"

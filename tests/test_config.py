@@ -46,6 +46,11 @@ def test_names_in_other_scripts_get_deployments_of_their_own():
             "block_size is not passed to vLLM; set the model's page_size",
         ),
         ([{"id": "a", "dtype": "int8", "engine": "vllm"}], "dtype: int8 is for the native engine on a CPU."),
+        ([{"id": "a.gguf", "gpus": 1}], "a GGUF file is for the native engine on a CPU. For vLLM, serve the"),
+        (
+            [{"id": "a", "gpus": 1, "engine_args": {"speculative_config": {"model": "b.gguf"}}}],
+            "a GGUF file is for the native engine on a CPU. For vLLM, serve the",
+        ),
         ([{"id": "a", "kv_dtype": "float16", "gpus": 1}], "kv_dtype: float16 is for the native engine on a CPU."),
         ([{"id": "a", "dtype": "int8", "engine_args": {"fuse": 1}}], "does not know engine_args.fuse."),
         (["a"], 'models[0] is "a", but must be an object.'),
