@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple, Self
 CONFIDENCE_LEVELS = 10
 
 _PRIOR_WEIGHT = 6  # a prior counts as this many tokens
+# Other drafts are scored at no cost, but a draft model that stops learns nothing. So a few misses must not stop it.
+_MODEL_PRIOR_WEIGHT = 24
 _DECAY = 1 - 1 / 100  # so a rate is that of about the last hundred tokens of its kind
 
 
@@ -48,7 +50,8 @@ class AcceptanceRates:
     def rate(self, kind: Kind) -> float:
         prior = self._parent.rate(kind) if self._parent else first_guess(kind)
         num_accepted, num_tokens = self._counts.get(kind, (0, 0))
-        return (num_accepted + _PRIOR_WEIGHT * prior) / (num_tokens + _PRIOR_WEIGHT)
+        weight = _MODEL_PRIOR_WEIGHT if kind == ANY_MODEL_TOKEN else _PRIOR_WEIGHT
+        return (num_accepted + weight * prior) / (num_tokens + weight)
 
     def record(self, kind: Kind, is_accepted: bool) -> None:
         num_accepted, num_tokens = self._counts.get(kind, (0, 0))

@@ -14,6 +14,7 @@ _OVERHEAD_ROWS = 8
 _NUM_SAMPLES = 5  # for each size
 _MEMORY_STEPS = 128  # a size that has not run for so long is forgotten, and so gets tried again
 _LEAST_ROW_PRICE = 0.4  # of a row's usual share of a step. Noise in the timings must never make rows look free.
+_ROW_NOISE = 0.2  # how far the time for a step's rows may be from its estimate
 
 
 class StepCosts:
@@ -60,6 +61,8 @@ class StepPlanner:
     def __init__(self, costs: StepCosts, num_sequences: int, num_rows: int, max_draft_rows: int) -> None:
         """`num_rows` are those that the step has without drafts."""
         self._num_sequences = num_sequences
+        # A smaller expected gain is as likely to be a loss. The more rows fill the step, the less sure any gain is.
+        self.least_gain = 1 + _ROW_NOISE * num_sequences / (num_sequences + _OVERHEAD_ROWS)
         # Rows of prompts and forced tokens cost the same whatever is drafted, so they count as neither time nor tokens.
         plain_s = costs.estimate(num_sequences)
         draft_rows = np.arange(max_draft_rows + 1)

@@ -46,7 +46,7 @@ class ModelDrafter:
         if not candidates:
             return []
         speed = planner.plan([drafter.best.probabilities for drafter in drafters]).tokens_per_s
-        model_speed = self._speed_if_extended(drafters, candidates, planner, 0)
+        model_speed = self._speed_if_extended(drafters, candidates, planner, 0) / planner.least_gain
         if model_speed > speed:
             saved_s = (1 / speed - 1 / model_speed) * len(drafters) / len(candidates)
             if chosen := [drafter for drafter in candidates if self._repays_catching_up(drafter, saved_s)]:
@@ -54,7 +54,7 @@ class ModelDrafter:
                 return chosen
         # A probe can correct the model's rate and its time. It is no use if the step has no rows for a usual draft.
         usual = [[first_guess(ANY_MODEL_TOKEN)] if each in candidates else each.best.probabilities for each in drafters]
-        if planner.plan(usual).tokens_per_s <= speed:
+        if planner.plan(usual).tokens_per_s <= speed * planner.least_gain:
             return []
         self._probe_budget_s += _PROBE_SHARE * len(drafters) / speed
         return self._probe(list(candidates))

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from endstop.engines.native.speculation.acceptance import AcceptanceRates, Kind
+from endstop.engines.native.speculation.acceptance import ANY_MODEL_TOKEN, AcceptanceRates, Kind
 from endstop.engines.native.speculation.costs import StepCosts, StepPlanner
 
 
@@ -67,3 +67,13 @@ def test_a_sequence_starts_from_the_engines_rates_and_comes_to_its_own():
         inventing.record(kind, False)
     assert inventing.rate(kind) < 0.15 < 0.9 < copying.rate(kind)
     assert engine.rate(Kind("lookup", 2)) == AcceptanceRates().rate(Kind("lookup", 2))
+
+
+def test_a_few_misses_do_not_write_off_a_draft_model_but_many_do():
+    rates = AcceptanceRates(AcceptanceRates())
+    for _ in range(4):
+        rates.record(ANY_MODEL_TOKEN, False)
+    assert rates.rate(ANY_MODEL_TOKEN) > 0.45
+    for _ in range(40):
+        rates.record(ANY_MODEL_TOKEN, False)
+    assert rates.rate(ANY_MODEL_TOKEN) < 0.15
