@@ -26,6 +26,7 @@ class Timing:
     total_s: float
     num_tokens: int
     text: str
+    num_prefilled: int = 0  # prompt tokens that were not cached
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,8 @@ async def _stream(session: aiohttp.ClientSession, url: str, body: Body) -> Timin
                     first_token_s = time.perf_counter() - start
     if usage is None or first_token_s is None:
         raise RuntimeError("The stream ended without a finished choice and its usage.")
-    return Timing(first_token_s, time.perf_counter() - start, usage["completion_tokens"], text)
+    num_prefilled = usage["prompt_tokens"] - (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
+    return Timing(first_token_s, time.perf_counter() - start, usage["completion_tokens"], text, num_prefilled)
 
 
 async def _main(args: argparse.Namespace) -> None:

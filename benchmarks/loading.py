@@ -20,7 +20,7 @@ def _status_gib(server: Server, field: str) -> float:
 
 def _main(model: str, settings: list[str]) -> None:
     messages = [{"role": "user", "content": "Name the three largest cities of Japan."}]
-    body = {"model": model, "messages": messages, "max_tokens": 64, "temperature": 0, "ignore_eos": True}
+    body = {"model": model, "messages": messages, "max_tokens": 64, "temperature": 0, "enable_thinking": False}
     with tempfile.TemporaryDirectory() as name:
         for start in ("first", "second"):
             with endstop_serve(Path(name), "--in-process", model, *(f"--set={each}" for each in settings)) as server:

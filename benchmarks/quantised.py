@@ -14,8 +14,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.load import Body, free_text, run_load
+from benchmarks.load import Body, Run, free_text, run_load
 from benchmarks.peers.workloads import EXTRACTION, Workload, prose_tokens, workloads
+from benchmarks.roofline import ModelWork, Roofline, measure_roofline, model_work
 from benchmarks.server import Server, endstop_serve, running
 from endstop.models.checkpoint import Checkpoint
 from endstop.models.tokenizers.loading import load_tokenizer
@@ -32,6 +33,25 @@ class Cell(NamedTuple):
     workload: str
     clients: int
 
+
+class Result(NamedTuple):
+    speed: float  # tokens a second for free text and for prompts, and valid documents a second for extraction
+    run: Run
+    num_steps: int  # Endstop's forward passes
+    roofline: Roofline  # just after the run, since a shared machine's limits change by the minute
+
+    def shares(self, work: ModelWork) -> tuple[float, float]:
+        """Returns its shares of the machine's read rate and multiply rate. Rejected drafts do not count."""
+        num_sampled = sum(timing.num_tokens for timing in self.run.timings)
+        num_tokens = sum(timing.num_prefilled + timing.num_tokens - 1 for timing in self.run.timings)
+        num_products = num_tokens * work.products_per_token + num_sampled * work.products_per_sample
+        return (
+            self.num_steps * work.bytes_per_step / self.run.wall_s / self.roofline.bytes_per_s,
+            num_products / self.run.wall_s / self.roofline.products_per_s,
+        )
+
+
+Round = dict[str, dict[Cell, Result]]  # by contender
 
 _TARGETS = {
     Cell(_FREE_TEXT, 1): 1.05,
@@ -67,21 +87,24 @@ def _workloads(model: str, tokenizer: Any, seed: int) -> dict[str, Workload]:
     }
 
 
-async def _speeds(server: Server, work: dict[str, Workload], cells: list[Cell]) -> dict[Cell, float]:
-    """Returns tokens a second for free text and for prompts, and valid documents a second for extraction."""
-    speeds, url = {}, f"{server.url}/v1"
+def _measure(server: Server, work: dict[str, Workload], cells: list[Cell], is_ours: bool) -> dict[Cell, Result]:
+    def steps_so_far() -> int:
+        return sum(replica.get("steps", 0) for replica in server.stats()["replicas"]) if is_ours else 0
+
+    results, url = {}, f"{server.url}/v1"
     for name in dict.fromkeys(cell.workload for cell in cells):
         workload = work[name]
-        await run_load(url, workload.bodies[0], 1)
+        asyncio.run(run_load(url, workload.bodies[0], 1))
         for cell in (cell for cell in cells if cell.workload == name):
-            run = await run_load(url, workload.bodies[cell.clients], cell.clients)
+            first_step = steps_so_far()
+            run = asyncio.run(run_load(url, workload.bodies[cell.clients], cell.clients))
             amounts = {
                 _FREE_TEXT: sum(timing.num_tokens for timing in run.timings),
                 _PROMPT: 512 * len(run.timings),
                 EXTRACTION: sum(map(workload.is_valid, run.timings)),
             }
-            speeds[cell] = amounts[name] / run.wall_s
-    return speeds
+            results[cell] = Result(amounts[name] / run.wall_s, run, steps_so_far() - first_step, measure_roofline())
+    return results
 
 
 @contextmanager
@@ -92,35 +115,43 @@ def _llama_server(program: Path, model: str, flags: str, folder: Path) -> Iterat
         yield server
 
 
-def _round(args: argparse.Namespace, model: str, seed: int, folder: Path) -> dict[str, dict[Cell, float]]:
-    """Returns each contender's speeds. Only one runs at a time, and llama-server's turn is between ours."""
+def _round(args: argparse.Namespace, model: str, seed: int, folder: Path) -> Round:
+    """Runs one contender at a time. llama-server's turn is between ours."""
     work = _workloads(model, load_tokenizer(Checkpoint(model).metadata_folder()), seed)
     cells = [cell for cell in _TARGETS if cell.workload in args.workloads and cell.clients in args.clients]
-    speeds: dict[str, dict[Cell, float]] = defaultdict(dict)
+    results: Round = defaultdict(dict)
     for name in (args.modes[0], "llama-server", *args.modes[1:]):
         if name in _OURS:
             with endstop_serve(folder, model, f"--set=kv_cache_tokens={_POOL_TOKENS}", *_OURS[name]) as server:
-                speeds[name] = asyncio.run(_speeds(server, work, cells))
+                results[name] = _measure(server, work, cells, is_ours=True)
         else:
             for flags, own_cells in _LLAMA_FLAGS.items():
                 if wanted := [cell for cell in own_cells if cell in cells]:
                     with _llama_server(args.llama_server, model, flags, folder) as server:
-                        for cell, speed in asyncio.run(_speeds(server, work, wanted)).items():
-                            speeds[name][cell] = max(speed, speeds[name].get(cell, 0))
-        print(f"round {seed + 1}, {name}:", *(f"{speeds[name][cell]:.3g}" for cell in cells), flush=True)
-    return speeds
+                        for cell, result in _measure(server, work, wanted, is_ours=False).items():
+                            if cell not in results[name] or result.speed > results[name][cell].speed:
+                                results[name][cell] = result
+        print(f"round {seed + 1}, {name}:", *(f"{results[name][cell].speed:.3g}" for cell in cells), flush=True)
+    return results
 
 
-def _report(model: str, rounds: list[dict[str, dict[Cell, float]]], modes: list[str]) -> None:
+def _report(file: Path, rounds: list[Round], modes: list[str]) -> None:
+    work, rooflines = model_work(file), [result.roofline for each in rounds for result in each[modes[0]].values()]
+    print(f"{file.name}, with a median of {Roofline(*map(statistics.median, zip(*rooflines, strict=True)))}:")
     for cell in rounds[0][modes[0]]:
-        theirs = [each["llama-server"][cell] for each in rounds]
-        figures = [f"llama-server {statistics.median(theirs):.3g}/s"]
+        theirs = [each["llama-server"][cell].speed for each in rounds]
+        print(f"  {cell.workload} at {cell.clients}: llama-server {statistics.median(theirs):.3g}/s")
         for mode in modes:
-            ratios = [each[mode][cell] / other for each, other in zip(rounds, theirs, strict=True)]
+            ours = [each[mode][cell] for each in rounds]
+            ratios = [result.speed / other for result, other in zip(ours, theirs, strict=True)]
             median = statistics.median(ratios)
             verdict = "" if median >= _TARGETS[cell] else " missed"
-            figures.append(f"{mode} {median:.2f}x ({min(ratios):.2f} to {max(ratios):.2f}){verdict}")
-        print(f"{Path(model).name}, {cell.workload} at {cell.clients}: {', '.join(figures)}", flush=True)
+            reads, products = map(statistics.median, zip(*(each.shares(work) for each in ours), strict=True))
+            print(
+                f"    {mode} {median:.2f}x ({min(ratios):.2f} to {max(ratios):.2f}){verdict}, "
+                f"{reads:.0%} of reads and {products:.0%} of products",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":
@@ -136,4 +167,4 @@ if __name__ == "__main__":
     for file in args.files:
         with tempfile.TemporaryDirectory() as name:
             results = [_round(args, str(file.absolute()), seed, Path(name)) for seed in range(args.rounds)]
-        _report(str(file), results, args.modes)
+        _report(file, results, args.modes)
