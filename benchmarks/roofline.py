@@ -81,7 +81,7 @@ def _dot_products(typing: Any, words: Any) -> Any:
 
 @njit(nogil=True)
 def _multiply(words: Any) -> None:
-    _dot_products(words)  # type: ignore[call-arg]  # Numba supplies the first argument
+    _dot_products(words)
 
 
 def _seconds(work: Callable[[int], None], num_threads: int) -> float:
