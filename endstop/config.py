@@ -82,9 +82,9 @@ class Stages(_Section):
 
 
 class EngineArgs(_Section):
-    """A model's `engine_args`. The first five fields are the native engine's, and any other key is for vLLM.
+    """A model's `engine_args`. The first six fields are the native engine's, and any other key is for vLLM.
 
-    `max_num_batched_tokens` and `max_num_seqs` go to vLLM too if they are set. If not, it uses its own defaults.
+    The first three go to vLLM too if they are set. If not, it uses its own defaults.
     `max_chunk_interval_s` holds on either engine, and so does a `speculative_config` that only names a draft model.
     """
 
@@ -92,6 +92,7 @@ class EngineArgs(_Section):
 
     max_num_batched_tokens: Count | None = None
     max_num_seqs: Count = 64
+    enforce_eager: bool = False
     fused: bool = True
     prompt_lookup: BoolOrAuto = "auto"
     max_chunk_interval_s: Annotated[float, Field(ge=0, le=60)] = 0.25
@@ -216,7 +217,7 @@ class ModelConfig(_Section):
             return "engine: vllm"
         if self.tensor_parallel_size > 1:
             return "tensor_parallel_size"
-        shared = ["max_num_batched_tokens", "max_num_seqs"]
+        shared = ["max_num_batched_tokens", "max_num_seqs", "enforce_eager"]
         if self.engine_args.has_plain_draft_model:
             shared.append("speculative_config")
         foreign = (key for key in self.vllm_args if key not in shared)

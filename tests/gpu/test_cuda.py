@@ -79,5 +79,6 @@ def test_a_step_computes_on_its_device_and_only_copies_elsewhere(device, tmp_pat
     runner = general_runner(save_checkpoint(tmp_path, tiny_model("llama")), device)
     with Recorder():
         paged_logits(runner, PROMPTS, torch.device(device))
-    assert devices["index_copy_"] == {device}
-    assert {name for name, found in devices.items() if found - {device}} <= {"to", "_to_copy", "lift_fresh", "detach"}
+    copies = {"to", "_to_copy", "lift_fresh", "detach", "pin_memory", "_pin_memory"}
+    assert devices["linear"] == {device}
+    assert {name for name, found in devices.items() if found - {device}} <= copies

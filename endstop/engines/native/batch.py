@@ -48,7 +48,9 @@ class Batch(NamedTuple):
     positions: Indices  # [rows]
     span_of_row: Indices  # [rows]
     span_starts: Indices  # [spans + 1]: each span's first row, and then the number of rows
-    slots: Indices  # [spans, positions]: each position's slot in the KV pool; meaningless past the span's end
+    new_slots: Indices  # [rows]: where each row's key and value go in the KV pool
+    pages: Indices  # all the pages of each span's sequence, end to end
+    page_starts: Indices  # [spans + 1]: where each span's pages begin, and then their number
     logit_rows: Indices  # the rows whose logits are needed
     image_rows: Floats  # [image tokens, hidden]: the embedding of each row that has a negative id
 
@@ -58,9 +60,9 @@ class Batch(NamedTuple):
         positions: list[int] = []
         logit_rows: list[int] = []
         image_rows: list[Floats] = []
-        span_starts = [0]
-        pages = np.zeros((len(spans), max(len(span.sequence.pages) for span in spans)), np.int64)
-        for index, span in enumerate(spans):
+        pages: list[int] = []
+        span_starts, page_starts = [0], [0]
+        for span in spans:
             token_ids += span.sequence.token_ids[span.start : span.end]
             token_ids += span.draft
             positions += range(span.start, span.end)
@@ -70,13 +72,26 @@ class Batch(NamedTuple):
                     embeddings[position] for position in range(span.start, span.end) if position in embeddings
                 )
             span_starts.append(len(token_ids))
-            pages[index, : len(span.sequence.pages)] = span.sequence.pages
+            pages += span.sequence.pages
+            page_starts.append(len(pages))
+        span_of_row = np.repeat(np.arange(len(spans)), np.diff(span_starts))
+        row_positions, all_pages, first_pages = (np.array(each, np.int64) for each in (positions, pages, page_starts))
+        row_pages = all_pages[first_pages[span_of_row] + row_positions // page_size]
         return cls(
             token_ids=np.array(token_ids, np.int64),
-            positions=np.array(positions, np.int64),
-            span_of_row=np.repeat(np.arange(len(spans)), np.diff(span_starts)),
+            positions=row_positions,
+            span_of_row=span_of_row,
             span_starts=np.array(span_starts, np.int64),
-            slots=(pages[:, :, None] * page_size + np.arange(page_size)).reshape(len(spans), -1),
+            new_slots=row_pages * page_size + row_positions % page_size,
+            pages=all_pages,
+            page_starts=first_pages,
             logit_rows=np.array(logit_rows, np.int64),
             image_rows=np.stack(image_rows) if image_rows else _NO_ROWS,
         )
+
+    def context_slots(self, page_size: int) -> Indices:
+        """Returns [spans, positions]: each position's slot in the KV pool, which is meaningless past the span's end."""
+        indices = self.page_starts[:-1, None] + np.arange(np.diff(self.page_starts).max())
+        pages = self.pages.take(indices, mode="clip")
+        slots: Indices = pages[:, :, None] * page_size + np.arange(page_size)
+        return slots.reshape(len(pages), -1)

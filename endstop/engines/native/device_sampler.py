@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from endstop.engines.native.batch import Floats, Indices
+from endstop.engines.native.runners.cuda.tables import upload
 from endstop.engines.native.sampler import BLOCK, MAX_SCORE, Adjustments, Sampler
 from endstop.protocol.bitmask import Bitmask
 
@@ -68,7 +69,7 @@ class DeviceSampler:
 
 
 def _upload(array: NDArray[Any], beside: Tensor) -> Tensor:
-    return torch.from_numpy(array).to(beside.device)
+    return upload(array, beside.device)
 
 
 def _column(numbers: Sequence[float], dtype: type[np.generic], beside: Tensor) -> Tensor:

@@ -4,18 +4,20 @@ import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from endstop.engines.native.core import EngineCore
 from endstop.engines.native.device_sampler import DeviceSampler
 from endstop.engines.native.engine import NativeEngine, NewPolicy
-from endstop.engines.native.kv.allocator import PageAllocator
+from endstop.engines.native.kv.allocator import LayerShape, PageAllocator
 from endstop.engines.native.pooling.model import PoolingModel
 from endstop.engines.native.pooling.pooler import NativePooler
-from endstop.engines.native.runners.check import checked_general_runner
-from endstop.engines.native.runners.interface import Runner
+from endstop.engines.native.runners.check import check_fused_runner, checked_general_runner
+from endstop.engines.native.runners.cuda.graphs import with_graphs
+from endstop.engines.native.runners.interface import DeviceRunner, Runner
+from endstop.engines.native.runners.paged_attention import fits_kernel, has_kernel
 from endstop.engines.native.speculation.draft_checkpoint import DraftCheckpoint
 from endstop.engines.native.speculation.draft_model import DraftModel
 from endstop.engines.native.speculation.speculator import Speculator
@@ -30,7 +32,7 @@ from endstop.protocol.messages import EncodedInput
 logger = logging.getLogger(__name__)
 
 _CUDA_POOL_SHARE = 0.8  # of the GPU memory that the weights leave; the rest is for activations
-_STEP_TOKENS = 256
+_STEP_TOKENS = {"cpu": 256, "cuda": 2048}
 _BATCH_SAMPLING_DEVICES = ("cuda",)  # on a CPU there is no copy to save, and a greedy row can often skip its mask
 _POOLING_STEP_TOKENS = {"cpu": 2048, "cuda": 16384}  # on a CPU, larger activations fall out of the caches
 
@@ -54,6 +56,7 @@ class NativeOptions:
     max_num_batched_tokens: int | None = None
     max_num_seqs: int = 64
     fused: bool = True
+    enforce_eager: bool = False
     prompt_lookup: bool | str = "auto"
     max_chunk_interval_s: float = 0.25
     draft: DraftCheckpoint | None = None
@@ -105,10 +108,16 @@ def load_engine(
             pool.storage.nbytes >> 20,
         ),
     )
-    max_step_tokens = options.max_num_batched_tokens or _STEP_TOKENS
-    # "auto" speculates only on the fused path. Elsewhere a row's rounding depends on the rows beside it, and in 16 bits
-    # that changes greedy output.
-    looks_up = runner.path == "fused" if options.prompt_lookup == "auto" else bool(options.prompt_lookup)
+    max_step_tokens = options.max_num_batched_tokens or _STEP_TOKENS[device.type]
+    if device.type == "cuda" and not options.enforce_eager:
+        max_pages = options.max_num_seqs * min(num_pages, -(-context_length // options.page_size))
+        runner = with_graphs(cast(DeviceRunner, runner), pool, max_step_tokens, max_pages)
+        if draft_runner and draft_pool:
+            draft_runner = with_graphs(cast(DeviceRunner, draft_runner), draft_pool, max_step_tokens, max_pages)
+    # "auto" speculates only on the fused CPU kernels. Elsewhere a row's rounding depends on the rows beside it, and in
+    # 16 bits that changes greedy output.
+    is_batch_invariant = runner.path == "fused" and device.type == "cpu"
+    looks_up = is_batch_invariant if options.prompt_lookup == "auto" else bool(options.prompt_lookup)
     draft_model = None
     if draft and draft_runner and draft_pool:
         draft_model = DraftModel(
@@ -183,7 +192,22 @@ def load_runner(
         vision = vision.float() if is_fused else vision.to(device)
     if is_fused:
         return _fused_runner(folder, architecture, model, options), vision
-    return checked_general_runner(model.to(device)), vision
+    model.to(device)
+    if options.fused and architecture.is_llama_family and vision is None and _takes_cuda_kernels(model):
+        from endstop.engines.native.runners.cuda.llama import FusedCudaRunner
+
+        runner = FusedCudaRunner(model)
+        check_fused_runner(runner, model)
+        return runner, None
+    return checked_general_runner(model), vision
+
+
+def _takes_cuda_kernels(model: Any) -> bool:
+    """Returns whether the Triton kernels can run a model of the Llama family where it is."""
+    if not (type(model).__name__.endswith("ForCausalLM") and has_kernel(model.device)):
+        return False
+    config, dim = model.config, model.model.layers[0].self_attn.head_dim
+    return fits_kernel(config.num_attention_heads, LayerShape(config.num_key_value_heads, dim, dim))
 
 
 def _fused_runner(folder: Path, architecture: Architecture, decoder: Any | None, options: NativeOptions) -> Runner:

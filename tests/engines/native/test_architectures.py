@@ -64,6 +64,10 @@ FUSED = [
     ("phi3", WINDOW),
     ("phi3", {"rope_parameters": PHI4_ROPE, "max_position_embeddings": 512, "original_max_position_embeddings": 128}),
 ]
+IN_FLOAT32 = {
+    "cpu": {},
+    "cuda": {"device": "cuda", "dtype": "float32"},
+}  # a CPU computes in it whatever the weights are
 
 
 async def assert_matches_transformers(folder, model, path, **options):
@@ -89,12 +93,13 @@ async def test_the_general_path_matches_transformers(model_type, device, tmp_pat
     await assert_matches_transformers(save_checkpoint(tmp_path, model), model, "general", fused=False, device=device)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("model_type", "settings"), FUSED)
-async def test_the_fused_path_matches_transformers(model_type, settings, tmp_path):
+async def test_the_fused_path_matches_transformers(model_type, settings, device, tmp_path):
     model = tiny_model(model_type, **settings)
     folder = save_checkpoint(tmp_path, model)
     reference = type(model).from_pretrained(folder, dtype=torch.float32)
-    await assert_matches_transformers(folder, reference, "fused")
+    await assert_matches_transformers(folder, reference, "fused", **IN_FLOAT32[device])
 
 
 async def test_a_llama_that_the_kernels_lack_takes_the_general_path(tmp_path):

@@ -53,7 +53,8 @@ class Simulation:
         assert len(self.scheduler.running) <= self.max_running
         self.num_computed += len(batch.token_ids)
 
-        written = batch.slots[batch.span_of_row, batch.positions].tolist()
+        written = batch.new_slots.tolist()
+        assert written == batch.context_slots(self.pool.page_size)[batch.span_of_row, batch.positions].tolist()
         assert len(set(written)) == len(written)
         for slot, span, position in zip(written, batch.span_of_row, batch.positions, strict=True):
             self.journal[slot] = [*spans[span].sequence.token_ids, *spans[span].draft][: position + 1]

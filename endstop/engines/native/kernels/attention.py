@@ -27,6 +27,7 @@ class AttentionPlan(NamedTuple):
     """The query tiles that every layer's attention uses in one step, and each thread's scratch memory."""
 
     tile_starts: Indices  # [tiles + 1], in queries of one kv head. No tile crosses from one span to the next.
+    slots: Indices  # [spans, positions]
     page_size: int
     scores: Floats  # [threads, TALL_ROWS, positions]
     sums: Floats  # [threads, TALL_ROWS, dim]
@@ -38,11 +39,12 @@ def plan_attention(batch: Batch, heads: Heads, page_size: int, kv_dtype: Any, nu
     starts: list[int] = []
     for start, end in pairwise(batch.span_starts.tolist()):
         starts += range(start * heads.group, end * heads.group, TALL_ROWS)
-    dim = simd.padded(heads.size)
+    dim, slots = simd.padded(heads.size), batch.context_slots(page_size)
     # An odd number of vectors, so that the rows of scores fall in different sets of the cache.
-    num_positions = simd.padded(batch.slots.shape[1], 2 * WIDTH) + WIDTH
+    num_positions = simd.padded(slots.shape[1], 2 * WIDTH) + WIDTH
     return AttentionPlan(
         tile_starts=np.array([*starts, len(batch.positions) * heads.group], np.int64),
+        slots=slots,
         page_size=page_size,
         scores=aligned_zeros((num_threads, TALL_ROWS, num_positions)),
         sums=aligned_zeros((num_threads, TALL_ROWS, dim)),
@@ -144,7 +146,7 @@ def attend(
         first, count = plan.tile_starts[tile], plan.tile_starts[tile + 1] - plan.tile_starts[tile]
         earliest = max(0, batch.positions[first // heads.group] + 1 - window)
         start, end = earliest - earliest % WIDTH, batch.positions[(first + count - 1) // heads.group] + 1
-        slots = batch.slots[batch.span_of_row[first // heads.group]][:end]
+        slots = plan.slots[batch.span_of_row[first // heads.group]][:end]
 
         work = queries[head, first], kv, head, slots, start, plan, rank
         if count > SHORT_ROWS:

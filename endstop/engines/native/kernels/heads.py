@@ -78,7 +78,7 @@ def rotate_and_store(
             key = qkv[row][(num_query_heads + head) * dim :]
             _rotate(key, head_norms[1], heads, cos[row], sin[row])
 
-            slot = batch.slots[batch.span_of_row[row], batch.positions[row]]
+            slot = batch.new_slots[row]
             value, place = kv[1, head, slot], slot % page_size
             copy_row(key, value)  # converts it to the pool's dtype, on its way to a column of its page
             page = kv[0, head, slot - place]

@@ -21,6 +21,10 @@ class KVLayout:
     dtype: torch.dtype
 
     @property
+    def max_dim(self) -> int:
+        return max(max(layer.key_dim, layer.value_dim) for layer in self.layers)
+
+    @property
     def values_per_token(self) -> int:
         return sum(layer.num_kv_heads * (layer.key_dim + layer.value_dim) for layer in self.layers)
 
@@ -37,6 +41,7 @@ class PageAllocator:
     """
 
     def __init__(self, layout: KVLayout, num_pages: int, page_size: int, device: torch.device) -> None:
+        self.layout = layout
         self.num_pages = num_pages
         self.page_size = page_size
         self.num_slots = num_pages * page_size

@@ -61,7 +61,7 @@ class FusedEncoder(torch.nn.Module):
         is_real = np.ones(hidden_states.shape[:2], bool) if attention_mask is None else attention_mask[:, 0, 0].numpy()
         lengths, model = is_real.sum(axis=1), self._model
         batch = _batch_of(lengths)
-        num_rows, num_slots = len(batch.positions), int(batch.slots.max()) + 1
+        num_rows, num_slots = len(batch.positions), len(batch.pages) * _PAGE_SIZE
         if num_slots > self._activations.kv.shape[2]:
             self._activations = self._new_activations(1 << (num_slots - 1).bit_length())
         x, states = self._activations, hidden_states.numpy()
@@ -116,6 +116,8 @@ def _batch_of(lengths: Indices) -> Batch:
     """Returns a batch of inputs with these lengths, each in whole pages of its own. Only its layout has meaning."""
     span_starts = np.concatenate([[0], lengths.cumsum()])
     spans = np.repeat(np.arange(len(lengths)), lengths)
-    positions, sizes = np.arange(span_starts[-1]) - span_starts[spans], -(-lengths // _PAGE_SIZE) * _PAGE_SIZE
-    slots = (sizes.cumsum() - sizes)[:, None] + np.arange(sizes.max())
-    return Batch(positions, positions, spans, span_starts, slots, positions, np.zeros((0, 0), np.float32))
+    positions = np.arange(span_starts[-1]) - span_starts[spans]
+    page_starts = np.concatenate([[0], (-(-lengths // _PAGE_SIZE)).cumsum()])
+    slots, pages = page_starts[spans] * _PAGE_SIZE + positions, np.arange(page_starts[-1])
+    no_images = np.zeros((0, 0), np.float32)
+    return Batch(positions, positions, spans, span_starts, slots, pages, page_starts, positions, no_images)

@@ -30,16 +30,21 @@ def checked_general_runner(model: Any) -> GeneralRunner:
     # A short probe cannot tell, say, chunked attention from full attention.
     if unknown := set(getattr(config, "layer_types", None) or ()) - _KNOWN_LAYER_TYPES:
         raise ConfigError(f"{_refusal(subject, model)}: it has {' and '.join(sorted(unknown))} layers.")
-    expected = eager_logits(model)
+    expected = _eager_logits(model)
     try:
         runner = GeneralRunner(model)
     except Exception as error:
         raise ConfigError(f"{_refusal(subject, model)} over a paged KV cache: {error}.") from error
-    check_logits(runner, model, expected, subject)
+    _check_logits(runner, model, expected, subject)
     return runner
 
 
-def eager_logits(model: Any) -> Floats:
+def check_fused_runner(runner: Runner, model: Any) -> None:
+    """Raises `ConfigError` unless a fused runner gives the logits of the transformers model that it was made from."""
+    _check_logits(runner, model, _eager_logits(model), "The fused path", "Set engine_args.fused to false.")
+
+
+def _eager_logits(model: Any) -> Floats:
     """Returns the logits of the probe's prompts in plain transformers."""
     try:
         model.set_attn_implementation("eager")  # the only one that applies softcaps and sinks
@@ -51,8 +56,8 @@ def eager_logits(model: Any) -> Floats:
     return np.asarray(logits.float().cpu())
 
 
-def check_logits(runner: Runner, model: Any, expected: Floats, subject: str, remedy: str = "") -> None:
-    """Raises `ConfigError` unless the runner gives the model's `eager_logits`."""
+def _check_logits(runner: Runner, model: Any, expected: Floats, subject: str, remedy: str = "") -> None:
+    """Raises `ConfigError` unless the runner gives the model's `_eager_logits`."""
     refusal = _refusal(subject, model)
     try:
         actual = paged_logits(runner, _prompts(model), model.device)

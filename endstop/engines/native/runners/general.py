@@ -6,7 +6,9 @@ import torch
 
 from endstop.engines.native.batch import Batch, Floats
 from endstop.engines.native.kv.allocator import KVLayout, PageAllocator
-from endstop.engines.native.runners.paged_attention import IMPLEMENTATION, PagedAttention, ShapeRecorder
+from endstop.engines.native.runners import paged_attention
+from endstop.engines.native.runners.cuda.tables import StepTables
+from endstop.engines.native.runners.paged_attention import GatheredAttention, ShapeRecorder, StepAttention
 
 
 class GeneralRunner:
@@ -19,12 +21,13 @@ class GeneralRunner:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        model.set_attn_implementation(IMPLEMENTATION)
+        model.set_attn_implementation(paged_attention.IMPLEMENTATION)
         recorder, zero = ShapeRecorder(), torch.zeros(1, dtype=torch.int64, device=model.device)
         self._forward({"input_ids": zero[None]}, zero, zero, recorder)
         if not recorder.layers:
             raise NotImplementedError("it does not use transformers' attention interface")
         self.kv_layout = KVLayout(tuple(recorder.layers), model.dtype)
+        self.takes_kernel = recorder.fits_kernel and paged_attention.has_kernel(model.device)
 
     def run(self, batch: Batch, pool: PageAllocator) -> Floats:
         return self.run_on_device(batch, pool).float().cpu().numpy()
@@ -38,7 +41,13 @@ class GeneralRunner:
             embeddings = self._model.get_input_embeddings()(token_ids.clamp(min=0)).detach()
             embeddings[token_ids < 0] = torch.from_numpy(batch.image_rows).to(embeddings)
             inputs = {"inputs_embeds": embeddings[None]}
-        return self._forward(inputs, positions, logit_rows, PagedAttention(batch, pool))
+        if self.takes_kernel:
+            return self._forward(inputs, positions, logit_rows, _kernel_attention(StepTables.of(batch, pool), pool))
+        return self._forward(inputs, positions, logit_rows, GatheredAttention(batch, pool))
+
+    def run_tables(self, tables: StepTables, pool: PageAllocator) -> torch.Tensor:
+        inputs = {"input_ids": tables.token_ids.long()[None]}
+        return self._forward(inputs, tables.positions.long(), tables.logit_rows.long(), _kernel_attention(tables, pool))
 
     def close(self) -> None:
         pass
@@ -49,7 +58,7 @@ class GeneralRunner:
         inputs: dict[str, torch.Tensor],
         positions: torch.Tensor,
         logit_rows: torch.Tensor,
-        attention: PagedAttention | ShapeRecorder,
+        attention: StepAttention,
     ) -> torch.Tensor:
         output = self._model(
             **inputs,
@@ -60,3 +69,9 @@ class GeneralRunner:
         )
         logits: torch.Tensor = output.logits[0]
         return logits
+
+
+def _kernel_attention(tables: StepTables, pool: PageAllocator) -> StepAttention:
+    from endstop.engines.native.runners.cuda.attention import KernelAttention
+
+    return KernelAttention(tables, pool)

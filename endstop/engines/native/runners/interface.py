@@ -6,6 +6,7 @@ from torch import Tensor
 
 from endstop.engines.native.batch import Batch, Floats
 from endstop.engines.native.kv.allocator import KVLayout, PageAllocator
+from endstop.engines.native.runners.cuda.tables import StepTables
 
 
 class Runner(Protocol):
@@ -23,5 +24,10 @@ class Runner(Protocol):
 class DeviceRunner(Runner, Protocol):
     """A runner that can leave its logits where they were computed."""
 
+    takes_kernel: bool  # whether its attention is the Triton kernel
+
     def run_on_device(self, batch: Batch, pool: PageAllocator) -> Tensor:
         """Does as `run`, but returns the logits on the pool's device, in the model's dtype."""
+
+    def run_tables(self, tables: StepTables, pool: PageAllocator) -> Tensor:
+        """Does as `run_on_device` for a batch with no images that is on the device already. It needs the kernel."""

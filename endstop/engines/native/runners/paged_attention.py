@@ -1,13 +1,14 @@
 """Attention over the KV pool, plugged into transformers through `AttentionInterface`.
 
-A layer takes the Triton kernel, which reads the pool in place, if `has_kernel` holds for the device and the layer's
-heads fit the kernel. Any other layer gathers its context, and attends in plain torch.
+A model takes the Triton kernel in `cuda/attention.py`, which reads the pool in place, if `has_kernel` holds for the
+device and all its heads fit the kernel. Any other gathers its context, and attends in plain torch.
 """
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property
-from typing import TYPE_CHECKING, Any
+from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,12 +19,12 @@ from endstop.engines.native.batch import Batch, Indices
 from endstop.engines.native.kv.allocator import LayerShape, PageAllocator
 from endstop.models.attention import sliding_window
 
-if TYPE_CHECKING:
-    from endstop.engines.native.runners.triton_attention import TritonAttention
-
 logger = logging.getLogger(__name__)
 
 IMPLEMENTATION = "endstop_pool"
+
+# Computes one step's attention. The model's layers call it in order, and each call uses the pool's next layer.
+StepAttention = Callable[..., Tensor]
 
 # Past these, the kernel's tiles would outgrow a GPU's shared memory.
 _MAX_KERNEL_DIM = 256
@@ -47,6 +48,11 @@ def has_kernel(device: torch.device) -> bool:
     return True
 
 
+def fits_kernel(num_heads: int, layer: LayerShape) -> bool:
+    dim = max(layer.key_dim, layer.value_dim)
+    return dim <= _MAX_KERNEL_DIM and num_heads <= _MAX_KERNEL_GROUP * layer.num_kv_heads
+
+
 @dataclass(frozen=True, slots=True)
 class _Group:
     """A group of spans with equally many tokens, whose attention is computed in one call."""
@@ -56,14 +62,14 @@ class _Group:
     distances: Tensor  # [spans, 1, tokens, positions]: how far back each position lies from each token
 
 
-class PagedAttention:
-    """Computes one step's attention. The model's layers call it in order, and each call uses the pool's next layer."""
+class GatheredAttention:
+    """A `StepAttention` in plain torch, which copies each span's context out of the pool."""
 
     def __init__(self, batch: Batch, pool: PageAllocator) -> None:
         self._layers = zip(pool.keys, pool.values, strict=True)
-        self._new_slots = torch.from_numpy(batch.slots[batch.span_of_row, batch.positions]).to(pool.device)
-        self._batch = batch
-        self._pool = pool
+        self._new_slots = torch.from_numpy(batch.new_slots).to(pool.device)
+        slots = batch.context_slots(pool.page_size)
+        self._groups = [_group(batch, slots, spans, pool.device) for spans in _similar_spans(batch)]
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, window: int | None, **options: Any) -> Tensor:
         """Stores a layer's new keys and values, and returns its attention.
@@ -73,9 +79,6 @@ class PagedAttention:
         keys, values = next(self._layers)
         keys.index_copy_(1, self._new_slots, key.to(keys.dtype))
         values.index_copy_(1, self._new_slots, value.to(values.dtype))
-        fits = max(key.shape[2], value.shape[2]) <= _MAX_KERNEL_DIM and len(query) <= _MAX_KERNEL_GROUP * len(key)
-        if fits and has_kernel(self._pool.device):
-            return self._kernel(query, keys, values, window, **options)
         out = query.new_empty(query.shape[1], query.shape[0], value.shape[2])
         for group in self._groups:
             visible = group.distances >= 0
@@ -85,25 +88,17 @@ class PagedAttention:
             out[group.rows] = _attend(*inputs, visible, **options).transpose(1, 2)
         return out
 
-    @cached_property
-    def _kernel(self) -> "TritonAttention":
-        from endstop.engines.native.runners.triton_attention import TritonAttention
-
-        return TritonAttention(self._batch, self._pool.page_size, self._pool.device)
-
-    @cached_property
-    def _groups(self) -> list[_Group]:
-        return [_group(self._batch, spans, self._pool.device) for spans in _similar_spans(self._batch)]
-
 
 class ShapeRecorder:
-    """Stands in for `PagedAttention` before there is a pool, to learn what the model would store in one."""
+    """A `StepAttention` for before there is a pool, which learns what the model would store in one."""
 
     def __init__(self) -> None:
         self.layers: list[LayerShape] = []
+        self.fits_kernel = True
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, window: int | None, **options: Any) -> Tensor:
         self.layers.append(LayerShape(num_kv_heads=key.shape[0], key_dim=key.shape[2], value_dim=value.shape[2]))
+        self.fits_kernel &= fits_kernel(len(query), self.layers[-1])
         return query.new_zeros(query.shape[1], query.shape[0], value.shape[2])
 
 
@@ -115,13 +110,13 @@ def _similar_spans(batch: Batch) -> list[Indices]:
     return [np.array(spans) for spans in groups.values()]
 
 
-def _group(batch: Batch, spans: Indices, device: torch.device) -> _Group:
+def _group(batch: Batch, context_slots: Indices, spans: Indices, device: torch.device) -> _Group:
     starts = batch.span_starts[spans]
     rows = starts[:, None] + np.arange(batch.span_starts[spans[0] + 1] - starts[0])
     positions = batch.positions[rows]
     context = np.arange(positions.max() + 1)
     # Padding repeats a written slot. An unwritten one may hold a NaN, which no mask would keep out of the sum.
-    slots = batch.slots[spans[:, None], np.minimum(context, positions[:, -1:])]
+    slots = context_slots[spans[:, None], np.minimum(context, positions[:, -1:])]
     distances = (positions[:, None, :, None] - context).astype(np.int32)
     return _Group(*(torch.from_numpy(array).to(device) for array in (rows, slots, distances)))
 
@@ -178,7 +173,7 @@ def _attention_forward(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    pool_attention: PagedAttention | ShapeRecorder,
+    pool_attention: StepAttention,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     window = kwargs["sliding_window"] if "sliding_window" in kwargs else sliding_window(module)

@@ -9,7 +9,7 @@ import transformers
 
 from endstop.engines.file_lock import file_lock
 from endstop.engines.native.kernels.simd import HAS_FLOAT16
-from endstop.engines.native.runners.check import check_logits, eager_logits
+from endstop.engines.native.runners.check import check_fused_runner
 from endstop.engines.native.runners.fused.cache import WeightCache
 from endstop.engines.native.runners.fused.matrices import Store
 from endstop.engines.native.runners.fused.model import pack_model
@@ -94,4 +94,4 @@ def _check_kernels(miniature: Any, kv_dtype: torch.dtype) -> None:
     """Raises `ConfigError` unless the kernels give the miniature's logits. Compiles them, so that no request waits."""
     runner = FusedRunner(pack_model(miniature.config, miniature, _tensors_of(miniature), "auto", None), 1, kv_dtype)
     with file_lock("kernels"):  # the first replica leaves them in numba's cache for the others
-        check_logits(runner, miniature, eager_logits(miniature), "The fused path", "Set engine_args.fused to false.")
+        check_fused_runner(runner, miniature)

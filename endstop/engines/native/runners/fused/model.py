@@ -15,7 +15,7 @@ from endstop.engines.native.kernels.packing import FLOAT_TYPES, GROUP
 from endstop.engines.native.kernels.simd import WIDTH, padded
 from endstop.engines.native.runners.fused.matrices import MatrixPlan, Store, kept_type, pack_matrices
 from endstop.engines.native.runners.fused.sources import TensorSource
-from endstop.models.attention import sliding_window
+from endstop.models.attention import rotations, sliding_window
 from endstop.models.families import FAMILIES, GELU
 from endstop.protocol.errors import ConfigError
 
@@ -72,7 +72,10 @@ def pack_model(config: Any, miniature: Any, source: TensorSource, dtype: str, st
         names = [[f"{layer}self_attn.q_norm", f"{layer}self_attn.k_norm"] for layer in layers]
         head_norms = np.stack([norms(pair, head_size, padded(head_size)) for pair in names])
     width, epsilon = padded(hidden_size, GROUP), float(config.rms_norm_eps)
-    rotations, kinds = np.unique(_rotations(miniature, source), axis=0, return_inverse=True)
+    distinct, kinds = np.unique(rotations(miniature), axis=0, return_inverse=True)
+    amplitudes, frequencies = distinct[:, 0], distinct[:, 1:]
+    if "rope_freqs" in source:  # how a GGUF file holds Llama 3's scaling
+        frequencies = frequencies / source.read_vector("rope_freqs")
     decoder = LlamaWeights(
         hidden_size=hidden_size,
         epsilon=epsilon,
@@ -93,7 +96,7 @@ def pack_model(config: Any, miniature: Any, source: TensorSource, dtype: str, st
         head=head,
         weights=weights,
     )
-    return PackedModel(decoder, embeddings, multipliers.image, config.vocab_size, rotations[:, 1:], rotations[:, 0])
+    return PackedModel(decoder, embeddings, multipliers.image, config.vocab_size, frequencies, amplitudes)
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,21 +139,3 @@ def _check_shape(source: TensorSource, name: str, shape: tuple[int, ...]) -> Non
         raise ConfigError(f"The checkpoint lacks the weights {name}.")
     if source.shape(name) != shape:
         raise ConfigError(f"The checkpoint's {name} has the shape {source.shape(name)}, but its config gives {shape}.")
-
-
-def _rotations(miniature: Any, source: TensorSource) -> Floats:
-    """Returns a row for each layer: its rotary embedding's amplitude, and then its frequencies."""
-    rotary, rows = miniature.model.rotary_emb, []
-    for layer in miniature.model.layers:
-        if rotary is None:
-            rows.append([1.0])
-            continue
-        prefix = "" if hasattr(rotary, "inv_freq") else f"{layer.self_attn.layer_type}_"
-        frequencies = getattr(rotary, f"{prefix}inv_freq").float().numpy()
-        if "rope_freqs" in source:  # how a GGUF file holds Llama 3's scaling
-            frequencies = frequencies / source.read_vector("rope_freqs")
-        if getattr(layer.self_attn, "use_rope", True):
-            rows.append([getattr(rotary, f"{prefix}attention_scaling"), *frequencies])
-        else:
-            rows.append([1.0, *np.zeros_like(frequencies)])
-    return np.array(rows, np.float32)

@@ -1,0 +1,1 @@
+"""The native engine's parts for a GPU. Those that use Triton are imported late, since only CUDA builds bring it."""
