@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.load import Body, Run, run_load
-from benchmarks.server import MODELS, SMALL_MODEL, endstop_serve
+from benchmarks.server import MODELS, SMALL_MODEL, Server, endstop_serve
 
 PLAIN, LOOKUP, PREDICTION, DRAFT = "no drafts", "prompt lookup", "prediction", "draft model"
 
@@ -63,8 +63,15 @@ _NUM_CLIENTS = 16
 
 class Contender(NamedTuple):
     name: str
-    url: str
+    server: Server
     fields: Body  # added to each request
+
+    @property
+    def url(self) -> str:
+        return f"{self.server.url}/v1"
+
+    def num_steps(self) -> int:
+        return sum(replica.get("steps", 0) for replica in self.server.stats()["replicas"])
 
 
 def edit(instruction: str, is_numbered: bool = False) -> Body:
@@ -99,18 +106,21 @@ async def _compare(title: str, contenders: list[Contender], rounds: list[list[Bo
     Returns whether all wrote the same texts.
     """
     runs: dict[str, list[Run]] = {contender.name: [] for contender in contenders}
+    num_steps = dict.fromkeys(runs, 0)  # which the machine's noise hardly touches
     for index, bodies in enumerate(rounds):
         first = index % len(contenders)
-        for name, url, fields in contenders[first:] + contenders[:first]:
+        for contender in contenders[first:] + contenders[:first]:
             salt = {"cache_salt": uuid.uuid4().hex}  # so that no turn finds its prompt in the prefix cache
-            runs[name].append(await run_load(url, [body | fields | salt for body in bodies], len(bodies)))
+            before, own_bodies = contender.num_steps(), [body | contender.fields | salt for body in bodies]
+            runs[contender.name].append(await run_load(contender.url, own_bodies, len(bodies)))
+            num_steps[contender.name] += contender.num_steps() - before
 
     texts = [[timing.text for run in each for timing in run.timings] for each in runs.values()]
     num_same = sum(len(set(versions)) == 1 for versions in zip(*texts, strict=True))
     print(f"{title}: {num_same} of {len(texts[0])} texts are the same for all")
     rates = {name: [run.tokens_per_s for run in each] for name, each in runs.items()}
     for index, name in enumerate(runs):
-        print(f"  {name}: {statistics.median(rates[name]):.1f} tokens/s")
+        print(f"  {name}: {statistics.median(rates[name]):.1f} tokens/s, {num_steps[name]} steps")
         for other in list(runs)[:index]:
             line = f"    over {other}: {_ratios(rates[name], rates[other])}"
             if len(rounds[0]) == 1:
@@ -133,7 +143,7 @@ def _servers(args: argparse.Namespace) -> Iterator[list[Contender]]:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             flags = [word for each in ("kv_cache_tokens=4096", *settings, *args.set) for word in ("--set", each)]
             server = stack.enter_context(endstop_serve(folder, args.model, "--in-process", *flags))
-            contenders.append(Contender(name, f"{server.url}/v1", {}))
+            contenders.append(Contender(name, server, {}))
         yield contenders
 
 
@@ -142,7 +152,7 @@ async def _main(args: argparse.Namespace) -> None:
         plain, lookup, _ = contenders
         for contender in contenders:  # warm-up
             await run_load(contender.url, [prose(-1, min(32, args.tokens), 0.8)], 1)
-        predicting = Contender(PREDICTION, lookup.url, {"prediction": {"type": "content", "content": FILE}})
+        predicting = Contender(PREDICTION, lookup.server, {"prediction": {"type": "content", "content": FILE}})
         instructions = [EDITS[index % len(EDITS)] for index in range(args.rounds)]
         edits, numbered = ([[edit(each, is_numbered)] for each in instructions] for is_numbered in (False, True))
         agreements = [

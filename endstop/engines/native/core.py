@@ -7,13 +7,14 @@ from typing import cast
 from torch import Tensor
 
 from endstop.engines.interface import EngineStats
-from endstop.engines.native.batch import Batch, Floats, Span
+from endstop.engines.native.batch import Batch, Span
 from endstop.engines.native.device_sampler import DeviceLogits, DeviceSampler, Draw
-from endstop.engines.native.generation import Generation
+from endstop.engines.native.generation import Generation, Logits
 from endstop.engines.native.kv.allocator import PageAllocator
 from endstop.engines.native.kv.chunk import ChunkCache
 from endstop.engines.native.kv.radix import RadixCache
-from endstop.engines.native.runners.interface import DeviceRunner, Runner
+from endstop.engines.native.lazy_logits import LazyLogits
+from endstop.engines.native.runners.interface import DeviceRunner, LazyRunner, Runner
 from endstop.engines.native.scheduler import Scheduler
 from endstop.engines.native.speculation.speculator import Speculator
 from endstop.logs import log_failure
@@ -41,6 +42,7 @@ class EngineCore:
         """With a `device_sampler`, the runner must be a `DeviceRunner`. Without one, rows are sampled on the host."""
         self.max_running = max_running
         self._runner = runner
+        self._lazy_runner = runner if isinstance(runner, LazyRunner) else None
         self._device_sampler = device_sampler
         self._pool = pool
         self._cache = RadixCache(pool) if prefix_cache else ChunkCache(pool)
@@ -69,8 +71,7 @@ class EngineCore:
             spans = [self._scheduler.with_draft(span, draft) for span, draft in zip(spans, drafts, strict=True)]
         start = time.perf_counter()
         logits, drawn = self._run(spans)
-        if self._speculator:
-            self._speculator.record_step(sum(span.end - span.start for span in spans), time.perf_counter() - start)
+        model_s = time.perf_counter() - start
         self._num_steps += 1
         results = []
         for span in spans:
@@ -90,6 +91,9 @@ class EngineCore:
                 self._num_generated_tokens += len(result.token_ids)
             if is_last(result):
                 self.remove(generation)
+        if self._speculator:
+            model_s += logits.seconds if isinstance(logits, LazyLogits) else 0
+            self._speculator.record_step(sum(span.end - span.start for span in spans), model_s)
         return results
 
     def stats(self) -> EngineStats:
@@ -111,9 +115,12 @@ class EngineCore:
         if self._speculator:
             self._speculator.close()
 
-    def _run(self, spans: list[Span]) -> tuple[Floats | DeviceLogits, _Drawn]:
+    def _run(self, spans: list[Span]) -> tuple[Logits, _Drawn]:
         """Runs the model, and returns its logits and whatever the device sampler drew from them."""
         batch = Batch.pack(spans, self._pool.page_size)
+        generations = (cast(Generation, span.sequence) for span in spans if span.logit_positions)
+        if self._lazy_runner and all(generation.needs_only_allowed_logits for generation in generations):
+            return self._lazy_runner.run_lazily(batch, self._pool), {}
         if self._device_sampler is None:
             return self._runner.run(batch, self._pool), {}
         logits = cast(DeviceRunner, self._runner).run_on_device(batch, self._pool)

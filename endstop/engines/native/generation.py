@@ -7,11 +7,14 @@ import numpy as np
 
 from endstop.engines.native.batch import Floats, Span
 from endstop.engines.native.device_sampler import NO_TOKEN, DeviceLogits, Draw
+from endstop.engines.native.lazy_logits import LazyLogits
 from endstop.engines.native.sampler import Sampler, token_logprob
 from endstop.engines.native.sequence import Sequence
 from endstop.engines.policy import TokenPolicy
 from endstop.protocol.bitmask import num_words
 from endstop.protocol.messages import GenerationRequest, TokenChunk
+
+Logits = Floats | DeviceLogits | LazyLogits  # [rows, vocabulary]
 
 
 class Generation(Sequence):
@@ -40,6 +43,10 @@ class Generation(Sequence):
     @property
     def is_greedy(self) -> bool:
         return self._sampler.is_greedy
+
+    @property
+    def needs_only_allowed_logits(self) -> bool:
+        return self._policy.is_guided and self._may_jump
 
     @property
     def max_draft_tokens(self) -> int:
@@ -75,7 +82,7 @@ class Generation(Sequence):
             policy.write_mask(mask)
         return Draw(self._sampler, self._sampler.adjustments(self._vocabulary_size), mask)
 
-    def advance(self, span: Span, logits: Floats | DeviceLogits, drawn_id: int | None = None) -> TokenChunk | None:
+    def advance(self, span: Span, logits: Logits, drawn_id: int | None = None) -> TokenChunk | None:
         """Samples from the logits of the span's `logit_positions`, and returns the new chunk, or None in mid-prefill.
 
         A draft never affects a choice. It only supplies the next logits early, for as long as the choices match it.
@@ -100,7 +107,7 @@ class Generation(Sequence):
             self._policy.begin_step(self._may_jump)
             self._is_in_step = True
 
-    def _row(self, logits: Floats | DeviceLogits, index: int) -> Floats:
+    def _row(self, logits: Logits, index: int) -> Floats:
         # A model's output layer is often wider than its vocabulary, and the surplus ids have no text.
         return logits[index][: self._vocabulary_size]
 
@@ -109,9 +116,11 @@ class Generation(Sequence):
         chosen = tuple(self.token_ids[start:])
         return chosen == draft[: len(chosen)]
 
-    def _extend(self, logits: Floats | DeviceLogits, index: int, drawn_id: int | None = None) -> TokenChunk:
+    def _extend(self, logits: Logits, index: int, drawn_id: int | None = None) -> TokenChunk:
         """Appends one sampled token and any forced ones after it, and returns them as a chunk."""
         num_top, is_first = self.request.sampling.logprobs, self.num_output_tokens == 0
+        if isinstance(logits, LazyLogits) and not self._policy.finish_reason:
+            drawn_id = self._draw_if_narrow(logits, index)
         if drawn_id is not None:
             is_taken = drawn_id != NO_TOKEN and self._policy.accept(drawn_id)
             self._append([drawn_id if is_taken else self._sample_again(self._row(logits, index))])
@@ -143,8 +152,17 @@ class Generation(Sequence):
                 return token_id
         return self._sample_under_mask(scores, first_attempt=0)
 
+    def _draw_if_narrow(self, logits: LazyLogits, index: int) -> int | None:
+        """Returns the first attempt at a token, from only the logits that the mask allows, or None if it looks wide."""
+        size = self._vocabulary_size
+        # Inside a string almost any token is allowed, and asking about two costs far less than the mask does.
+        if logits.is_computed or self._policy.allows(size // 3) or self._policy.allows(size // 2):
+            return None
+        mask = self._policy.mask()
+        return self._sampler.choose(np.where(mask, self._sampler.adjust(logits.under(index, mask)[:size]), -np.inf))
+
     def _sample_again(self, logits: Floats) -> int:
-        """Returns the next token when the device sampler's, which was the first attempt, will not do."""
+        """Returns the next token when the first attempt, which was drawn under the mask, will not do."""
         return self._sample_under_mask(self._sampler.adjust(logits), first_attempt=1)
 
     def _sample_under_mask(self, scores: Floats, first_attempt: int) -> int:

@@ -1,11 +1,12 @@
 """What the engine asks of a runner."""
 
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
 from endstop.engines.native.batch import Batch, Floats
 from endstop.engines.native.kv.allocator import KVLayout, PageAllocator
+from endstop.engines.native.lazy_logits import LazyLogits
 from endstop.engines.native.runners.cuda.tables import StepTables
 
 
@@ -19,6 +20,13 @@ class Runner(Protocol):
         """Writes the batch's keys and values to the KV pool, and returns logits as [logit rows, vocabulary]."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class LazyRunner(Runner, Protocol):
+    """A runner that can put off the LM head."""
+
+    def run_lazily(self, batch: Batch, pool: PageAllocator) -> LazyLogits: ...
 
 
 class DeviceRunner(Runner, Protocol):
