@@ -3,14 +3,15 @@
 import asyncio
 import contextvars
 import logging
-import os
 import time
+from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, Callable, Collection, Coroutine
 from functools import partial
 from typing import Any, TypeVar, cast
 
 import httpx
 from ray import serve
+from starlette.types import Receive, Scope, Send
 
 from deployments.calls import Handle, ask_every_replica, call
 from deployments.feeds import Receiver
@@ -19,6 +20,8 @@ from deployments.replica import Replica
 from endstop import metrics
 from endstop.api.access import KEY_VARIABLE, keys_from_environment
 from endstop.api.app import create_app
+from endstop.api.ingress_state import IngressState
+from endstop.api.middleware import CALLER_KEY
 from endstop.config import ServerConfig
 from endstop.protocol.messages import ChoiceRequest, PoolingJob, TextChunk, Vectors
 
@@ -36,20 +39,31 @@ _REPLACEMENT_POLL_S = 1.0
 class Ingress(Replica, BuildsOwnApp):
     role = "ingress"
 
-    def __init__(self, config: ServerConfig, handles: dict[str, Handle]) -> None:
+    async def __init__(self, config: ServerConfig, handles: dict[str, Handle]) -> None:  # type: ignore[misc]
         """`handles` has every other deployment, by name."""
         super().__init__()
-        keys = keys_from_environment(config.require_api_key)
-        self._own_key = {b"authorization": b"Bearer " + os.fsencode(keys[0])} if keys else {}
-        if keys:
+        if keys := keys_from_environment(config):
             logger.info("Requests need one of the %d keys in %s.", len(keys), KEY_VARIABLE)
-        self._app = create_app(RayGraph(config, handles), config, keys, proxy_echoes_request_id=True)
+        self._app = app = create_app(RayGraph(config, handles), config, keys, proxy_echoes_request_id=True)
+        self._state: IngressState = app.state.ingress
+        exchange = partial(call, handles["registry"].exchange_usage, serve.get_replica_context().replica_id.unique_id)
+        self._exchanging = asyncio.create_task(self._state.quotas.keep_in_step(exchange))
 
     async def relay(self, method: str, path: str, body: bytes) -> tuple[int, dict[str, str], bytes]:
         """Answers an HTTP request that comes by handle. Whoever has a handle is in the cluster, and needs no key."""
-        request = httpx.Request(method, f"http://ingress{path}", content=body, headers=self._own_key)
-        response = await httpx.ASGITransport(self._app).handle_async_request(request)
+
+        async def as_operator(scope: Scope, receive: Receive, send: Send) -> None:
+            await self._app({**scope, CALLER_KEY: self._state.keyring.operator}, receive, send)
+
+        request = httpx.Request(method, f"http://ingress{path}", content=body)
+        response = await httpx.ASGITransport(as_operator).handle_async_request(request)
         return response.status_code, dict(response.headers), await response.aread()
+
+    async def drain(self) -> bool:
+        return self._state.drain()
+
+    async def stats(self) -> dict[str, Any]:
+        return await super().stats() | {"tenants": metrics.tokens_by_tenant()}
 
 
 class _Remote:
@@ -90,7 +104,11 @@ class RayGraph:
     async def stats(self) -> dict[str, Any]:
         replicas = await self._ask_everyone("stats")
         counts: Any = next((report.pop("counts") for report in replicas if report["role"] == "registry"), {})
-        return {"replicas": replicas, "registry": counts}
+        tenants: dict[str, Counter[str]] = defaultdict(Counter)
+        for report in replicas:
+            for name, tokens in report.pop("tenants", {}).items():
+                tenants[name].update(tokens)
+        return {"replicas": replicas, "registry": counts, "tenants": tenants}
 
     async def metrics(self) -> bytes:
         return await asyncio.to_thread(metrics.exposition, await self._ask_everyone("metrics"))

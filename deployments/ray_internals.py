@@ -63,6 +63,18 @@ class RouterBase(RequestRouter):
     def event_loop(self) -> asyncio.AbstractEventLoop:
         return self._event_loop
 
+    async def route(self, pending_request: PendingRequest, is_retry: bool) -> RunningReplica:
+        """Gives a request to Ray's own queue, which is first come, first served. A subclass may hold it back first.
+
+        Until this returns, the autoscaler counts the request as queued. Then `on_request_completed` is sure to follow.
+        """
+        return await super()._choose_replica_for_request(pending_request, is_retry=is_retry)
+
+    async def _choose_replica_for_request(
+        self, pending_request: PendingRequest, *, is_retry: bool = False
+    ) -> RunningReplica:
+        return await self.route(pending_request, is_retry)
+
     def _get_pending_request_matching_internal_request_id(self, request_metadata: Any = None) -> PendingRequest | None:
         """Ray looks by an id that all of a reply's choices share, and would spin for ever on those that it misses."""
         waiting = (each for each in self._pending_requests_to_fulfill if not each.future.done())

@@ -1,4 +1,4 @@
-"""The registry's deployment, which also holds the stored responses, and the way to it from the others."""
+"""The registry's deployment, which also holds stored responses and tenants' usage, and the way to it."""
 
 import asyncio
 from typing import Any
@@ -11,6 +11,7 @@ from endstop.registry.client import RegistryClient
 from endstop.registry.recipe import Recipe
 from endstop.stages.registry import open_registry
 from endstop.stages.response_store import ResponseStore
+from endstop.stages.usage_ledger import Standing, Usage, UsageLedger
 
 _RESTART_POLL_S = 0.5
 _RESTART_POLLS = 60
@@ -23,6 +24,7 @@ class Registry(Replica):
         super().__init__()
         self._store = open_registry(config)
         self._responses = ResponseStore(config)
+        self._ledger = UsageLedger()
 
     async def fetch(self, recipe: Recipe[Any]) -> bytes | Failure:
         return await answer(self._store.fetch(recipe))
@@ -30,6 +32,9 @@ class Registry(Replica):
     async def responses(self, method_name: str, *args: Any) -> Any:
         """Calls a method of the `ResponseStore`."""
         return await answer(getattr(self._responses, method_name)(*args))
+
+    async def exchange_usage(self, replica: str, report: dict[str, Usage]) -> dict[str, Standing]:
+        return await self._ledger.exchange(replica, report)
 
     async def stats(self) -> dict[str, Any]:
         return await super().stats() | {"counts": self._store.counts()}

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, f
 
 from endstop.protocol.constraints import JsonStyle, OnBudget
 from endstop.protocol.errors import ConfigError
+from endstop.protocol.messages import DEFAULT_TENANT
 from endstop.protocol.validation import describe, one_message
 
 Count = Annotated[int, Field(ge=1)]
@@ -267,6 +268,27 @@ class ResponsesConfig(_Section):
     memory_ttl_s: Seconds = 3600
 
 
+class TenantConfig(_Section):
+    """One entry of `tenants`: a team, with its keys, its rights and its limits."""
+
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")]
+    api_key_env: str
+    weight: Annotated[float, Field(ge=1e-3, le=1e6)] = 1
+    tokens_per_minute: Count | None = None
+    max_open_requests: Count | None = None
+    models: list[str] | None = None  # None is all of them
+    admin: bool = False
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        if self.name == DEFAULT_TENANT:
+            raise ValueError(f"the name {DEFAULT_TENANT} belongs to the keys in ENDSTOP_API_KEY. Choose another")
+        # The value is not quoted, since it may be a key that was put here by mistake.
+        if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.api_key_env):
+            raise ValueError("api_key_env must be the name of an environment variable, in capitals, and not a key")
+        return self
+
+
 class IngressConfig(_Section):
     """The top-level keys that the HTTP routes need."""
 
@@ -276,11 +298,22 @@ class IngressConfig(_Section):
     max_resumes: Annotated[int, Field(ge=0)] = 3
     request_timeout_s: Seconds = 3600
     reader_timeout_s: Seconds = 60
+    drain_delay_s: Delay = 0
+    drain_timeout_s: Delay = 20
     cors_origins: list[str] = []
     require_api_key: bool = False
     log_requests: bool = False
     strict_fields: bool = False
     responses: ResponsesConfig = ResponsesConfig()
+    tenants: list[TenantConfig] = []
+
+    @field_validator("tenants")
+    @classmethod
+    def _check_tenants(cls, tenants: list[TenantConfig]) -> list[TenantConfig]:
+        for name, count in Counter(tenant.name for tenant in tenants).items():
+            if count > 1:
+                raise ValueError(f"{count} have the name {name}. For several keys, put commas between them instead")
+        return tenants
 
     @field_validator("cors_origins")
     @classmethod
@@ -311,6 +344,15 @@ class ServerConfig(IngressConfig):
             clashing = " and ".join(repr(model.name) for model in models if model.deployment_name == name)
             raise ValueError(f"{clashing} would share the deployment {name}; give each a name of its own")
         return models
+
+    @model_validator(mode="after")
+    def _check_tenants_models(self) -> Self:
+        names = [model.name for model in self.models]
+        for tenant in self.tenants:
+            for name in tenant.models or ():
+                if name not in names:
+                    raise ValueError(f"the tenant {tenant.name} names {name!r}, but the models are {', '.join(names)}")
+        return self
 
     @property
     def deployment_names(self) -> list[str]:

@@ -26,6 +26,7 @@ RESUMES = _counter("resumes", "Times that a request was sent again because its r
 EARLY_CLOSES = _counter("early_closes", "Guided choices that were closed to fit their budget.", "model")
 MASK_FALLBACKS = _counter("mask_fallbacks", "Guided choices whose masks llguidance could not give in full.", "model")
 CHOICES = _counter("choices", "Choices that have finished.", "model", "finish_reason")
+TENANT_TOKENS = _counter("tenant_tokens", "Tokens of prompts, and of output.", "tenant", "model", "kind")
 OPEN = Gauge(
     "open_requests", "Requests between their first byte and their last.", ("method",), "endstop", registry=_REGISTRY
 )
@@ -51,6 +52,16 @@ _FROM_REPORTS: list[tuple[str, type[GaugeMetricFamily | CounterMetricFamily], st
 def collect() -> list[Metric]:
     """Returns this process's metrics."""
     return list(_REGISTRY.collect())
+
+
+def tokens_by_tenant() -> dict[str, dict[str, int]]:
+    """Returns each tenant's totals in this process, for /stats."""
+    totals: dict[str, dict[str, int]] = {}
+    for name, labels, value, *_ in (sample for family in TENANT_TOKENS.collect() for sample in family.samples):
+        if name == "endstop_tenant_tokens_total":
+            counts = totals.setdefault(labels["tenant"], {"prompt_tokens": 0, "output_tokens": 0})
+            counts[f"{labels['kind']}_tokens"] += int(value)
+    return totals
 
 
 def exposition(replicas: Iterable[tuple[Report, list[Metric]]]) -> bytes:

@@ -6,33 +6,54 @@ import logging
 import os
 import signal
 import socket
+import time
 from collections.abc import Iterator
 
 import click
 import uvicorn
+from fastapi import FastAPI
 
-from endstop.api.access import keys_from_environment
+from endstop.api.access import Keyring, keys_from_environment
 from endstop.api.app import create_app
+from endstop.api.ingress_state import IngressState
 from endstop.config import ServerConfig
 from endstop.logs import log_to
 from endstop.models.checkpoint import fetch_models
 from endstop.stages.local import LocalGraph
-from endstop_cli.launch import DRAIN_S, announce, listen
+from endstop_cli.launch import announce, listen
 from endstop_cli.serve_config import ServeConfig
 
 _WATCH_PERIOD_S = 1.0
 
 
 class _HttpServer(uvicorn.Server):
+    """Drains on a signal, and goes on answering meanwhile. uvicorn's own would close its port at once."""
+
+    def __init__(self, app: FastAPI) -> None:
+        super().__init__(uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=1))
+        self._state: IngressState = app.state.ingress
+        self._deadline: float | None = None
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Shuts down on a signal. Unlike uvicorn's own, it does not raise the signal again, so the status is 0."""
+        """Unlike uvicorn's own, it does not raise the signal again, so the status is 0."""
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            signal.signal(number, self.handle_exit)
+            signal.signal(number, lambda *_: self.stop())
         yield
 
+    def stop(self) -> None:
+        """The second call ends the wait."""
+        self.should_exit = self._deadline is not None
+        self._deadline = time.monotonic() + self._state.config.drain_delay_s + self._state.config.drain_timeout_s
+
+    async def on_tick(self, counter: int) -> bool:
+        if self._deadline is not None:
+            if not self._state.is_draining:
+                click.echo("Shutting down.")
+            self.should_exit |= self._state.drain() or time.monotonic() > self._deadline
+        return await super().on_tick(counter)
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        click.echo("Shutting down.")
         logging.getLogger("uvicorn.error").disabled = True  # it would print a traceback for each stream that it cuts
         await super().shutdown(sockets)
 
@@ -40,7 +61,7 @@ class _HttpServer(uvicorn.Server):
 def serve_in_process(config: ServeConfig) -> None:
     """Returns after SIGINT or SIGTERM. Raises `ConfigError` if a model cannot start."""
     server = config.localise()
-    keys = keys_from_environment(server.require_api_key)
+    Keyring(keys := keys_from_environment(server), server.tenants)  # a missing key is reported before the slow start
     listen(*config.address).close()  # a port that is taken is reported before the slow start
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # torch's threads would spin on the event loop's core
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -54,14 +75,13 @@ def serve_in_process(config: ServeConfig) -> None:
 async def _serve(config: ServeConfig, server: ServerConfig, keys: list[str]) -> None:
     with contextlib.closing(await LocalGraph.start(server)) as graph, listen(*config.address) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
-        app = create_app(graph, server, keys)
-        http = _HttpServer(uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=DRAIN_S))
+        http = _HttpServer(create_app(graph, server, keys))
         serving = asyncio.create_task(http.serve([listener]))
         announce(config, server)
         while not serving.done() and not graph.failures():
             await asyncio.wait([serving], timeout=_WATCH_PERIOD_S)
         if failures := graph.failures():  # only a new process can replace an engine, so leave that to a supervisor
-            http.should_exit = True
+            http.stop()
             await serving
             causes = " ".join(f"{name}: {cause}" for name, cause in failures.items())
             raise click.ClickException(f"The server has stopped. {causes}")

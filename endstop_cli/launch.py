@@ -1,5 +1,6 @@
 """`endstop serve` on Ray: Ray's `serve run`, with checks beforehand, no outside contact and a useful exit status."""
 
+import asyncio
 import contextlib
 import os
 import signal
@@ -8,29 +9,26 @@ import time
 from pathlib import Path
 
 import click
-import httpx
 import psutil
 import yaml
-from prometheus_client.parser import text_string_to_metric_families
 from pydantic import ValidationError
 
-from endstop.api.access import keys_from_environment
+from endstop.api.access import Keyring, keys_from_environment
 from endstop.config import ServerConfig
 from endstop.models.checkpoint import fetch_models
 from endstop.protocol.errors import ConfigError
 from endstop.protocol.validation import describe
 from endstop_cli.local_ray import local_ray, quiet_home, start_failure
-from endstop_cli.remote import key_headers
 from endstop_cli.serve_config import ServeConfig
 
 _POLL_S = 0.25
-DRAIN_S = 20  # how long open requests get to finish after a signal
+_ANSWER_TIMEOUT_S = 5.0
 
 
 def launch(config: ServeConfig) -> None:
     """Serves on a local Ray until SIGINT or SIGTERM. Raises `ConfigError` if the application cannot start."""
     server = config.localise()
-    keys_from_environment(server.require_api_key)
+    Keyring(keys_from_environment(server), server.tenants)  # a missing key is reported before the slow start
     with quiet_home() as home:
         _check_ray_keys(config)
         config.check_overrides(server)
@@ -91,29 +89,27 @@ def _run(path: Path, config: ServeConfig, server: ServerConfig) -> None:
                 time.sleep(1)
         except (KeyboardInterrupt, click.Abort):
             click.echo("Shutting down.")
-            _let_requests_finish(*config.address)
+            asyncio.run(_drain(config.application_name, server))
             return
         raise click.ClickException("Ray has died, so the server has stopped. The system may have run out of memory.")
 
 
-def _let_requests_finish(host: str, port: int) -> None:
-    """Waits up to `DRAIN_S` for /metrics to show no open requests. A second Ctrl-C ends the wait.
+async def _drain(application: str, server: ServerConfig) -> None:
+    """Has every ingress replica fail /health and finish its requests. A second Ctrl-C ends the wait.
 
     Ray Serve's own shutdown stops its proxy first, which cuts every connection.
     """
-    address = httpx.URL(scheme="http", host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port=int(port))
-    deadline = time.monotonic() + DRAIN_S
-    with (
-        contextlib.suppress(httpx.HTTPError, ValueError),
-        httpx.Client(headers=key_headers(), trust_env=False) as client,
-    ):
-        while time.monotonic() < deadline:
-            families = text_string_to_metric_families(client.get(address.join("/metrics")).raise_for_status().text)
-            if not any(
-                sample.value for each in families if each.name == "endstop_open_requests" for sample in each.samples
-            ):
-                return
-            time.sleep(_POLL_S)
+    from ray import serve
+
+    from deployments.calls import ask_every_replica
+
+    if (status := serve.status().applications.get(application)) is None or status.status == "DEPLOYING":
+        return
+    ingress = serve.get_app_handle(application)
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(server.drain_delay_s + server.drain_timeout_s):
+            while not all(await ask_every_replica(ingress, "drain", _ANSWER_TIMEOUT_S)):  # noqa: ASYNC110
+                await asyncio.sleep(_POLL_S)
 
 
 def _wait_until_running(name: str) -> None:

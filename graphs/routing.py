@@ -12,6 +12,7 @@ from ray.serve.request_router import PendingRequest, ReplicaID, RunningReplica
 
 from deployments.feeds import FeedRequest
 from deployments.ray_internals import RouterBase, close_connection
+from endstop.engines.fair_queue import FairGate, Ticket
 from endstop.protocol.messages import GenerationRequest
 from endstop.stages.prefix_keys import PREFIX_LENGTHS
 
@@ -39,6 +40,22 @@ class Router(RouterBase):
         self._last_turn: dict[ReplicaID, int] = {}  # when each replica was last given a new prefix
         self._turns = itertools.count(1)
         self._watches: set[asyncio.Task[None]] = set()
+        self._gate = FairGate(lambda: _BATCHES_IN_FLIGHT * sum(map(_batch_size, self._usable_replicas())))
+        self._tickets: dict[str, list[Ticket]] = {}  # by Ray's id, which a request's choices share
+
+    async def route(self, pending_request: PendingRequest, is_retry: bool) -> RunningReplica:
+        """Holds a generation back, in fair order, while the replicas have enough of this caller's."""
+        request = next(iter(pending_request.args), None)
+        if not isinstance(request, GenerationRequest):
+            return await super().route(pending_request, is_retry)
+        ticket = await self._gate.enter(request.share)
+        try:
+            replica = await super().route(pending_request, is_retry)
+        except BaseException:
+            self._gate.leave(ticket)
+            raise
+        self._tickets.setdefault(pending_request.metadata.internal_request_id, []).append(ticket)
+        return replica
 
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
@@ -48,9 +65,7 @@ class Router(RouterBase):
         Ray takes the shortest queue of the first rank that answers. With no candidates, it asks again shortly.
         """
         await asyncio.sleep(0)  # lets the request that was routed just before this one be counted as sent
-        replicas = list(self.curr_replicas.values())
-        # A replica whose model failed to load reports nothing. It is used only as a last resort, to report the cause.
-        replicas = [each for each in replicas if each.routing_stats] or replicas
+        replicas = self._usable_replicas()
         if pending_request is None:
             return [replicas]
         pending_request.routing_context.should_backoff = True
@@ -61,7 +76,7 @@ class Router(RouterBase):
             return [replicas]
         replicas = [
             each for each in replicas if self._num_sent[each.replica_id] < _BATCHES_IN_FLIGHT * _batch_size(each)
-        ]
+        ] or replicas
         if len(replicas) < 2:
             return [replicas]
         best = self._choose_replica(replicas, request)
@@ -74,6 +89,10 @@ class Router(RouterBase):
 
     def on_request_completed(self, replica_id: ReplicaID, internal_request_id: str) -> None:
         self._num_sent -= Counter([replica_id])  # which also drops the replicas that have none left
+        if tickets := self._tickets.get(internal_request_id):
+            self._gate.leave(tickets.pop())
+            if not tickets:
+                del self._tickets[internal_request_id]
 
     def update_replicas(self, replicas: list[RunningReplica]) -> None:
         before = dict(self.curr_replicas)
@@ -81,11 +100,17 @@ class Router(RouterBase):
         self._reported = {each.replica_id: frozenset(each.routing_stats.get("prefixes", ())) for each in replicas}
         for replica_id in before.keys() - self.curr_replicas.keys():
             self._forget(before[replica_id])
+        self._gate.admit()
 
     def on_replica_actor_died(self, replica_id: ReplicaID) -> None:
         if replica := self.curr_replicas.get(replica_id):
             self._forget(replica)
         super().on_replica_actor_died(replica_id)
+
+    def _usable_replicas(self) -> list[RunningReplica]:
+        """A replica whose model failed to load reports nothing. It is used only as a last resort, to tell the cause."""
+        replicas = list(self.curr_replicas.values())
+        return [each for each in replicas if each.routing_stats] or replicas
 
     def _choose_replica(self, replicas: list[RunningReplica], request: GenerationRequest) -> RunningReplica:
         loads = {each: self._load(each.replica_id) for each in replicas}

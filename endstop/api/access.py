@@ -1,42 +1,74 @@
-"""Reads the server's API keys, and checks a request against them."""
+"""Reads the server's API keys, and tells from a request's key who is calling."""
 
 import hashlib
-import hmac
 import os
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
+from endstop.config import IngressConfig, TenantConfig
 from endstop.protocol.errors import ConfigError, RequestError
+from endstop.protocol.messages import DEFAULT_TENANT
 
 KEY_VARIABLE = "ENDSTOP_API_KEY"
 
+# Whoever has a key from `KEY_VARIABLE`, or calls a server that has no keys.
+_DEFAULT = TenantConfig.model_construct(name=DEFAULT_TENANT, api_key_env=KEY_VARIABLE, admin=True)
 
-def keys_from_environment(is_required: bool = False) -> list[str]:
-    """Returns the keys in the variable, which holds one, or several with commas between them."""
-    setting = os.environ.get(KEY_VARIABLE)
-    keys = [key for part in (setting or "").split(",") if (key := part.strip())]
-    if not keys and setting is not None:  # most often a secret that was not filled in
+
+class Caller(NamedTuple):
+    tenant: TenantConfig
+    owner: str  # of stored responses. A named tenant's keys share one, so that they can be rotated.
+
+
+def keys_from_environment(config: IngressConfig | None = None) -> list[str]:
+    """Returns the keys in `KEY_VARIABLE`. Raises `ConfigError` if it is empty, or if the config needs it in vain."""
+    keys = _keys_in(KEY_VARIABLE)
+    if not keys and KEY_VARIABLE in os.environ:  # most often a secret that was not filled in
         raise ConfigError(f"{KEY_VARIABLE} is set, but empty. Give it a key, or unset it to serve without one.")
-    if not keys and is_required:
+    if not keys and config and config.require_api_key and not config.tenants:
         raise ConfigError(f"require_api_key is true, but {KEY_VARIABLE} is not set. On a cluster, set it on the head.")
     return keys
 
 
-def key_digests(keys: Sequence[str]) -> list[bytes]:
-    return [hashlib.sha256(os.fsencode(key)).digest() for key in keys]
+class Keyring:
+    """Knows the caller for each key. It holds only their digests, so a lookup's time says nothing of the keys."""
+
+    def __init__(self, keys: Sequence[str], tenants: Sequence[TenantConfig]) -> None:
+        """Reads the tenants' keys from the environment. Raises `ConfigError` if one has none, or has another's."""
+        self._callers = {digest: Caller(_DEFAULT, digest) for digest in map(_digest, keys)}
+        self.operator = next(iter(self._callers.values()), Caller(_DEFAULT, ""))  # for calls from inside the cluster
+        for tenant in tenants:
+            if not (own_keys := _keys_in(tenant.api_key_env)):
+                raise ConfigError(
+                    f"The tenant {tenant.name} has no key, since {tenant.api_key_env} is empty or not set. "
+                    "On a cluster, set it on the head."
+                )
+            for key in own_keys:
+                other = self._callers.setdefault(_digest(key), Caller(tenant, f"tenant:{tenant.name}")).tenant
+                if other is not tenant:
+                    raise ConfigError(
+                        f"The tenants {other.name} and {tenant.name} have the same key, in {other.api_key_env} and "
+                        f"{tenant.api_key_env}. Give each its own."
+                    )
+
+    def identify(self, headers: Mapping[bytes, bytes]) -> Caller:
+        """Returns who sent a request, or raises a 401. A server with no keys lets everyone in."""
+        if not self._callers:
+            return self.operator
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        keys = [token.strip() if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"").strip()]
+        for key in keys:
+            if caller := self._callers.get(_digest(key)):
+                return caller
+        fault = "The API key is wrong." if any(keys) else "An API key is required."
+        message = f"{fault} Send the header Authorization: Bearer KEY, or x-api-key: KEY."
+        raise RequestError(message, code="invalid_api_key", status=401)
 
 
-def check_key(headers: Mapping[bytes, bytes], digests: Sequence[bytes]) -> str:
-    """Returns the digest of the request's key, or raises a 401. A server with no keys lets everyone in, as "".
+def _keys_in(variable: str) -> list[str]:
+    """A variable holds one key, or several with commas between them."""
+    return [key for part in os.environ.get(variable, "").split(",") if (key := part.strip())]
 
-    Digests have one length, and every one is compared, so the time taken says nothing of the keys.
-    """
-    if not digests:
-        return ""
-    scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-    keys = [token.strip() if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"").strip()]
-    for given in (hashlib.sha256(key).digest() for key in keys):
-        if sum(hmac.compare_digest(given, digest) for digest in digests):
-            return given.hex()
-    fault = "The API key is wrong." if any(keys) else "An API key is required."
-    message = f"{fault} Send the header Authorization: Bearer KEY, or x-api-key: KEY."
-    raise RequestError(message, code="invalid_api_key", status=401)
+
+def _digest(key: str | bytes) -> str:
+    return hashlib.sha256(os.fsencode(key)).hexdigest()

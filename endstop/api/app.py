@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
+from endstop.api import quotas
 from endstop.api.anthropic.routes import add_anthropic_routes
 from endstop.api.chat.reply import ChatReply, ChatWriter
 from endstop.api.chat.request import ChatRequest
@@ -18,6 +19,7 @@ from endstop.api.errors import error_response
 from endstop.api.generation import GenerationFields
 from endstop.api.handler import RequestHandler
 from endstop.api.ignored import IGNORED_HEADER
+from endstop.api.ingress_state import IngressState
 from endstop.api.middleware import RequestMiddleware
 from endstop.api.openapi import documented, new_app
 from endstop.api.pooling import replies as pooling
@@ -48,18 +50,23 @@ _ALIASES = {"/v1/classify": ["/classify"], "/v1/score": ["/score"], "/v1/rerank"
 def create_app(
     graph: Graph, config: IngressConfig, api_keys: Sequence[str] = (), proxy_echoes_request_id: bool = False
 ) -> FastAPI:
-    """Returns the app for a graph. Ray's proxies send X-Request-ID back themselves; without one, the app does."""
-    app, handler = new_app(), RequestHandler(graph, config)
+    """Returns the app for a graph. Ray's proxies send X-Request-ID back themselves; without one, the app does.
+
+    Its `IngressState` is `app.state.ingress`.
+    """
+    app = new_app()
+    state = app.state.ingress = IngressState(config, api_keys)
+    handler = RequestHandler(graph, state)
     app.add_exception_handler(HTTPException, _on_error)
     app.add_exception_handler(RequestValidationError, _on_error)
-    app.add_middleware(RequestMiddleware, config, api_keys, proxy_echoes_request_id)
+    app.add_middleware(RequestMiddleware, state, proxy_echoes_request_id)
     if config.cors_origins:  # outermost: a preflight has no key, and a page must be able to read a refusal
         app.add_middleware(
             CORSMiddleware,
             allow_origins=config.cors_origins,
             allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
-            expose_headers=["Retry-After", "X-Request-ID", IGNORED_HEADER],
+            expose_headers=["Retry-After", "X-Request-ID", IGNORED_HEADER, *quotas.HEADERS],
         )
 
     for path, (body, reply, writer) in _GENERATION_ROUTES.items():

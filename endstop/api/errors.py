@@ -14,7 +14,7 @@ from endstop.protocol.errors import BudgetError, RequestError, WrongTaskError, i
 
 logger = logging.getLogger(__name__)
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large", 504: "timeout_error"}
 _ANTHROPIC_ROUTES = "/v1/messages"
 _ROUTES_BY_TASK = {

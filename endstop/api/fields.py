@@ -17,6 +17,7 @@ Items = Annotated[list[T], Field(fail_fast=True)]  # an error for each of a mill
 Omitted = Annotated[T | None, Field(exclude_if=lambda value: value is None)]  # a reply's field that is never null
 ModelName = Annotated[str | None, Field(description="May be left out when only one model serves the route.")]
 CacheSalt = Annotated[str, Field(min_length=1, max_length=1024, description="Keeps cached prefixes apart.")]
+Priority = Annotated[int, Field(ge=-(2**63), lt=2**63, description="Among a tenant's requests, the lowest goes first.")]
 
 ANY_OBJECT = {"type": "object"}  # the schema of "JSON mode"
 MAX_UNKNOWN_FIELDS = 256  # in one object

@@ -8,11 +8,11 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
 
-from endstop.api.fields import Body, CacheSalt, ModelName
+from endstop.api.fields import Body, CacheSalt, ModelName, Priority
 from endstop.protocol.constraints import JsonStyle, OnBudget
 from endstop.protocol.errors import RequestError
 from endstop.protocol.inputs import Conversation, GenerationInput, Prompt
-from endstop.protocol.messages import SamplingParams
+from endstop.protocol.messages import SamplingParams, Share
 
 MAX_CHOICES = 256  # prompts times n
 MAX_BIASES = 1 << 18  # over all of a request's choices, each of which carries its own copy
@@ -81,6 +81,7 @@ class GenerationFields(Body):
     on_budget: OnBudget | None = None
     deadline_ms: Annotated[float, Field(gt=0, le=_MAX_DEADLINE_MS)] | None = None
     cache_salt: CacheSalt | None = None
+    priority: Priority = 0
     stream: bool = False
 
     @abstractmethod
@@ -102,6 +103,7 @@ class GenerationFields(Body):
             deadline=self.deadline_ms and time.time() + self.deadline_ms / 1000,
             stream=self.stream,
             cache_salt=self.cache_salt,
+            share=Share(priority=self.priority),
             **others,
         )
         if given.num_choices > MAX_CHOICES:

@@ -2,8 +2,10 @@
 
 import asyncio
 import time
+import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -16,34 +18,32 @@ from endstop.api.bodies import parse_body, read_body
 from endstop.api.fields import Body
 from endstop.api.generation import GenerationFields
 from endstop.api.ignored import describe_ignored
-from endstop.api.limiter import Limiter, Permit
+from endstop.api.ingress_state import IngressState
+from endstop.api.limiter import Permit
 from endstop.api.middleware import RequestContext
 from endstop.api.pooling.requests import PoolingFields
 from endstop.api.transport import EventStream, json_response
 from endstop.api.writer import ReplyWriter
-from endstop.config import IngressConfig
-from endstop.protocol.inputs import GenerationInput
+from endstop.protocol.inputs import GenerationInput, PoolingInput
 from endstop.protocol.messages import ChoiceRequest
 from endstop.stages.graph import Graph
 from endstop.stages.resume import Chunks, Retrier
 
 T = TypeVar("T")
 B = TypeVar("B", bound=Body)
+Input = TypeVar("Input", GenerationInput, PoolingInput)
 
 _INLINE_NUMBERS = 1 << 15  # writing more than this would hold up the streams on the event loop
-_LARGEST_BODIES_AT_ONCE = 32
 
 
 class RequestHandler:
     """Does what all routes share: reading the body, queueing, calling the graph, and counting."""
 
-    def __init__(self, graph: Graph, config: IngressConfig) -> None:
+    def __init__(self, graph: Graph, state: IngressState) -> None:
         self.graph = graph
-        self.config = config
-        self._retrier = Retrier(graph, config.max_resumes)
-        self._bytes = Limiter(_LARGEST_BODIES_AT_ONCE * config.max_body_bytes, "too many large requests are open")
-        # A choice is queued until its first token. So the bound holds whatever the replicas can take, or if none is up.
-        self._queues = Limiter(config.max_queued_requests, "the queue for this model is full")
+        self.state = state
+        self.config = state.config
+        self._retrier = Retrier(graph, state.config.max_resumes)
 
     async def generate(
         self, request: Request, shape: type[GenerationFields], writer_class: type[ReplyWriter[Any]]
@@ -62,13 +62,15 @@ class RequestHandler:
     ) -> Response:
         """Does the rest of `generate`, once the body has been read and lowered."""
         context = RequestContext.of(request.scope)
-        permit = context.hold(self._queues.acquire(given.num_choices, given.model))
+        given, permit = on_behalf(context, given), self._enqueue(context, given.num_choices, given.model)
         choices = await self.preprocess(request, partial(self.graph.preprocessor.prepare, given, reply_id))
+        model = choices[0].model
         if given.model is None:  # only now is its queue known
             permit.release()
-            permit = context.hold(self._queues.acquire(len(choices), choices[0].model))
+            permit = self._enqueue(context, len(choices), model)
         writer = new_writer(choices)
-        chunks = _measured(self._retrier.generate(choices), choices[0].model, len(choices), context.started, permit)
+        _spend_on_prompts(context, model, sum(len(choice.generation.prompt_ids) for choice in choices[:: given.n]))
+        chunks = _measured(self._retrier.generate(choices), model, len(choices), context, permit)
         if given.stream:
             return EventStream(_events(writer, chunks), writer.failure)
         return json_response(await context.run(_whole(writer, chunks)))
@@ -77,12 +79,13 @@ class RequestHandler:
         """Serves a pooling route. `write(body, job, vectors)` makes its reply."""
         context = RequestContext.of(request.scope)
         body, given = await self.read(request, lambda data: _lowered(self.parse(request, shape, data)))
-        permit = context.hold(self._queues.acquire(1, given.model))
+        given, permit = on_behalf(context, given), self._enqueue(context, 1, given.model)
         prepare = partial(self.graph.preprocessor.prepare_pooling, given, f"{given.task}-{context.id}")
         job = await self.preprocess(request, prepare)
         if given.model is None:
             permit.release()
-            context.hold(self._queues.acquire(1, job.model))
+            self._enqueue(context, 1, job.model)
+        _spend_on_prompts(context, job.model, sum(len(each.token_ids) for each in job.request.inputs))
         vectors = await context.run(self._retrier.call("pool", partial(self.graph.pool, job), job.model))
         if vectors.size <= _INLINE_NUMBERS:
             return json_response(write(body, job, vectors))
@@ -96,7 +99,8 @@ class RequestHandler:
 
     def hold_bytes(self, request: Request, size: int) -> None:
         """Counts memory against the limit for large requests, until this one ends."""
-        RequestContext.of(request.scope).hold(self._bytes.acquire(size))
+        context = RequestContext.of(request.scope)
+        context.hold(self.state.body_bytes.acquire(context.caller.tenant, size))
 
     def parse(self, request: Request, shape: type[B], data: Any) -> B:
         """Returns a request's JSON as a body, and has the reply name any of its fields that are left out."""
@@ -112,12 +116,28 @@ class RequestHandler:
         """Runs a call to the registry's deployment, and again if its replica is lost."""
         return await self._retrier.call("registry", work)
 
+    def _enqueue(self, context: RequestContext, num_choices: int, model: str | None) -> Permit:
+        context.quota.check_tokens()
+        return context.hold(self.state.queues.acquire(context.caller.tenant, num_choices, model))
+
+
+def on_behalf(context: RequestContext, given: Input) -> Input:
+    """Returns the input with its tenant's rights and share."""
+    tenant = context.caller.tenant
+    share = given.share._replace(tenant=tenant.name, weight=tenant.weight, group=uuid.uuid4().hex)
+    return replace(given, share=share, allowed_models=tenant.models)
+
+
+def _spend_on_prompts(context: RequestContext, model: str, num_tokens: int) -> None:
+    context.quota.check_tokens()  # other requests of a burst may have taken the rest while this one was tokenised
+    context.quota.spend(num_tokens, model, "prompt")
+
 
 def _lowered(body: GenerationFields | PoolingFields) -> tuple[Any, Any]:
     return body, body.lower()
 
 
-async def _measured(chunks: Chunks, model: str, num_choices: int, started: float, permit: Permit) -> Chunks:
+async def _measured(chunks: Chunks, model: str, num_choices: int, context: RequestContext, permit: Permit) -> Chunks:
     """Passes the chunks on, and records their metrics. A choice leaves the queue with its first chunk."""
     first_times: dict[int, float] = {}
     num_later_tokens, closed, queued = [0] * num_choices, set(), metrics.QUEUED.labels(model)
@@ -125,11 +145,12 @@ async def _measured(chunks: Chunks, model: str, num_choices: int, started: float
     try:
         async with aclosing(chunks):
             async for index, chunk in chunks:
+                context.quota.spend(len(chunk.token_ids), model, "output")
                 if index in first_times:
                     num_later_tokens[index] += len(chunk.token_ids)
                 else:
                     first_times[index] = time.monotonic()
-                    metrics.FIRST_TOKEN_TIME.labels(model).observe(first_times[index] - started)
+                    metrics.FIRST_TOKEN_TIME.labels(model).observe(first_times[index] - context.started)
                     permit.release(1)
                     queued.dec()
                 if chunk.closed_at:

@@ -5,24 +5,27 @@ import contextlib
 import logging
 import time
 import uuid
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from endstop import metrics
-from endstop.api.access import check_key, key_digests
+from endstop.api.access import Caller
 from endstop.api.errors import error_response
 from endstop.api.ignored import IGNORED_HEADER
-from endstop.api.limiter import Limiter, Permit
-from endstop.config import IngressConfig
+from endstop.api.ingress_state import IngressState
+from endstop.api.limiter import Permit
+from endstop.api.quotas import Quota
 from endstop.logs import current_request, safe_id
 from endstop.protocol.errors import RequestError
 
 T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
+
+CALLER_KEY = "endstop.caller"  # in the scope of a request from inside the cluster, which needs no API key
 
 _CLIENT_CLOSED = 499
 _ID_HEADER = b"x-request-id"
@@ -32,11 +35,13 @@ _WATCHING_ROUTES = ("/health", "/stats", "/metrics")  # they must answer under o
 
 
 class RequestContext:
-    """One request's id, deadline and permits. The permits are released when it ends, however it ends."""
+    """One request's id, caller, deadline and permits. The permits are released when it ends, however it ends."""
+
+    caller: Caller  # set once its key has been checked
+    quota: Quota
 
     def __init__(self, request_id: str, receive: Receive, timeout_s: float) -> None:
         self.id = request_id
-        self.key_digest = ""  # of its API key
         self.ignored = ""  # the value of the header that names the fields which had no effect
         self.started = time.monotonic()
         self._receive = receive
@@ -82,14 +87,13 @@ class RequestContext:
 
 
 class RequestMiddleware:
-    """Gives each request its `RequestContext`, and refuses those with no valid key or past `max_open_requests`."""
+    """Gives each request its `RequestContext`, and refuses those that lack the right or are past a bound."""
 
-    def __init__(self, app: ASGIApp, config: IngressConfig, api_keys: Sequence[str], proxy_echoes_id: bool) -> None:
+    def __init__(self, app: ASGIApp, state: IngressState, proxy_echoes_id: bool) -> None:
         self._app = app
-        self._config = config
-        self._key_digests = key_digests(api_keys)
+        self._state = state
+        self._config = state.config
         self._proxy_echoes_id = proxy_echoes_id
-        self._open = Limiter(config.max_open_requests, f"{config.max_open_requests} requests are open")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -100,6 +104,7 @@ class RequestMiddleware:
         context = scope["endstop.context"] = RequestContext(request_id, receive, self._config.request_timeout_s)
         current_request.set(request_id)
         status = _CLIENT_CLOSED
+        quota: Quota | None = None
 
         async def send_and_note(message: Message) -> None:
             nonlocal status
@@ -109,16 +114,22 @@ class RequestMiddleware:
                     message["headers"] = [*message["headers"], (_ID_HEADER, request_id.encode())]
                 if context.ignored:
                     message["headers"] = [*message["headers"], (_IGNORED_HEADER, context.ignored.encode())]
+                if quota and quota.is_limited:
+                    limits = ((name.encode(), value.encode()) for name, value in quota.headers().items())
+                    message["headers"] = [*message["headers"], *limits]
             await self._send_in_time(send, message)
 
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         try:
             if path != "/health":
-                context.key_digest = check_key(headers, self._key_digests)
+                context.caller = scope.get(CALLER_KEY) or self._state.keyring.identify(headers)
+                _check_right(context.caller, path)
             if path in _WATCHING_ROUTES:
                 return await self._app(scope, receive, send_and_note)
-            context.hold(self._open.acquire())
-            with metrics.OPEN.labels("POST" if scope["method"] == "POST" else "GET").track_inprogress():
+            self._state.check_open()
+            quota = context.quota = self._state.quotas.of(context.caller.tenant)
+            context.hold(self._state.open_requests.acquire(context.caller.tenant))
+            with quota.opened(), metrics.OPEN.labels("POST" if scope["method"] == "POST" else "GET").track_inprogress():
                 await self._app(scope, receive, send_and_note)
         except ClientDisconnect:
             pass
@@ -153,3 +164,9 @@ class RequestMiddleware:
             metrics.REQUEST_TIME.labels(route).observe(seconds)
             if self._config.log_requests:
                 logger.info("%s %d in %.3f s", route, status, seconds)
+
+
+def _check_right(caller: Caller, path: str) -> None:
+    if path in _WATCHING_ROUTES and not caller.tenant.admin:
+        message = f"{path} needs the key of a tenant with admin: true, and {caller.tenant.name} is not one."
+        raise RequestError(message, code="permission_denied", status=403)

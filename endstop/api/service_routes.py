@@ -12,10 +12,11 @@ from starlette.responses import PlainTextResponse
 from endstop.api.chat.request import ConversationFields
 from endstop.api.fields import Body, Items, ModelName, Omitted
 from endstop.api.handler import RequestHandler
+from endstop.api.middleware import RequestContext
 from endstop.api.openapi import documented
 from endstop.api.transport import json_response
 from endstop.protocol.errors import RequestError
-from endstop.protocol.inputs import Conversation
+from endstop.protocol.inputs import AllowedModels, Conversation
 from endstop.protocol.messages import FormatSource
 
 
@@ -60,13 +61,14 @@ class DetokenizeReply(BaseModel):
 
 
 class Health(BaseModel):
-    status: Literal["ok", "unavailable"]
+    status: Literal["ok", "unavailable", "draining"]
     unavailable: list[str] = Field(description="The deployments that have no replica answering.")
 
 
 class Stats(BaseModel):
     replicas: list[dict[str, Any]]
     registry: dict[str, dict[str, int]]
+    tenants: dict[str, dict[str, int]]
 
 
 def add_service_routes(app: FastAPI, handler: RequestHandler) -> None:
@@ -82,7 +84,7 @@ def add_service_routes(app: FastAPI, handler: RequestHandler) -> None:
                 max_model_len=it.max_length,
                 **(it.formats._asdict() if it.formats else {}),
             )
-            for it in await handler.preprocess(request, partial(graph.preprocessor.describe, name))
+            for it in await handler.preprocess(request, partial(graph.preprocessor.describe, name, _allowed(request)))
         ]
 
     @app.get("/v1/models", **documented(ModelList))
@@ -96,19 +98,23 @@ def add_service_routes(app: FastAPI, handler: RequestHandler) -> None:
     @app.post("/tokenize", **documented(TokenizeReply, TokenizeRequest, ConversationFields))
     async def tokenize(request: Request) -> Response:
         arguments = await handler.read(request, partial(_parse_tokenize, partial(handler.parse, request)))
-        tokens, max_length = await handler.preprocess(request, partial(graph.preprocessor.tokenize, *arguments))
+        work = partial(graph.preprocessor.tokenize, *arguments, _allowed(request))
+        tokens, max_length = await handler.preprocess(request, work)
         return json_response(TokenizeReply(tokens=tokens, count=len(tokens), max_model_len=max_length))
 
     @app.post("/detokenize", **documented(DetokenizeReply, DetokenizeRequest))
     async def detokenize(request: Request) -> Response:
         body = await handler.read(request, partial(handler.parse, request, DetokenizeRequest))
-        work = partial(graph.preprocessor.detokenize, body.model, body.tokens, body.skip_special_tokens)
+        arguments = body.model, body.tokens, body.skip_special_tokens
+        work = partial(graph.preprocessor.detokenize, *arguments, _allowed(request))
         return json_response(DetokenizeReply(prompt=await handler.preprocess(request, work)))
 
     @app.head("/health", include_in_schema=False)
     @app.get("/health", response_model=Health, responses={503: {"model": Health}})
     async def health() -> Response:
-        """200 once every model can answer or is scaled to zero, else 503."""
+        """200 once every model can answer or is scaled to zero. Else 503, as also while the server shuts down."""
+        if handler.state.is_draining:
+            return json_response(Health(status="draining", unavailable=[]), 503)
         missing = await graph.unavailable()
         status = Health(status="unavailable" if missing else "ok", unavailable=missing)
         return json_response(status, 503 if missing else 200)
@@ -122,6 +128,10 @@ def add_service_routes(app: FastAPI, handler: RequestHandler) -> None:
     async def metrics() -> Response:
         """The whole cluster's metrics, in Prometheus's text format."""
         return Response(await graph.metrics(), media_type=CONTENT_TYPE_LATEST)
+
+
+def _allowed(request: Request) -> AllowedModels:
+    return RequestContext.of(request.scope).caller.tenant.models
 
 
 def _parse_tokenize(parse: Callable[..., Any], data: Any) -> tuple[str | None, str | Conversation, bool]:

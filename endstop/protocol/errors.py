@@ -29,11 +29,11 @@ class BudgetError(RequestError):
 
 
 class OverloadError(RequestError):
-    """A queue is full."""
+    """A queue is full, or a tenant has reached a limit."""
 
-    def __init__(self, message: str, retry_after_s: int) -> None:
-        super().__init__(message, code="overloaded", status=429)
-        self.args = message, retry_after_s
+    def __init__(self, message: str, retry_after_s: int, code: str = "overloaded") -> None:
+        super().__init__(message, code=code, status=429)
+        self.args = message, retry_after_s, code
         self.headers = {"Retry-After": str(retry_after_s)}
 
 

@@ -1,14 +1,15 @@
 """The neutral inputs. Each API dialect lowers its request body to one of these, and the stages read nothing else."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from endstop.protocol.constraints import Constraint, JsonStyle, OnBudget, Tool
-from endstop.protocol.messages import TextOptions
+from endstop.protocol.messages import Share, TextOptions
 
 Task = Literal["generate", "embed", "classify", "rerank"]
 Prompt = str | list[int]  # text, or token ids
+AllowedModels = Collection[str] | None  # the names that a tenant may use. None is all of them.
 
 # A message as transformers' chat templates take it: `role`, `content`, and where they apply `name`,
 # `reasoning_content`, `tool_calls` and `tool_call_id`. Its content is always a list of parts, each either
@@ -60,6 +61,8 @@ class GenerationInput:
     echo: bool = False
     stream: bool = False
     cache_salt: str | None = field(default=None, repr=False)
+    share: Share = field(default=Share())
+    allowed_models: AllowedModels = None
     # For errors: the client's name for "prompt", "max_tokens" and "constraint", wherever it has another.
     field_names: Mapping[str, str] = field(default_factory=dict)
 
@@ -110,3 +113,5 @@ class PoolingInput:
     needs_prompt: bool = False  # it is an error if it has none of them
     dimensions: int | None = None
     cache_salt: str | None = field(default=None, repr=False)
+    share: Share = field(default=Share())
+    allowed_models: AllowedModels = None

@@ -20,6 +20,17 @@ FinishReason = Literal["stop", "length"]
 FormatSource = Literal["template", "config", "fallback"]
 ReplyPart = Literal["reasoning", "content", "arguments"]
 
+DEFAULT_TENANT = "default"
+
+
+class Share(NamedTuple):
+    """What decides a request's place in a queue."""
+
+    tenant: str = DEFAULT_TENANT
+    weight: float = 1.0
+    priority: int = 0  # within the tenant, the lowest goes first
+    group: str = ""  # the same for all choices or inputs of one HTTP request
+
 
 @dataclass(frozen=True, slots=True)
 class SamplingParams:
@@ -86,6 +97,7 @@ class GenerationRequest:
     images: tuple[PlacedImage, ...] = ()
     cache_salt: str | None = field(default=None, repr=False)  # a prefix is shared only under the same one
     prefix_keys: tuple[int, ...] = ()  # for the router
+    share: Share = field(default=Share())
     reply_format: ReplyFormat | None = None  # None if the reply is all content
     field_names: Mapping[str, str] = field(default_factory=dict)  # as in `GenerationInput`
     prediction_ids: tuple[int, ...] = field(default=(), repr=False)  # for drafts; they never change the reply
@@ -259,6 +271,7 @@ class PoolingRequest:
     request_id: str
     inputs: tuple[EncodedInput, ...]
     cache_salt: str | None = field(default=None, repr=False)
+    share: Share = field(default=Share())
 
 
 @dataclass(frozen=True, slots=True)

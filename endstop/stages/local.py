@@ -81,6 +81,7 @@ class LocalGraph:
         return {
             "replicas": [self._report(model) for model in self._configs.values()],
             "registry": self.registry.counts(),
+            "tenants": metrics.tokens_by_tenant(),
         }
 
     async def metrics(self) -> bytes:

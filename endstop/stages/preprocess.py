@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
 from typing import Self
 
@@ -12,12 +12,13 @@ from endstop.config import ModelConfig, ServerConfig
 from endstop.models.images.decoding import ImageReader
 from endstop.models.recipes import ModelInfo, load_model_info
 from endstop.protocol.errors import BudgetError, RequestError, WrongTaskError
-from endstop.protocol.inputs import Conversation, GenerationInput, PoolingInput
+from endstop.protocol.inputs import AllowedModels, Conversation, GenerationInput, PoolingInput
 from endstop.protocol.messages import ChoiceRequest, FormatDescription, Image, ModelDescription, PoolingJob
 from endstop.protocol.validation import quote
 from endstop.registry.client import RegistryClient
 from endstop.stages.admission import Admission
 from endstop.stages.pooling import PoolingBuilder
+from endstop.stages.prefix_keys import scoped_salt
 from endstop.stages.prompts import PromptBuilder
 
 logger = logging.getLogger(__name__)
@@ -66,8 +67,9 @@ class Preprocessor:
     async def prepare(self, given: GenerationInput, request_id: str) -> list[ChoiceRequest]:
         """Returns an engine request for each choice of the reply."""
         with metrics.STAGE_TIME.labels("preprocess").time():
-            model = self._find(given.model, "generate")
+            model = self._find(given.model, given.allowed_models, "generate")
             images = await self._read_images(model, given.source, given.n)
+            given = replace(given, cache_salt=scoped_salt(given.share.tenant, given.cache_salt))
             given = model.prompts.with_defaults(given)
             if not model.is_length_final:  # a request that would be refused anyway must not wake the model
                 await _admitted_choices(model, given, request_id, images)
@@ -76,53 +78,61 @@ class Preprocessor:
 
     async def prepare_pooling(self, given: PoolingInput, request_id: str) -> PoolingJob:
         with metrics.STAGE_TIME.labels("preprocess").time():
-            model = self._find(given.model, given.task)
+            model = self._find(given.model, given.allowed_models, given.task)
+            given = replace(given, cache_salt=scoped_salt(given.share.tenant, given.cache_salt))
             assert model.pooling
             images = await self._read_images(model, given.items[0].value)
             return await asyncio.to_thread(model.pooling.job, given, images, request_id, model.max_length)
 
     async def tokenize(
-        self, name: str | None, source: str | Conversation, add_special_tokens: bool
+        self, name: str | None, source: str | Conversation, add_special_tokens: bool, allowed: AllowedModels = None
     ) -> tuple[list[int], int]:
         """Returns the tokens, and the length of the model's longest request."""
-        model = self._find(name)
+        model = self._find(name, allowed)
         images = await self._read_images(model, source)
         token_ids, _ = await asyncio.to_thread(model.prompts.encode, source, add_special_tokens, images)
         return list(token_ids), await self._max_length(model)
 
     async def count_tokens(self, given: GenerationInput) -> int:
         """Returns the length of the prompt that `prepare` would make for a conversation, even if it is too long."""
-        model = self._find(given.model, "generate")
+        model = self._find(given.model, given.allowed_models, "generate")
         images = await self._read_images(model, given.source)
         return await asyncio.to_thread(model.prompts.count_tokens, model.prompts.with_defaults(given), images)
 
-    async def detokenize(self, name: str | None, token_ids: list[int], skip_special_tokens: bool) -> str:
-        return await asyncio.to_thread(self._find(name).prompts.detokenize, token_ids, skip_special_tokens)
+    async def detokenize(
+        self, name: str | None, token_ids: list[int], skip_special_tokens: bool, allowed: AllowedModels = None
+    ) -> str:
+        return await asyncio.to_thread(self._find(name, allowed).prompts.detokenize, token_ids, skip_special_tokens)
 
-    async def describe(self, name: str | None) -> list[ModelDescription]:
-        """Describes one model, or with None every model."""
+    async def describe(self, name: str | None, allowed: AllowedModels = None) -> list[ModelDescription]:
+        """Describes one model, or with None every model that is allowed."""
         return [
             ModelDescription(
                 it.config.name, it.config.id, it.task, await self._max_length(it), self._created, it.formats
             )
-            for it in (self._models.values() if name is None else [self._find(name)])
+            for it in (self._visible(allowed).values() if name is None else [self._find(name, allowed)])
         ]
 
     async def has_chat_template(self, name: str | None) -> bool:
-        return self._find(name).prompts.has_chat_template
+        return self._find(name, None).prompts.has_chat_template
 
-    def _find(self, name: str | None, task: str | None = None) -> _ModelState:
+    def _visible(self, allowed: AllowedModels) -> dict[str, _ModelState]:
+        """To a tenant, the models that it may not use do not exist."""
+        return self._models if allowed is None else {name: it for name, it in self._models.items() if name in allowed}
+
+    def _find(self, name: str | None, allowed: AllowedModels, task: str | None = None) -> _ModelState:
         """Returns the named model, or else the only one for the task. With no task, a generative model is preferred."""
+        models = self._visible(allowed)
         if name is None:
-            fitting = [model for model in self._models.values() if model.task == (task or "generate")]
-            if len(fitting) != 1 and len(self._models) != 1:
-                raise RequestError(f"model is required. This server has: {', '.join(self._models)}.", "model")
-            name = fitting[0].config.name if fitting else next(iter(self._models))
-        if (model := self._models.get(name)) is None:
-            message = f"The model {quote(name)} does not exist. This server has: {', '.join(self._models)}."
+            fitting = [each for each, model in models.items() if model.task == (task or "generate")]
+            if len(fitting) != 1 and len(models) != 1:
+                raise RequestError(f"model is required. This server has: {_listed(models)}.", "model")
+            name = next(iter(fitting or models))
+        if (model := models.get(name)) is None:
+            message = f"The model {quote(name)} does not exist. This server has: {_listed(models)}."
             raise RequestError(message, "model", "model_not_found", 404)
         if task not in (None, model.task):
-            others = ", ".join(each for each, other in self._models.items() if other.task == task) or "none"
+            others = _listed(each for each, other in models.items() if other.task == task)
             message = (
                 f"This request needs a model with the task {task}, of which this server has: {others}. "
                 f"The model {name} has the task {model.task}."
@@ -144,6 +154,10 @@ class Preprocessor:
             model.max_length = await self._ask_max_length(model.config.name)
             model.is_length_final = True
         return model.max_length
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(names) or "none"
 
 
 def _log_formats(name: str, formats: FormatDescription) -> None:

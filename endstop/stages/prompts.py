@@ -177,6 +177,7 @@ class PromptBuilder:
             closes_within_budget=given.on_budget == "close",
             deadline=given.deadline,
             cache_salt=given.cache_salt,
+            share=given.share,
             reply_format=reply_format and replace(reply_format, skips_special_tokens=text.skip_special_tokens),
             field_names=given.field_names,
         )

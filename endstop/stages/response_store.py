@@ -54,7 +54,7 @@ class StoredResponse(NamedTuple):
 
 
 class ResponseStore:
-    """Has a tier in memory and one on disk. Each `owner`, the digest of an API key, sees only its own responses."""
+    """Has a tier in memory and one on disk. Each `owner`, a tenant or a key's digest, sees only its own responses."""
 
     def __init__(self, config: ServerConfig) -> None:
         limits = config.responses

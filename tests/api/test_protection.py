@@ -89,7 +89,7 @@ async def test_a_missing_secret_does_not_leave_the_server_open(monkeypatch):
         keys_from_environment()
     monkeypatch.delenv("ENDSTOP_API_KEY")
     with pytest.raises(ConfigError, match="require_api_key is true"):
-        keys_from_environment(is_required=True)
+        keys_from_environment(IngressConfig(require_api_key=True))
 
 
 @pytest.mark.parametrize(

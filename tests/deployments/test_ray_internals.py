@@ -9,7 +9,7 @@ import pytest
 from ray import serve
 from ray._common.constants import HEAD_NODE_RESOURCE_NAME
 from ray.serve import context, scripts
-from ray.serve._private import replica
+from ray.serve._private import replica, router
 from ray.serve._private.replica_result import ReplicaResult
 from ray.serve.handle import DeploymentBroadcastResponse
 from ray.serve.request_router import RequestRouter, RunningReplica
@@ -37,6 +37,7 @@ STILL_THERE = {
     "_event_loop": lambda: "_event_loop" in dir(RequestRouter) or sets(RequestRouter, "_event_loop"),
     "_pending_requests_to_fulfill": lambda: sets(RequestRouter, "_pending_requests_to_fulfill"),
     OVERRIDDEN: lambda: OVERRIDDEN in vars(RequestRouter) and f"self.{OVERRIDDEN}(" in inspect.getsource(RequestRouter),
+    "_choose_replica_for_request": lambda: "._choose_replica_for_request(" in inspect.getsource(router.AsyncioRouter),
     "__serve_build_asgi_app__": lambda: replica.SERVE_BUILD_ASGI_APP_METHOD == "__serve_build_asgi_app__",
     "head node": lambda: ray_internals.HEAD_NODE_RESOURCE == HEAD_NODE_RESOURCE_NAME,
     "serve run": lambda: any("--non-blocking" in each.secondary_opts for each in scripts.cli.commands["run"].params),

@@ -28,7 +28,7 @@ class Replica:
         ((0, KEYS[:2]), (5, KEYS), "b"),  # the longer prefix
         ((5, ()), (0, ()), "b"),
         ((20, ()), (0, None), "a"),  # b could not load
-        ((32, KEYS), (32, ()), None),  # it waits, perhaps for a new replica
+        ((32, KEYS), (31, ()), "b"),
     ],
 )
 async def test_a_request_goes_to_its_prefix_unless_that_replica_is_overloaded(monkeypatch, a, b, chosen):
@@ -41,4 +41,4 @@ async def test_a_request_goes_to_its_prefix_unless_that_replica_is_overloaded(mo
     router._num_sent.update(a=a[0], b=b[0])
     router._reported = {"a": set(a[1]), "b": set(b[1] or ())}
     pending = SimpleNamespace(args=[replace(request(PROMPT, 1), prefix_keys=KEYS)], routing_context=SimpleNamespace())
-    assert [each.replica_id for each in (await router.choose_replicas([], pending))[0]] == [chosen] * bool(chosen)
+    assert [each.replica_id for each in (await router.choose_replicas([], pending))[0]] == [chosen]

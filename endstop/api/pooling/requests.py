@@ -7,9 +7,10 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from pydantic_core import PydanticCustomError
 
 from endstop.api.chat.messages import ContentPart, Message, Messages, image_urls, image_urls_of, lower_messages
-from endstop.api.fields import Body, CacheSalt, Items, ModelName, renamed
+from endstop.api.fields import Body, CacheSalt, Items, ModelName, Priority, renamed
 from endstop.protocol.errors import RequestError
 from endstop.protocol.inputs import Conversation, PoolingInput, PoolingItem, Task, TextPair
+from endstop.protocol.messages import Share
 from endstop.protocol.validation import one_message, quote
 
 MAX_INPUTS = 2048
@@ -49,6 +50,7 @@ class PoolingFields(Body):
     truncate_inputs: bool | None = Field(None, description="false refuses an input that is too long.")
     truncation_side: Annotated[Literal["left", "right"] | None, BeforeValidator(_in_lower_case)] = None
     cache_salt: CacheSalt | None = None
+    priority: Priority = 0
 
     @classmethod
     def _respelt(cls, data: dict[str, Any]) -> dict[str, Any]:
@@ -74,6 +76,7 @@ class PoolingFields(Body):
             truncation_side=self.truncation_side,
             truncate_prompt_tokens=self.truncate_prompt_tokens,
             cache_salt=self.cache_salt,
+            share=Share(priority=self.priority),
             **others,
         )
 

@@ -24,12 +24,12 @@ _WHY_MISSING = "It may have expired, been deleted, been made with store set to f
 
 
 class History:
-    """The stored responses, as one request's API key sees them."""
+    """The stored responses, as one request's caller sees them."""
 
     def __init__(self, handler: RequestHandler, request: Request) -> None:
         self._handler, self._request = handler, request
         self._context = RequestContext.of(request.scope)
-        self._store, self._owner = handler.graph.responses, self._context.key_digest
+        self._store, self._owner = handler.graph.responses, self._context.caller.owner
 
     async def get(self, response_id: str, param: str = "response_id", status: int = 404) -> StoredResponse:
         work = self._handler.registry(partial(self._store.get, self._owner, response_id))

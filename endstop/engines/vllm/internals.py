@@ -32,6 +32,7 @@ from vllm.v1.structured_output.request import StructuredOutputRequest
 from endstop.engines.guide_cache import GuideCache
 from endstop.engines.interface import EngineStats, KVStats
 from endstop.engines.vllm.chunk_timer import ChunkTimer
+from endstop.engines.vllm.request_queue import FairRequestQueue
 from endstop.engines.vllm.request_state import Delivery, RequestPayload, RequestState
 from endstop.engines.vllm.startup import ErrorLog
 from endstop.guidance.vocabulary import Vocabulary
@@ -213,12 +214,15 @@ class _GuidedScheduler(_Scheduler):  # type: ignore[misc]
         self._num_tokens = self._num_steps = 0
         self._chunk_timer = ChunkTimer(max_chunk_interval_s)
         self._resting: dict[str, float] = {}  # until when, by request
+        self.waiting = FairRequestQueue()
+        self._left_out: Request | None = None  # the next request, if the last step had no place or no pages for it
         self.structured_output_manager = _MaskProvider(self._states, self.vllm_config, guides.info.vocab_size)
 
     def add_request(self, request: Request) -> None:
         # The payload is taken out, or it would be sent on to every worker.
         payload: RequestPayload = pickle.loads(request.sampling_params.extra_args.pop(_KEY))
         state = self._states[request.request_id] = RequestState(payload, self._guides)
+        self.waiting.shares[request.request_id] = payload.request.share
         if payload.request.output_ids:
             # As if it had been preempted, so that penalties and seeded sampling count from the true prompt.
             request.append_output_token_ids(list(payload.request.output_ids))
@@ -229,6 +233,24 @@ class _GuidedScheduler(_Scheduler):  # type: ignore[misc]
         super().add_request(request)
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        fair = self.waiting.fair
+        is_blocked = fair and fair.peek() is self._left_out
+        if is_blocked and (victim := fair.make_way()) and victim.status == RequestStatus.RUNNING:
+            self.running.remove(victim)
+            self._preempt_request(victim, time.monotonic())
+        step = self._schedule_unless_resting(*args, **kwargs)
+        for request_id, num_tokens in step.num_scheduled_tokens.items():
+            fair.charge(self.requests[request_id], num_tokens)
+        has_budget = step.total_num_scheduled_tokens < self.max_num_scheduled_tokens
+        self._left_out = fair.peek() if fair and has_budget and self._is_ready(fair.peek()) else None
+        return step
+
+    def _is_ready(self, request: Request) -> bool:
+        """Returns whether a waiting request lacks nothing but room."""
+        is_held = request.num_stale_output_tokens or request.request_id in self._resting
+        return self._states[request.request_id].ready.done() and not is_held
+
+    def _schedule_unless_resting(self, *args: Any, **kwargs: Any) -> Any:
         """Leaves out the requests that are resting, for having a slow guide, unless there is nothing else to do."""
         if self._resting:
             now = time.monotonic()
@@ -298,6 +320,8 @@ class _GuidedScheduler(_Scheduler):  # type: ignore[misc]
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         del self._states[request.request_id]
+        self.waiting.forget(request)
+        self._left_out = None  # there may be room now
         return super()._free_request(request, *args, **kwargs)
 
 

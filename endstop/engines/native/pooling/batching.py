@@ -8,7 +8,7 @@ _PADDING_SHARE = 0.04
 
 
 def choose_batch(lengths: Sequence[int], max_tokens: int) -> list[int]:
-    """Returns the indices of the next batch: the first input, which has waited longest, and those nearest in length.
+    """Returns the indices of the next batch: the first input, whose turn it is, and those nearest in length.
 
     The batch is padded to its longest, and stays within `max_tokens` unless the first input alone is longer.
     """

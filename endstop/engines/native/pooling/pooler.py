@@ -6,10 +6,11 @@ import threading
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import islice
 
 import numpy as np
 
+from endstop.engines.fair_queue import FairQueue
 from endstop.engines.interface import EngineStats, KVStats
 from endstop.engines.limits import check_inputs
 from endstop.engines.native.pooling.batching import choose_batch
@@ -21,7 +22,7 @@ from endstop.protocol.messages import EncodedInput, PoolingRequest, Vectors
 
 logger = logging.getLogger(__name__)
 
-_WINDOW = 2048  # a batch is chosen among this many of the oldest waiting inputs
+_WINDOW = 2048  # a batch is chosen among this many of the inputs that are next in line
 
 
 @dataclass(eq=False)
@@ -41,7 +42,8 @@ class _Job:
                 self.result.set_result(outcome)
 
 
-class _Item(NamedTuple):
+@dataclass(frozen=True, eq=False, slots=True)
+class _Item:
     """One input of a request. Inputs are queued and batched one by one."""
 
     job: _Job
@@ -64,7 +66,7 @@ class NativePooler:
         self._vocabulary_size = vocabulary_size
         self._max_step_tokens = max_step_tokens
         self._changed = threading.Condition()
-        self._waiting: list[_Item] = []
+        self._waiting: FairQueue[_Item] = FairQueue()
         self._is_closed = False
         self._num_running = self._num_steps = 0
         self._thread = threading.Thread(target=self._serve, name="pooler", daemon=True)
@@ -75,11 +77,19 @@ class NativePooler:
         if not self._model.takes_images and any(each.images for each in request.inputs):
             raise no_images_error("input")
         job = _Job(request.request_id, len(request.inputs))
+        items = [_Item(job, row, each) for row, each in enumerate(request.inputs)]
         with self._changed:
             self.check_health()
-            self._waiting += (_Item(job, row, each) for row, each in enumerate(request.inputs))
+            for item in items:
+                self._waiting.add(item, request.share)
             self._changed.notify()
-        return await asyncio.wrap_future(job.result)
+        try:
+            return await asyncio.wrap_future(job.result)
+        except BaseException:
+            with self._changed:
+                for item in filter(self._waiting.__contains__, items):
+                    self._waiting.remove(item)
+            raise
 
     def stats(self) -> EngineStats:
         return EngineStats(
@@ -105,7 +115,9 @@ class NativePooler:
             self._changed.notify()
         self._thread.join()
         self._model.close()
-        for item in self._waiting:
+        with self._changed:
+            abandoned = list(self._waiting)
+        for item in abandoned:
             item.job.finish(ReplicaLostError("The engine was closed."))
 
     def _serve(self) -> None:
@@ -116,22 +128,20 @@ class NativePooler:
         """Waits for inputs, and takes a batch of them from the queue. Returns an empty one once closed."""
         with self._changed:
             self._num_running = 0
-            while not self._is_closed:
-                self._waiting = [item for item in self._waiting if not item.job.result.done()]
-                if not self._waiting:
-                    self._changed.wait()
-                    continue
-                head = self._waiting[0]
-                if head.input.images:  # an input with images runs alone
-                    candidates = [head]
-                else:
-                    candidates = [item for item in self._waiting[:_WINDOW] if not item.input.images]
-                indices = choose_batch([len(item.input.token_ids) for item in candidates], self._max_step_tokens)
-                taken = {id(candidates[index]) for index in indices}
-                self._waiting = [item for item in self._waiting if id(item) not in taken]
-                self._num_running = len(indices)
-                return [candidates[index] for index in indices]
-        return []
+            self._changed.wait_for(lambda: self._is_closed or self._waiting)
+            if self._is_closed:
+                return []
+            head, *others = islice(self._waiting.next_in_line(), _WINDOW)
+            # An input with images runs alone.
+            candidates = [head] if head.input.images else [head, *(item for item in others if not item.input.images)]
+            indices = choose_batch([len(item.input.token_ids) for item in candidates], self._max_step_tokens)
+            batch = [candidates[index] for index in indices]
+            for item in batch:
+                self._waiting.start(item)
+                self._waiting.charge(item, len(item.input.token_ids))
+                self._waiting.remove(item)
+            self._num_running = len(batch)
+            return batch
 
     def _run(self, batch: list[_Item]) -> None:
         try:
@@ -145,7 +155,8 @@ class NativePooler:
                 self._run([item])
             return
         self._num_steps += 1
-        for (job, row, _), vector in zip(batch, vectors, strict=True):
-            job.rows[row] = vector
+        for item, vector in zip(batch, vectors, strict=True):
+            job = item.job
+            job.rows[item.row] = vector
             if len(job.rows) == job.size:
                 job.finish(np.stack([job.rows[index] for index in range(job.size)]))
