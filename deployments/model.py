@@ -41,7 +41,7 @@ class Model(StreamingReplica):
         self._model: ServedModel | RequestError
         try:
             engine = await start_engine(config, connect(registry), _resources(server, gpus, num_neighbours))
-            self._model = ServedModel(config.name, engine, config.step_timeout_s)
+            self._model = ServedModel(config.name, engine, config.step_timeout_s, config.engine_args.max_loras)
             self._watchdog = asyncio.create_task(self._exit_if_hung(self._model))
         except Exception as error:
             if config.autoscaling.min_replicas > 0:
@@ -76,7 +76,8 @@ class Model(StreamingReplica):
     async def record_routing_stats(self) -> dict[str, Any]:
         if isinstance(self._model, RequestError):
             return {}
-        return {"max_running": self._model.engine.max_running, "prefixes": self._model.prefixes.keys()}
+        held = {"prefixes": self._model.prefixes.keys(), "adapters": sorted(self._model.adapters)}
+        return {"max_running": self._model.engine.max_running, **held}
 
     async def check_health(self) -> None:
         if isinstance(self._model, ServedModel):

@@ -83,9 +83,9 @@ class Stages(_Section):
 
 
 class EngineArgs(_Section):
-    """A model's `engine_args`. The first six fields are the native engine's, and any other key is for vLLM.
+    """A model's `engine_args`. The first seven fields are the native engine's, and any other key is for vLLM.
 
-    The first three go to vLLM too if they are set. If not, it uses its own defaults.
+    The first four go to vLLM too if they are set. If not, it uses its own defaults, but for `max_loras`.
     `max_chunk_interval_s` holds on either engine, and so does a `speculative_config` that only names a draft model.
     """
 
@@ -93,6 +93,7 @@ class EngineArgs(_Section):
 
     max_num_batched_tokens: Count | None = None
     max_num_seqs: Count = 64
+    max_loras: Count = 8
     enforce_eager: bool = False
     fused: bool = True
     prompt_lookup: BoolOrAuto = "auto"
@@ -125,6 +126,15 @@ class EngineArgs(_Section):
         )
 
 
+class AdapterConfig(_Section):
+    """One entry of a model's `adapters`: a LoRA adapter that PEFT saved."""
+
+    name: Annotated[str, Field(min_length=1)]
+    id: Annotated[str, Field(min_length=1)]
+    revision: str | None = None
+    check_base: bool = True
+
+
 class ModelConfig(_Section):
     """One entry of `models`: a checkpoint, and how to run and scale it."""
 
@@ -155,6 +165,7 @@ class ModelConfig(_Section):
     accelerator_type: Annotated[str, Field(min_length=1)] | None = None
     tensor_parallel_size: Count = 1
     step_timeout_s: Seconds = 120
+    adapters: list[AdapterConfig] = []
     engine_args: EngineArgs = EngineArgs()
     autoscaling: Autoscaling = Autoscaling()
 
@@ -218,7 +229,7 @@ class ModelConfig(_Section):
             return "engine: vllm"
         if self.tensor_parallel_size > 1:
             return "tensor_parallel_size"
-        shared = ["max_num_batched_tokens", "max_num_seqs", "enforce_eager"]
+        shared = ["max_num_batched_tokens", "max_num_seqs", "max_loras", "enforce_eager"]
         if self.engine_args.has_plain_draft_model:
             shared.append("speculative_config")
         foreign = (key for key in self.vllm_args if key not in shared)
@@ -346,8 +357,11 @@ class ServerConfig(IngressConfig):
         return models
 
     @model_validator(mode="after")
-    def _check_tenants_models(self) -> Self:
-        names = [model.name for model in self.models]
+    def _check_served_names(self) -> Self:
+        names = [each.name for model in self.models for each in (model, *model.adapters)]
+        name, count = Counter(names).most_common(1)[0]
+        if count > 1:
+            raise ValueError(f"{count} models or adapters have the name {name!r}; give each a name of its own")
         for tenant in self.tenants:
             for name in tenant.models or ():
                 if name not in names:

@@ -26,6 +26,7 @@ RESUMES = _counter("resumes", "Times that a request was sent again because its r
 EARLY_CLOSES = _counter("early_closes", "Guided choices that were closed to fit their budget.", "model")
 MASK_FALLBACKS = _counter("mask_fallbacks", "Guided choices whose masks llguidance could not give in full.", "model")
 CHOICES = _counter("choices", "Choices that have finished.", "model", "finish_reason")
+ADAPTER_LOADS = _counter("adapter_loads", "Times that a LoRA adapter was read from its files.")
 TENANT_TOKENS = _counter("tenant_tokens", "Tokens of prompts, and of output.", "tenant", "model", "kind")
 OPEN = Gauge(
     "open_requests", "Requests between their first byte and their last.", ("method",), "endstop", registry=_REGISTRY

@@ -13,7 +13,7 @@ from ray.serve.request_router import PendingRequest, ReplicaID, RunningReplica
 from deployments.feeds import FeedRequest
 from deployments.ray_internals import RouterBase, close_connection
 from endstop.engines.fair_queue import FairGate, Ticket
-from endstop.protocol.messages import GenerationRequest
+from endstop.protocol.messages import Adapter, GenerationRequest
 from endstop.stages.prefix_keys import PREFIX_LENGTHS
 
 _REPORT_DELAY_S = 10  # a prefix that was sent to a replica shows up in that replica's own report within this time
@@ -27,16 +27,17 @@ _WATCH_PERIOD_S = 1.0
 
 
 class Router(RouterBase):
-    """Routes a generation to the replica with its longest cached prefix unless that is overloaded, and others by load.
+    """Routes a generation to a replica with its prefix, or else with its adapter, unless that is overloaded.
 
-    Replicas report their prefixes through `record_routing_stats`, so all callers agree without knowing of each other.
+    Other calls go by load. Replicas report what they hold through `record_routing_stats`, so all callers agree
+    without knowing of each other.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._num_sent: Counter[ReplicaID] = Counter()  # by this caller, and not yet finished
         self._reported: dict[ReplicaID, frozenset[int]] = {}
-        self._just_sent: TTLCache[tuple[ReplicaID, int], None] = TTLCache(_MAX_REMEMBERED, _REPORT_DELAY_S)
+        self._just_sent: TTLCache[tuple[ReplicaID, int | str], None] = TTLCache(_MAX_REMEMBERED, _REPORT_DELAY_S)
         self._last_turn: dict[ReplicaID, int] = {}  # when each replica was last given a new prefix
         self._turns = itertools.count(1)
         self._watches: set[asyncio.Task[None]] = set()
@@ -81,6 +82,8 @@ class Router(RouterBase):
             return [replicas]
         best = self._choose_replica(replicas, request)
         self._just_sent.update({(best.replica_id, key): None for key in request.prefix_keys})
+        if request.adapter:
+            self._just_sent[best.replica_id, request.adapter.digest] = None
         return [[best], [each for each in replicas if each is not best]]
 
     def on_send_request(self, replica_id: ReplicaID) -> None:
@@ -123,6 +126,8 @@ class Router(RouterBase):
         best = max(matches, key=lambda each: (matches[each], -loads[each]))
         if matches[best] >= _MIN_MATCH_SHARE * len(request.prompt_ids):
             return best
+        if request.adapter and (holders := [each for each in matches if self._has_adapter(each, request.adapter)]):
+            return min(holders, key=lambda each: loads[each])
         # Replicas that are about as busy take new prefixes in turn, which fills their pools evenly.
         idlest = (each for each in matches if loads[each] <= least + 1)
         best = min(idlest, key=lambda each: self._last_turn.get(each.replica_id, 0))
@@ -140,6 +145,10 @@ class Router(RouterBase):
             if key in reported or (replica_id, key) in self._just_sent:
                 return length
         return 0
+
+    def _has_adapter(self, replica: RunningReplica, adapter: Adapter) -> bool:
+        is_reported = adapter.digest in replica.routing_stats.get("adapters", ())
+        return is_reported or (replica.replica_id, adapter.digest) in self._just_sent
 
     def _forget(self, replica: RunningReplica) -> None:
         self._last_turn.pop(replica.replica_id, None)

@@ -64,7 +64,7 @@ class RequestHandler:
         context = RequestContext.of(request.scope)
         given, permit = on_behalf(context, given), self._enqueue(context, given.num_choices, given.model)
         choices = await self.preprocess(request, partial(self.graph.preprocessor.prepare, given, reply_id))
-        model = choices[0].model
+        model = choices[0].served_name
         if given.model is None:  # only now is its queue known
             permit.release()
             permit = self._enqueue(context, len(choices), model)

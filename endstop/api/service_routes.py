@@ -26,6 +26,7 @@ class ModelCard(BaseModel):
     created: int
     owned_by: str = "endstop"
     root: str
+    parent: Omitted[str] = Field(None, description="For a LoRA adapter, the model that it runs on.")
     task: str
     max_model_len: int
     tool_format: Omitted[str] = Field(None, description="How the model writes calls.")
@@ -80,6 +81,7 @@ def add_service_routes(app: FastAPI, handler: RequestHandler) -> None:
                 id=it.name,
                 created=it.created,
                 root=it.checkpoint_id,
+                parent=it.parent,
                 task=it.task,
                 max_model_len=it.max_length,
                 **(it.formats._asdict() if it.formats else {}),

@@ -29,7 +29,7 @@ class ReplyWriter(ABC, Generic[B]):
     def __init__(self, body: B, given: GenerationInput, reply_id: str, choices: list[ChoiceRequest]) -> None:
         self._body = body
         self._n = given.n
-        self._id, self._created, self._model = reply_id, int(time.time()), choices[0].model
+        self._id, self._created, self._model = reply_id, int(time.time()), choices[0].served_name
         self._is_guided = bool(choices[0].generation.constraints)
         self._chunks: list[list[TextChunk]] = [[] for _ in choices]
         self._closed_at: list[dict[str, None]] = [{} for _ in choices]

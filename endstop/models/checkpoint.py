@@ -231,7 +231,11 @@ def _has_weights(folder: Path) -> bool:
 
 
 def fetch_models(server: "ServerConfig") -> None:
-    """Downloads the weights of every model and draft model that is not on disk yet."""
+    """Downloads the weights of every model, draft model and adapter that is not on disk yet."""
+    from endstop.models.adapters import adapter_folder
+
     for model in server.models:
         for checkpoint in filter(None, (Checkpoint.of(model), Checkpoint.of_draft(model))):
             checkpoint.weights_folder()
+        for adapter in model.adapters:
+            adapter_folder(adapter.id, adapter.revision)

@@ -79,6 +79,17 @@ class PlacedImage:
     placeholder_id: int  # the one token that they replaced
 
 
+class Adapter(NamedTuple):
+    """A LoRA adapter that has been checked against its base, and where a replica finds it."""
+
+    name: str
+    id: str  # a folder, or a repository on the hub
+    commit: str | None
+    digest: str  # of its files
+    rank: int
+    scale: float
+
+
 @dataclass(frozen=True, slots=True)
 class GenerationRequest:
     """One sequence for an engine to continue."""
@@ -98,6 +109,7 @@ class GenerationRequest:
     cache_salt: str | None = field(default=None, repr=False)  # a prefix is shared only under the same one
     prefix_keys: tuple[int, ...] = ()  # for the router
     share: Share = field(default=Share())
+    adapter: Adapter | None = None  # `cache_salt` must then be one that only this adapter has
     reply_format: ReplyFormat | None = None  # None if the reply is all content
     field_names: Mapping[str, str] = field(default_factory=dict)  # as in `GenerationInput`
     prediction_ids: tuple[int, ...] = field(default=(), repr=False)  # for drafts; they never change the reply
@@ -189,6 +201,11 @@ class ChoiceRequest:
     model: str
     generation: GenerationRequest
     text: TextOptions
+
+    @property
+    def served_name(self) -> str:
+        """The name by which the client asked: an adapter's, or else the model's."""
+        return self.generation.adapter.name if self.generation.adapter else self.model
 
     def resumed(self, output_ids: Sequence[int]) -> Self:
         return replace(self, generation=replace(self.generation, output_ids=tuple(output_ids)))
@@ -304,3 +321,4 @@ class ModelDescription:
     max_length: int
     created: int  # Unix time
     formats: FormatDescription | None = None
+    parent: str | None = None  # an adapter's model

@@ -99,6 +99,7 @@ def _start_native(
         cache_dir=local_path(resources.cache_dir) if resources.cache_dir else None,
         weight_cache_bytes=resources.weight_cache_bytes,
         max_model_len=config.max_model_len,
+        has_adapters=bool(model.adapters),
         draft=draft,
         **config.engine_args.model_dump(exclude_unset=True, exclude={"speculative_config"}),
     )

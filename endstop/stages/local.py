@@ -114,7 +114,7 @@ class LocalGraph:
         for model in config.models:
             share = resources or local_resources(model, config)
             engine = await start_engine(model, self.registry.client, share)
-            self.models[model.name] = ServedModel(model.name, engine, model.step_timeout_s)
+            self.models[model.name] = ServedModel(model.name, engine, model.step_timeout_s, model.engine_args.max_loras)
 
     async def _wait_on(self, model: str, result: Awaitable[T]) -> T:
         """Awaits an engine's result. A lost engine is an error for the client, since no other replica can resume."""

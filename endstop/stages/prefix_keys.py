@@ -6,18 +6,18 @@ from collections.abc import Sequence
 
 from cachetools import LRUCache
 
-from endstop.protocol.messages import DEFAULT_TENANT, PlacedImage
+from endstop.protocol.messages import DEFAULT_TENANT, Adapter, PlacedImage
 
 # Where each key's prefix ends: 32, 48, 64, 96, 128... So even the longest prompt has only a few dozen keys.
 PREFIX_LENGTHS = tuple(step << power for power in range(4, 26) for step in (2, 3))
 _MAX_KEYS = 1024  # that a replica tells every router of
 
 
-def scoped_salt(tenant: str, client_salt: str | None) -> str | None:
+def scoped_salt(tenant: str, client_salt: str | None, adapter: Adapter | None = None) -> str | None:
     """Returns the salt under which a request's prefixes are cached. No client can choose one that is another's."""
-    if tenant == DEFAULT_TENANT and client_salt is None:
+    if tenant == DEFAULT_TENANT and client_salt is None and adapter is None:
         return None
-    return hashlib.sha256(ascii((tenant, client_salt)).encode()).hexdigest()
+    return hashlib.sha256(ascii((tenant, client_salt, adapter and adapter.digest)).encode()).hexdigest()
 
 
 def prefix_keys(prompt_ids: Sequence[int], images: Sequence[PlacedImage], salt: str | None) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
 """The preprocess stage: it finds a request's model, tokenises the request, and refuses what the model cannot take."""
 
 import asyncio
+import copy
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable
@@ -13,7 +14,7 @@ from endstop.models.images.decoding import ImageReader
 from endstop.models.recipes import ModelInfo, load_model_info
 from endstop.protocol.errors import BudgetError, RequestError, WrongTaskError
 from endstop.protocol.inputs import AllowedModels, Conversation, GenerationInput, PoolingInput
-from endstop.protocol.messages import ChoiceRequest, FormatDescription, Image, ModelDescription, PoolingJob
+from endstop.protocol.messages import Adapter, ChoiceRequest, FormatDescription, Image, ModelDescription, PoolingJob
 from endstop.protocol.validation import quote
 from endstop.registry.client import RegistryClient
 from endstop.stages.admission import Admission
@@ -33,6 +34,7 @@ class _ModelState:
 
     def __init__(self, config: ModelConfig, info: ModelInfo, registry: RegistryClient) -> None:
         self.config = config
+        self.adapter: Adapter | None = None
         self.task = info.architecture.task
         self.prompts = PromptBuilder(config, info)
         self.formats = self.prompts.describe_formats() if self.task == "generate" else None
@@ -46,22 +48,36 @@ class _ModelState:
         if self.task == "generate" and config.kv_cache_tokens != "auto":
             self.max_length = min(self.max_length, config.kv_cache_tokens)
 
+    @property
+    def name(self) -> str:
+        return self.adapter.name if self.adapter else self.config.name
+
+    def adapted(self, adapter: Adapter) -> Self:
+        other = copy.copy(self)
+        other.adapter = adapter
+        return other
+
+    def describe(self, max_length: int, created: int) -> ModelDescription:
+        source, parent = (self.adapter.id, self.config.name) if self.adapter else (self.config.id, None)
+        return ModelDescription(self.name, source, self.task, max_length, created, self.formats, parent)
+
 
 class Preprocessor:
     """Preprocesses for every model of the config. A model's name may be None wherever only one model fits."""
 
     def __init__(self, models: list[_ModelState], images: ImageReader, ask_max_length: AskMaxLength) -> None:
-        self._models = {model.config.name: model for model in models}
+        self._models = {model.name: model for model in models}
         self._images = images
         self._ask_max_length = ask_max_length
         self._created = int(time.time())
 
     @classmethod
     async def load(cls, config: ServerConfig, registry: RegistryClient, ask_max_length: AskMaxLength) -> Self:
-        models = [
-            await asyncio.to_thread(_ModelState, model, await load_model_info(registry, model), registry)
-            for model in config.models
-        ]
+        models = []
+        for model in config.models:
+            info = await load_model_info(registry, model)
+            state = await asyncio.to_thread(_ModelState, model, info, registry)
+            models += [state, *map(state.adapted, info.adapters)]
         return cls(models, ImageReader(config.images), ask_max_length)
 
     async def prepare(self, given: GenerationInput, request_id: str) -> list[ChoiceRequest]:
@@ -69,7 +85,7 @@ class Preprocessor:
         with metrics.STAGE_TIME.labels("preprocess").time():
             model = self._find(given.model, given.allowed_models, "generate")
             images = await self._read_images(model, given.source, given.n)
-            given = replace(given, cache_salt=scoped_salt(given.share.tenant, given.cache_salt))
+            given = replace(given, cache_salt=scoped_salt(given.share.tenant, given.cache_salt, model.adapter))
             given = model.prompts.with_defaults(given)
             if not model.is_length_final:  # a request that would be refused anyway must not wake the model
                 await _admitted_choices(model, given, request_id, images)
@@ -106,12 +122,8 @@ class Preprocessor:
 
     async def describe(self, name: str | None, allowed: AllowedModels = None) -> list[ModelDescription]:
         """Describes one model, or with None every model that is allowed."""
-        return [
-            ModelDescription(
-                it.config.name, it.config.id, it.task, await self._max_length(it), self._created, it.formats
-            )
-            for it in (self._visible(allowed).values() if name is None else [self._find(name, allowed)])
-        ]
+        models = self._visible(allowed).values() if name is None else [self._find(name, allowed)]
+        return [model.describe(await self._max_length(model), self._created) for model in models]
 
     async def has_chat_template(self, name: str | None) -> bool:
         return self._find(name, None).prompts.has_chat_template
@@ -125,6 +137,7 @@ class Preprocessor:
         models = self._visible(allowed)
         if name is None:
             fitting = [each for each, model in models.items() if model.task == (task or "generate")]
+            fitting = [each for each in fitting if not models[each].adapter] or fitting
             if len(fitting) != 1 and len(models) != 1:
                 raise RequestError(f"model is required. This server has: {_listed(models)}.", "model")
             name = next(iter(fitting or models))
@@ -145,7 +158,7 @@ class Preprocessor:
             return []
         if not model.prompts.takes_images:
             param = next(iter(source.image_urls))
-            raise RequestError(f"{param}: The model {model.config.name} does not take images.", param, "invalid_image")
+            raise RequestError(f"{param}: The model {model.name} does not take images.", param, "invalid_image")
         return await self._images.read(source.image_urls, num_copies)
 
     async def _max_length(self, model: _ModelState, may_wake: bool = False) -> int:
@@ -207,4 +220,7 @@ async def _checked_choices(
         requests = [min(requests, key=lambda request: request.sampling.max_tokens)]
     required = [await model.admission.check(request, given) for request in requests]
     least_budget = max(1, requests[0].sampling.min_tokens, *required)
-    return [replace(each, generation=replace(each.generation, least_budget=least_budget)) for each in choices]
+    return [
+        replace(each, generation=replace(each.generation, least_budget=least_budget, adapter=model.adapter))
+        for each in choices
+    ]

@@ -6,6 +6,8 @@ from contextlib import aclosing, contextmanager
 from dataclasses import asdict
 from typing import Any, cast
 
+from cachetools import LRUCache
+
 from endstop import metrics
 from endstop.engines.interface import Engine, Pooler
 from endstop.protocol.errors import ReplicaLostError, ReplicaUnreadyError
@@ -16,12 +18,13 @@ from endstop.stages.prefix_keys import RecentPrefixes
 class ServedModel:
     """An engine in service. Preprocess sends it only requests of its own task, to generate or to pool."""
 
-    def __init__(self, name: str, engine: Engine | Pooler, step_timeout_s: float) -> None:
+    def __init__(self, name: str, engine: Engine | Pooler, step_timeout_s: float, max_loras: int) -> None:
         self.name = name
         self.engine = engine
         self.is_hung = False
         stats = engine.stats()
         self.prefixes = RecentPrefixes(stats.kv.total * stats.page_size)
+        self.adapters: LRUCache[str, None] = LRUCache(max_loras)  # the digests of those that the engine holds
         self.step_timeout_s = step_timeout_s
         self._progress: tuple[object, float] = None, time.monotonic()
         self._num_open = self._num_prompt_tokens = self._num_cached_tokens = 0
@@ -31,6 +34,8 @@ class ServedModel:
         start, first_time, has_fallen_back = time.monotonic(), None, False
         with self._admitted():
             self.prefixes.add(request.prefix_keys)
+            if request.adapter:
+                self.adapters[request.adapter.digest] = None
             async with aclosing(cast(Engine, self.engine).generate(request)) as chunks:
                 async for chunk in chunks:
                     if first_time is None:

@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from endstop.engines.native.adapters import NO_ADAPTER
 from endstop.engines.native.sequence import Sequence
 
 Indices = NDArray[np.int64]
@@ -52,6 +53,7 @@ class Batch(NamedTuple):
     pages: Indices  # all the pages of each span's sequence, end to end
     page_starts: Indices  # [spans + 1]: where each span's pages begin, and then their number
     logit_rows: Indices  # the rows whose logits are needed
+    adapters: Indices  # [rows]: the number of each one's `LoadedAdapter`, or `NO_ADAPTER`
     image_rows: Floats  # [image tokens, hidden]: the embedding of each row that has a negative id
 
     @classmethod
@@ -77,6 +79,7 @@ class Batch(NamedTuple):
         span_of_row = np.repeat(np.arange(len(spans)), np.diff(span_starts))
         row_positions, all_pages, first_pages = (np.array(each, np.int64) for each in (positions, pages, page_starts))
         row_pages = all_pages[first_pages[span_of_row] + row_positions // page_size]
+        adapters = [span.sequence.adapter.number if span.sequence.adapter else NO_ADAPTER for span in spans]
         return cls(
             token_ids=np.array(token_ids, np.int64),
             positions=row_positions,
@@ -86,6 +89,7 @@ class Batch(NamedTuple):
             pages=all_pages,
             page_starts=first_pages,
             logit_rows=np.array(logit_rows, np.int64),
+            adapters=np.array(adapters, np.int64)[span_of_row],
             image_rows=np.stack(image_rows) if image_rows else _NO_ROWS,
         )
 

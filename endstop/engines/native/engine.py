@@ -5,8 +5,10 @@ import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from queue import SimpleQueue
 
+from endstop.engines.adapter_cache import AdapterCache, no_adapters_error
 from endstop.engines.interface import EngineStats
 from endstop.engines.limits import check_request, fit_budget
+from endstop.engines.native.adapters import LoadedAdapter
 from endstop.engines.native.core import EngineCore, is_last
 from endstop.engines.native.generation import Generation
 from endstop.engines.native.vision import ImageEncoder, no_images_error
@@ -14,7 +16,7 @@ from endstop.engines.output_collector import OutputCollector
 from endstop.engines.policy import TokenPolicy
 from endstop.logs import log_failure
 from endstop.protocol.errors import ReplicaLostError, RequestError
-from endstop.protocol.messages import GenerationRequest, PlacedImage, TokenChunk
+from endstop.protocol.messages import Adapter, GenerationRequest, PlacedImage, TokenChunk
 
 logger = logging.getLogger(__name__)
 
@@ -40,12 +42,14 @@ class NativeEngine:
         new_policy: NewPolicy | None,
         vision: ImageEncoder | None,
         max_chunk_interval_s: float = 0,
+        adapters: AdapterCache[LoadedAdapter] | None = None,
     ) -> None:
         self.max_length = max_length
         self.max_running = core.max_running
         self._core = core
         self._new_policy = new_policy
         self._vision = vision
+        self._adapters = adapters
         self._max_chunk_interval_s = max_chunk_interval_s
         self._vocabulary_size = vocabulary_size
         self._commands: SimpleQueue[_Command] = SimpleQueue()
@@ -59,8 +63,10 @@ class NativeEngine:
         self.check_health()
         request = fit_budget(request, self.max_length)
         check_request(request, self.max_length, self._vocabulary_size)
+        adapter = await self._load_adapter(request.adapter) if request.adapter else None
         policy = await self._new_policy(request) if self._new_policy else TokenPolicy(request, self._vocabulary_size)
         generation = Generation(request, self._vocabulary_size, policy)
+        generation.adapter = adapter
         collector = OutputCollector(request.chunk_interval_s)
         for placed in request.images:
             await self._embed(generation, placed)
@@ -84,6 +90,11 @@ class NativeEngine:
         self._core.close()
         if self._vision:
             self._vision.close()
+
+    async def _load_adapter(self, adapter: Adapter) -> LoadedAdapter:
+        if self._adapters is None:
+            raise no_adapters_error()
+        return await self._adapters.get(adapter)
 
     async def _embed(self, generation: Generation, placed: PlacedImage) -> None:
         """Encodes one of the prompt's images, and puts its embeddings in the generation."""

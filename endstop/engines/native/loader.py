@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import torch
 
+from endstop.engines.adapter_cache import AdapterCache
 from endstop.engines.native.core import EngineCore
 from endstop.engines.native.device_sampler import DeviceSampler
 from endstop.engines.native.engine import NativeEngine, NewPolicy
@@ -16,13 +17,14 @@ from endstop.engines.native.pooling.model import PoolingModel
 from endstop.engines.native.pooling.pooler import NativePooler
 from endstop.engines.native.runners.check import check_fused_runner, checked_general_runner
 from endstop.engines.native.runners.cuda.graphs import with_graphs
-from endstop.engines.native.runners.interface import DeviceRunner, Runner
+from endstop.engines.native.runners.interface import AdaptableRunner, DeviceRunner, Runner
 from endstop.engines.native.runners.paged_attention import fits_kernel, has_kernel
 from endstop.engines.native.speculation.draft_checkpoint import DraftCheckpoint
 from endstop.engines.native.speculation.draft_model import DraftModel
 from endstop.engines.native.speculation.speculator import Speculator
 from endstop.engines.native.vision import VISION_CLASSES, ImageEncoder, ProcessImages, detach_decoder
 from endstop.engines.native.weights import choose_device, compute_dtype, load_model
+from endstop.models.adapters import read_factors
 from endstop.models.architecture import Architecture
 from endstop.models.families import is_bert_family
 from endstop.models.gguf import GGUF_NAME
@@ -55,6 +57,8 @@ class NativeOptions:
     max_model_len: int | None = None
     max_num_batched_tokens: int | None = None
     max_num_seqs: int = 64
+    has_adapters: bool = False
+    max_loras: int = 8
     fused: bool = True
     enforce_eager: bool = False
     prompt_lookup: bool | str = "auto"
@@ -78,6 +82,10 @@ def load_engine(
     torch.set_num_threads(options.threads)
     device = choose_device(options.device)
     runner, vision = load_runner(folder, architecture, device, options)
+    adapters = None
+    if options.has_adapters:
+        load = cast(AdaptableRunner, runner).load_adapter
+        adapters = AdapterCache(lambda adapter: load(read_factors(adapter)), options.max_loras)
     draft = options.draft
     draft_runner = load_runner(draft.folder, draft.architecture, device, options)[0] if draft else None
     # A draft model's pool holds as many tokens as the target's.
@@ -128,7 +136,8 @@ def load_engine(
     core = EngineCore(runner, pool, options.prefix_cache, max_step_tokens, options.max_num_seqs, speculator, sampler)
     encoder = ImageEncoder(vision, process_images) if vision and process_images else None
     interval_s = options.max_chunk_interval_s if device.type == "cpu" else 0
-    return NativeEngine(core, vocabulary_size, min(context_length, num_tokens), new_policy, encoder, interval_s)
+    max_length = min(context_length, num_tokens)
+    return NativeEngine(core, vocabulary_size, max_length, new_policy, encoder, interval_s, adapters)
 
 
 def _context_length(architecture: Architecture, options: NativeOptions) -> int:
@@ -193,7 +202,8 @@ def load_runner(
     if is_fused:
         return _fused_runner(folder, architecture, model, options), vision
     model.to(device)
-    if options.fused and architecture.is_llama_family and vision is None and _takes_cuda_kernels(model):
+    is_plain = vision is None and not options.has_adapters
+    if options.fused and architecture.is_llama_family and is_plain and _takes_cuda_kernels(model):
         from endstop.engines.native.runners.cuda.llama import FusedCudaRunner
 
         runner = FusedCudaRunner(model)

@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from endstop.engines.native.adapters import LoadedAdapter
 from endstop.protocol.messages import GenerationRequest, PlacedImage, TokenLogprob
 
 
@@ -12,6 +13,7 @@ class Sequence:
     def __init__(self, request: GenerationRequest) -> None:
         self.request = request
         self.token_ids = [*request.prompt_ids, *request.output_ids]
+        self.adapter: LoadedAdapter | None = None
         self.pages: list[int] = []
         self.num_computed_tokens = 0
         self.num_cached_tokens: int | None = None  # the prompt's prefix cache hit, set at the first admission

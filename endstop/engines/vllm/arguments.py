@@ -1,18 +1,26 @@
 """A model's config, in vLLM's terms."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from endstop.config import ModelConfig
 from endstop.models.architecture import Architecture
 from endstop.protocol.errors import ConfigError
+from endstop.protocol.messages import Adapter
 
 _GPU_MEMORY_SHARE = 0.9  # of a replica's share of one GPU. On a whole GPU, vLLM measures what it can take.
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM can make room for
 _FIT_TO_MEMORY = -1  # the model's context, or as much of it as the KV pool holds
 
 
 def vllm_arguments(
-    config: ModelConfig, architecture: Architecture, folder: Path, draft_folder: Path | None, gpus: float
+    config: ModelConfig,
+    architecture: Architecture,
+    folder: Path,
+    draft_folder: Path | None,
+    gpus: float,
+    adapters: Sequence[Adapter] = (),
 ) -> dict[str, Any]:
     """The keywords for `AsyncEngineArgs`."""
     context = architecture.limit_context(config.max_model_len)
@@ -45,6 +53,8 @@ def vllm_arguments(
         arguments["num_gpu_blocks_override"] = -(-config.kv_cache_tokens // config.page_size) + 1  # one is never used
         arguments["disable_hybrid_kv_cache_manager"] = True  # or a page would hold only some of the layers
         arguments["max_model_len"] = min(context, config.kv_cache_tokens)
+    if adapters:
+        arguments |= _lora_arguments(adapters, config.engine_args.max_loras)
     arguments |= config.vllm_args
     if architecture.context_overrides:
         arguments["hf_overrides"] = _merged(arguments.get("hf_overrides") or {}, architecture.context_overrides)
@@ -54,6 +64,14 @@ def vllm_arguments(
             "revision": None,
         }
     return arguments
+
+
+def _lora_arguments(adapters: Sequence[Adapter], max_loras: int) -> dict[str, Any]:
+    largest = max(adapters, key=lambda adapter: adapter.rank)
+    if largest.rank > _LORA_RANKS[-1]:
+        raise ConfigError(f"The adapter {largest.name} has the rank {largest.rank}, and vLLM takes {_LORA_RANKS[-1]}.")
+    max_rank = next(rank for rank in _LORA_RANKS if rank >= largest.rank)
+    return {"enable_lora": True, "max_loras": max_loras, "max_lora_rank": max_rank}
 
 
 def _merged(overrides: dict[str, Any], ours: dict[str, Any]) -> dict[str, Any]:

@@ -111,6 +111,7 @@ class Backend:
         self.llm = AsyncLLM.from_vllm_config(config, stat_loggers=[lambda *_: counters], disable_log_stats=True)
         self.max_length: int = config.model_config.max_model_len
         self.max_running: int = scheduling.max_num_seqs
+        self.max_loras: int = config.lora_config.max_loras if config.lora_config else 0
         self._path = "async" if scheduling.async_scheduling else "sync"
         self._page_size: int = config.cache_config.block_size
         self._num_pages = max(0, (config.cache_config.num_gpu_blocks or 0) - 1)  # one is a placeholder
@@ -247,6 +248,10 @@ class _GuidedScheduler(_Scheduler):  # type: ignore[misc]
 
     def _is_ready(self, request: Request) -> bool:
         """Returns whether a waiting request lacks nothing but room."""
+        if request.lora_request:
+            others = {each.lora_request for each in self.running} - {None, request.lora_request}
+            if len(others) >= self.lora_config.max_loras:
+                return False
         is_held = request.num_stale_output_tokens or request.request_id in self._resting
         return self._states[request.request_id].ready.done() and not is_held
 

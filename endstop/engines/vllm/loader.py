@@ -49,7 +49,7 @@ def load_backend(config: ModelConfig, model_info: ModelInfo, gpus: float) -> "Ba
     _check_keys(config, [field.name for field in dataclasses.fields(AsyncEngineArgs)])
     folder = model_info.checkpoint.weights_folder()
     draft_folder = model_info.draft.weights_folder() if model_info.draft else None
-    arguments = vllm_arguments(config, model_info.architecture, folder, draft_folder, gpus)
+    arguments = vllm_arguments(config, model_info.architecture, folder, draft_folder, gpus, model_info.adapters)
     with tempfile.TemporaryDirectory(prefix="endstop-vllm-") as scratch, gpu_lock(gpus):
         errors = None
         try:

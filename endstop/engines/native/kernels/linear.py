@@ -7,7 +7,7 @@ from gguf import GGMLQuantizationType as WeightType
 from numpy.typing import NDArray
 
 from endstop.engines.native.batch import Floats
-from endstop.engines.native.kernels import simd
+from endstop.engines.native.kernels import lora, simd
 from endstop.engines.native.kernels.packing import GROUP, Bytes
 from endstop.engines.native.kernels.quantised import RECORD_WORDS, add_panel_product, quantise_group
 from endstop.engines.native.kernels.simd import HAS_FLOAT16, SHORT_ROWS, TALL_ROWS, WIDTH, Stored, Tile, Vector, kernel
@@ -28,6 +28,7 @@ MATRIX = np.dtype(
         ("panel_bytes", np.int64),
         ("depth", np.int64),  # its inputs, with padding
         ("bias_offset", np.int64),  # in `Weights.biases`
+        ("number", np.int64),  # among all the model's matrices
         ("column", np.int64),  # where its output starts, when several layers write to one row
         ("scale", np.float64),
     ]
@@ -54,12 +55,14 @@ class Weights(NamedTuple):
 class LinearScratch(NamedTuple):
     records: NDArray[np.int32]  # the quantised inputs, as [row blocks, groups, rows of the block, RECORD_WORDS]
     sums: Floats  # [threads, 2, rows of a block, WIDTH]
+    adapters: lora.AdapterTable
 
 
 def linear_scratch(num_threads: int, max_rows: int, max_depth: int) -> LinearScratch:
     return LinearScratch(
         records=simd.aligned_zeros((max_rows * max_depth // GROUP * RECORD_WORDS,), np.int32),
         sums=simd.aligned_zeros((num_threads, 2, _FLOAT_BLOCK_ROWS, WIDTH)),
+        adapters=lora.AdapterTable.empty(),
     )
 
 
@@ -70,7 +73,8 @@ def _is_quantised(matrix: Any) -> bool:
 
 @kernel
 def _prepare(thread: ThreadContext, x: Floats, num_rows: int, matrices: Matrices, scratch: LinearScratch) -> int:
-    """Quantises x if any of the matrices needs that, and returns the number of rows in a block."""
+    """Shrinks x for adapters, quantises it if any of the matrices needs that, and returns the rows in a block."""
+    lora.shrink(thread, x, num_rows, matrices, scratch.adapters)
     num_quantised = 0
     for index in range(len(matrices)):
         num_quantised += _is_quantised(matrices[index])
@@ -108,9 +112,18 @@ def _float_product(x: Floats, start: int, end: int, weight: Stored, first: int, 
 
 @kernel
 def _product(
-    x: Floats, records: Stored, start: int, end: int, weights: Weights, matrix: Any, panel: int, sums: Floats
+    x: Floats,
+    scratch: LinearScratch,
+    start: int,
+    end: int,
+    weights: Weights,
+    matrices: Matrices,
+    index: int,
+    panel: int,
+    sums: Floats,
 ) -> None:
     """Sets `sums` to one panel of a linear layer's output, for the rows from `start` up to `end`."""
+    matrix = matrices[index]
     offset, count = matrix.offset + panel * matrix.panel_bytes, end - start
     if matrix.weight_type == _F32:
         _float_product(x, start, end, weights.float32, offset // 4, sums)
@@ -121,8 +134,9 @@ def _product(
     else:
         for row in range(count):
             simd.store(sums, row * WIDTH, simd.splat(0.0))
-        own_records = records[start * (matrix.depth // GROUP) * RECORD_WORDS :]
+        own_records = scratch.records[start * (matrix.depth // GROUP) * RECORD_WORDS :]
         add_panel_product(matrix.weight_type, weights.bytes[offset:], matrix.depth, own_records, count, sums)
+    lora.expand(scratch.adapters, index, matrix, panel, start, end, sums)
     bias, scale = simd.load(weights.biases, matrix.bias_offset + panel * WIDTH), simd.splat(matrix.scale)
     for row in range(count):
         simd.store(sums, row * WIDTH, (simd.load(sums, row * WIDTH) + bias) * scale)
@@ -152,7 +166,7 @@ def linear(
             panel, index = panel - matrices[index].num_panels, index + 1
         start, end = block * block_rows, min(num_rows, (block + 1) * block_rows)
         column = matrices[index].column + panel * WIDTH
-        _product(x, scratch.records, start, end, weights, matrices[index], panel, sums)
+        _product(x, scratch, start, end, weights, matrices, index, panel, sums)
         for row in range(start, end):
             offset, result = row * y.shape[1] + column, simd.load(sums, (row - start) * WIDTH)
             simd.store(y, offset, result + simd.load(y, offset) if accumulate else result)
@@ -184,7 +198,7 @@ def gated_linear(
         block, panel = divmod(task, matrices[0].num_panels)
         start, end = block * block_rows, min(num_rows, (block + 1) * block_rows)
         for index in range(2):
-            _product(x, scratch.records, start, end, weights, matrices[index], panel, sums[index])
+            _product(x, scratch, start, end, weights, matrices, index, panel, sums[index])
         for row in range(end - start):
             gate, up = simd.load(sums[0], row * WIDTH), simd.load(sums[1], row * WIDTH)
             simd.store(y, (start + row) * y.shape[1] + panel * WIDTH, _activate(gate, is_gelu) * up)

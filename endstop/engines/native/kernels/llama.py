@@ -13,9 +13,9 @@ from endstop.engines.native.kernels.rowwise import add_rms_norm, keep_rows, rms_
 from endstop.engines.native.kernels.simd import SOURCES_DIGEST, Stored, kernel
 from endstop.engines.native.kernels.thread_pool import ThreadContext
 
-# A phase is one `parallel_for`. A linear kernel has up to two, and every other kernel one. The count sizes the thread
+# A phase is one `parallel_for`. A linear kernel has up to three, and every other kernel one. The count sizes the thread
 # pool's counters, and what follows the layers takes fewer than a layer does.
-MAX_PHASES_PER_LAYER = 16
+MAX_PHASES_PER_LAYER = 20
 
 
 class LlamaWeights(NamedTuple):
@@ -81,7 +81,7 @@ def _forward(
         rotate_and_store(thread, x.qkv, head_norms, model.heads, batch, cos, sin, x.queries, kv[layer], plan.page_size)
         attend(thread, x.queries, kv[layer], model.heads, model.windows[layer], batch, plan, x.attended)
         if layer == len(model.matrices) - 1:  # the pool has all that the other rows were needed for
-            keep_rows(thread, batch.logit_rows, x.residual, x.attended)
+            keep_rows(thread, batch.logit_rows, x.residual, x.attended, x.linear.adapters.of_row)
             count = len(batch.logit_rows)
         _add_to_residual(thread, x.attended, count, model, layer, no, x)
         rms_norm(thread, x.residual, count, model.norms[layer, 1], size, epsilon, x.normed)

@@ -47,9 +47,11 @@ def add_rms_norm(
 
 
 @kernel
-def keep_rows(thread: ThreadContext, rows: Indices, first: Floats, second: Floats) -> None:
-    """Moves the given rows of two arrays to their tops. `rows` must be in increasing order."""
+def keep_rows(thread: ThreadContext, rows: Indices, first: Floats, second: Floats, labels: Indices) -> None:
+    """Moves the given rows of three arrays to their tops. `rows` must be in increasing order. `labels` may be empty."""
     for task in parallel_for(thread, 2):
         x = second if task else first
         for index in range(len(rows)):
             copy_row(x[rows[index]], x[index])
+            if task and len(labels):
+                labels[index] = labels[rows[index]]

@@ -119,5 +119,5 @@ def _batch_of(lengths: Indices) -> Batch:
     positions = np.arange(span_starts[-1]) - span_starts[spans]
     page_starts = np.concatenate([[0], (-(-lengths // _PAGE_SIZE)).cumsum()])
     slots, pages = page_starts[spans] * _PAGE_SIZE + positions, np.arange(page_starts[-1])
-    no_images = np.zeros((0, 0), np.float32)
-    return Batch(positions, positions, spans, span_starts, slots, pages, page_starts, positions, no_images)
+    no_adapters, no_images = np.zeros_like(positions), np.zeros((0, 0), np.float32)
+    return Batch(positions, positions, spans, span_starts, slots, pages, page_starts, positions, no_adapters, no_images)

@@ -4,9 +4,11 @@ from typing import Any
 
 import torch
 
+from endstop.engines.native.adapters import Factors, LoadedAdapter
 from endstop.engines.native.batch import Batch, Floats
 from endstop.engines.native.kv.allocator import KVLayout, PageAllocator
 from endstop.engines.native.runners import paged_attention
+from endstop.engines.native.runners.adapter_hooks import AdapterHooks
 from endstop.engines.native.runners.cuda.tables import StepTables
 from endstop.engines.native.runners.paged_attention import GatheredAttention, ShapeRecorder, StepAttention
 
@@ -21,6 +23,7 @@ class GeneralRunner:
 
     def __init__(self, model: Any) -> None:
         self._model = model
+        self._adapters = AdapterHooks(model)
         model.set_attn_implementation(paged_attention.IMPLEMENTATION)
         recorder, zero = ShapeRecorder(), torch.zeros(1, dtype=torch.int64, device=model.device)
         self._forward({"input_ids": zero[None]}, zero, zero, recorder)
@@ -42,8 +45,14 @@ class GeneralRunner:
             embeddings[token_ids < 0] = torch.from_numpy(batch.image_rows).to(embeddings)
             inputs = {"inputs_embeds": embeddings[None]}
         if self.takes_kernel:
-            return self._forward(inputs, positions, logit_rows, _kernel_attention(StepTables.of(batch, pool), pool))
-        return self._forward(inputs, positions, logit_rows, GatheredAttention(batch, pool))
+            attention = _kernel_attention(StepTables.of(batch, pool), pool)
+        else:
+            attention = GatheredAttention(batch, pool)
+        with self._adapters.applied(batch.adapters):
+            return self._forward(inputs, positions, logit_rows, attention)
+
+    def load_adapter(self, factors: Factors) -> LoadedAdapter:
+        return self._adapters.load(factors)
 
     def run_tables(self, tables: StepTables, pool: PageAllocator) -> torch.Tensor:
         inputs = {"input_ids": tables.token_ids.long()[None]}

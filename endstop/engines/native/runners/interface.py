@@ -4,6 +4,7 @@ from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
+from endstop.engines.native.adapters import Factors, LoadedAdapter
 from endstop.engines.native.batch import Batch, Floats
 from endstop.engines.native.kv.allocator import KVLayout, PageAllocator
 from endstop.engines.native.lazy_logits import LazyLogits
@@ -22,6 +23,13 @@ class Runner(Protocol):
     def close(self) -> None: ...
 
 
+class AdaptableRunner(Runner, Protocol):
+    """A runner whose batches may have LoRA adapters."""
+
+    def load_adapter(self, factors: Factors) -> LoadedAdapter:
+        """Another thread may call it during a step."""
+
+
 @runtime_checkable
 class LazyRunner(Runner, Protocol):
     """A runner that can put off the LM head."""
@@ -38,4 +46,4 @@ class DeviceRunner(Runner, Protocol):
         """Does as `run`, but returns the logits on the pool's device, in the model's dtype."""
 
     def run_tables(self, tables: StepTables, pool: PageAllocator) -> Tensor:
-        """Does as `run_on_device` for a batch with no images that is on the device already. It needs the kernel."""
+        """Does as `run_on_device` for a batch that is on the device already, with no images or adapters."""

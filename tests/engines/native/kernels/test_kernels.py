@@ -83,7 +83,9 @@ def layers_of(*layers):
     matrices, packed, column = [], [], 0
     for rows, weight_type, _, scale in layers:
         panels, depth = pack(rows, weight_type), gguf.dequantize(rows[:1], weight_type).shape[1]
-        matrices.append((weight_type, sum(map(len, packed)), *panels.shape, depth, column, column, scale))
+        matrices.append(
+            (weight_type, sum(map(len, packed)), *panels.shape, depth, column, len(matrices), column, scale)
+        )
         packed.append(panels.ravel())
         column += len(rows)
     return Weights.of(np.concatenate(packed), np.concatenate([each[2] for each in layers])), np.array(matrices, MATRIX)

@@ -49,7 +49,7 @@ class GraphRunner:
         """The logits hold only until the next step."""
         index = bisect_left(self._rows, len(batch.token_ids))
         fits = index < len(self._graphs) and len(batch.pages) <= self._max_pages
-        if not fits or len(batch.image_rows) or pool is not self._pool:
+        if not fits or len(batch.image_rows) or batch.adapters.any() or pool is not self._pool:
             return self._runner.run_on_device(batch, pool)
         write_tables(self._buffer, self._graphs[index].sizes, batch, pool)
         self._graphs[index].captured.replay()

@@ -106,7 +106,8 @@ def pack_matrices(plans: list[MatrixPlan], source: TensorSource, store: Store | 
 
     matrices, offset, bias_offset = np.zeros(len(plans), MATRIX), 0, 0
     for index, plan in enumerate(plans):
-        matrices[index] = (plan.weight_type, offset, plan.num_panels, plan.panel_bytes, plan.depth, bias_offset, 0, 1)
+        sizes = plan.num_panels, plan.panel_bytes, plan.depth
+        matrices[index] = (plan.weight_type, offset, *sizes, bias_offset, index, 0, 1)
         offset += plan.num_panels * plan.panel_bytes
         bias_offset += plan.num_panels * WIDTH
 

@@ -31,6 +31,7 @@ class PackedModel:
     num_logits: int
     frequencies: Floats  # [kinds of layer, rotated features / 2]
     amplitudes: Floats  # [kinds of layer]
+    plans: list[MatrixPlan]  # by the matrices' numbers
 
     @property
     def is_quantised(self) -> bool:
@@ -96,7 +97,7 @@ def pack_model(config: Any, miniature: Any, source: TensorSource, dtype: str, st
         head=head,
         weights=weights,
     )
-    return PackedModel(decoder, embeddings, multipliers.image, config.vocab_size, frequencies, amplitudes)
+    return PackedModel(decoder, embeddings, multipliers.image, config.vocab_size, frequencies, amplitudes, plans)
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,6 +6,7 @@ import gguf
 import numpy as np
 import torch
 
+from endstop.engines.native.adapters import Factors, LoadedAdapter, LoadedAdapters
 from endstop.engines.native.batch import Batch, Floats, Indices
 from endstop.engines.native.kernels import llama
 from endstop.engines.native.kernels.attention import AttentionPlan, plan_attention
@@ -16,6 +17,7 @@ from endstop.engines.native.kernels.simd import TALL_ROWS, WIDTH, Stored, aligne
 from endstop.engines.native.kernels.thread_pool import ThreadPool
 from endstop.engines.native.kv.allocator import KVLayout, LayerShape, PageAllocator
 from endstop.engines.native.lazy_logits import LazyLogits
+from endstop.engines.native.runners.fused.adapters import adapter_table, pack_adapter
 from endstop.engines.native.runners.fused.head import PanelHead
 from endstop.engines.native.runners.fused.model import PackedModel
 
@@ -34,6 +36,7 @@ class FusedRunner:
 
     def __init__(self, model: PackedModel, num_threads: int, kv_dtype: torch.dtype) -> None:
         self._model = model
+        self._adapters = LoadedAdapters()
         self._threads = ThreadPool(num_threads)
         self._activations = self._new_activations(0)
         heads, num_layers = model.decoder.heads, len(model.decoder.matrices)
@@ -59,6 +62,9 @@ class FusedRunner:
         states = self._activations.residual[: len(batch.logit_rows)].copy()
         return LazyLogits.of(PanelHead(decoder.head, self._model.num_logits, states, project), len(states))
 
+    def load_adapter(self, factors: Factors) -> LoadedAdapter:
+        return self._adapters.add(pack_adapter(factors, self._model.plans))
+
     def close(self) -> None:
         self._threads.close()
 
@@ -70,7 +76,8 @@ class FusedRunner:
         model, decoder, num_rows = self._model, self._model.decoder, len(batch.token_ids)
         if num_rows + TALL_ROWS > len(self._activations.residual):
             self._activations = self._new_activations(1 << (num_rows - 1).bit_length())
-        x = self._activations
+        adapters = adapter_table(batch.adapters, self._adapters, len(model.plans))
+        x = self._activations = self._activations._replace(linear=self._activations.linear._replace(adapters=adapters))
         x.residual[:num_rows] = self._embed(batch.token_ids.clip(0))
         if len(batch.image_rows):
             image_rows = batch.image_rows * model.image_multiplier
