@@ -16,6 +16,8 @@ controller_options:
       RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "10000"
       # HAProxy reloads when ingress scales, and would cut the streams that it has after 120 s.
       RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"
+      # Ray restarts a dead HAProxy after three failed checks, which by default come 10 s apart.
+      RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S: "0.2"
       # A replica that has stopped answering is killed, and not given time to finish its streams.
       RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
 

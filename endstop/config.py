@@ -358,7 +358,8 @@ class ServerConfig(IngressConfig):
 
     @model_validator(mode="after")
     def _check_served_names(self) -> Self:
-        names = [each.name for model in self.models for each in (model, *model.adapters)]
+        names = [model.name for model in self.models]
+        names += [adapter.name for model in self.models for adapter in model.adapters]
         name, count = Counter(names).most_common(1)[0]
         if count > 1:
             raise ValueError(f"{count} models or adapters have the name {name!r}; give each a name of its own")

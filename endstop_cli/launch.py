@@ -108,7 +108,7 @@ async def _drain(application: str, server: ServerConfig) -> None:
     ingress = serve.get_app_handle(application)
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(server.drain_delay_s + server.drain_timeout_s):
-            while not all(await ask_every_replica(ingress, "drain", _ANSWER_TIMEOUT_S)):  # noqa: ASYNC110
+            while set(await ask_every_replica(ingress, "drain", _ANSWER_TIMEOUT_S)) != {True}:  # noqa: ASYNC110
                 await asyncio.sleep(_POLL_S)
 
 

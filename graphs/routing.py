@@ -12,6 +12,7 @@ from ray.serve.request_router import PendingRequest, ReplicaID, RunningReplica
 
 from deployments.feeds import FeedRequest
 from deployments.ray_internals import RouterBase, close_connection
+from endstop import tracing
 from endstop.engines.fair_queue import FairGate, Ticket
 from endstop.protocol.messages import Adapter, GenerationRequest
 from endstop.stages.prefix_keys import PREFIX_LENGTHS
@@ -49,12 +50,13 @@ class Router(RouterBase):
         request = next(iter(pending_request.args), None)
         if not isinstance(request, GenerationRequest):
             return await super().route(pending_request, is_retry)
-        ticket = await self._gate.enter(request.share)
-        try:
-            replica = await super().route(pending_request, is_retry)
-        except BaseException:
-            self._gate.leave(ticket)
-            raise
+        with tracing.begin("route", request.traceparent, {"endstop.choice": request.request_id}):
+            ticket = await self._gate.enter(request.share)
+            try:
+                replica = await super().route(pending_request, is_retry)
+            except BaseException:
+                self._gate.leave(ticket)
+                raise
         self._tickets.setdefault(pending_request.metadata.internal_request_id, []).append(ticket)
         return replica
 

@@ -14,6 +14,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from endstop import metrics
+from endstop.api import spans
 from endstop.api.bodies import parse_body, read_body
 from endstop.api.fields import Body
 from endstop.api.generation import GenerationFields
@@ -71,6 +72,9 @@ class RequestHandler:
         writer = new_writer(choices)
         _spend_on_prompts(context, model, sum(len(choice.generation.prompt_ids) for choice in choices[:: given.n]))
         chunks = _measured(self._retrier.generate(choices), model, len(choices), context, permit)
+        if context.span:
+            spans.describe_generation(context.span, given, choices, reply_id)
+            chunks = spans.traced(context.span, chunks)
         if given.stream:
             return EventStream(_events(writer, chunks), writer.failure)
         return json_response(await context.run(_whole(writer, chunks)))
@@ -86,6 +90,7 @@ class RequestHandler:
             permit.release()
             self._enqueue(context, 1, job.model)
         _spend_on_prompts(context, job.model, sum(len(each.token_ids) for each in job.request.inputs))
+        spans.describe_pooling(context.span, given, job.model)
         vectors = await context.run(self._retrier.call("pool", partial(self.graph.pool, job), job.model))
         if vectors.size <= _INLINE_NUMBERS:
             return json_response(write(body, job, vectors))
@@ -122,15 +127,16 @@ class RequestHandler:
 
 
 def on_behalf(context: RequestContext, given: Input) -> Input:
-    """Returns the input with its tenant's rights and share."""
+    """Returns the input with its tenant's rights and share, and its request's trace."""
     tenant = context.caller.tenant
     share = given.share._replace(tenant=tenant.name, weight=tenant.weight, group=uuid.uuid4().hex)
-    return replace(given, share=share, allowed_models=tenant.models)
+    return replace(given, share=share, allowed_models=tenant.models, traceparent=context.span.traceparent)
 
 
 def _spend_on_prompts(context: RequestContext, model: str, num_tokens: int) -> None:
     context.quota.check_tokens()  # other requests of a burst may have taken the rest while this one was tokenised
     context.quota.spend(num_tokens, model, "prompt")
+    context.span.set({"gen_ai.usage.input_tokens": num_tokens})
 
 
 def _lowered(body: GenerationFields | PoolingFields) -> tuple[Any, Any]:

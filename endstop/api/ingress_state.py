@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 
+from endstop import tracing
 from endstop.api.access import Keyring
 from endstop.api.limiter import Limiter
 from endstop.api.quotas import Quotas
@@ -15,6 +16,7 @@ _LARGEST_BODIES_AT_ONCE = 32
 class IngressState:
     def __init__(self, config: IngressConfig, api_keys: Sequence[str]) -> None:
         """Raises `ConfigError` if a tenant's keys are missing from the environment."""
+        tracing.get_tracer()  # a bad variable is reported now, and not at the first request
         self.config = config
         self.keyring = Keyring(api_keys, config.tenants)
         self.quotas = Quotas(config.tenants)

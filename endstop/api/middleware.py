@@ -1,4 +1,4 @@
-"""What happens around every request: its id, its API key, its deadline, its permits, and its metrics."""
+"""What happens around every request: its id, its API key, its deadline, its permits, its metrics and its span."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from endstop import metrics
+from endstop import metrics, tracing
 from endstop.api.access import Caller
 from endstop.api.errors import error_response
 from endstop.api.ignored import IGNORED_HEADER
@@ -42,6 +42,7 @@ class RequestContext:
 
     def __init__(self, request_id: str, receive: Receive, timeout_s: float) -> None:
         self.id = request_id
+        self.span = tracing.NO_SPAN
         self.ignored = ""  # the value of the header that names the fields which had no effect
         self.started = time.monotonic()
         self._receive = receive
@@ -126,6 +127,9 @@ class RequestMiddleware:
                 _check_right(context.caller, path)
             if path in _WATCHING_ROUTES:
                 return await self._app(scope, receive, send_and_note)
+            context.span = tracing.begin_request("HTTP", headers)
+            context.span.set({"endstop.tenant": context.caller.tenant.name, "endstop.request_id": request_id})
+            tracing.current_trace.set(context.span.traceparent)
             self._state.check_open()
             quota = context.quota = self._state.quotas.of(context.caller.tenant)
             context.hold(self._state.open_requests.acquire(context.caller.tenant))
@@ -134,13 +138,14 @@ class RequestMiddleware:
         except ClientDisconnect:
             pass
         except Exception as error:
+            context.span.fail(error)
             response = error_response(error, path)
             if status == _CLIENT_CLOSED:
                 with contextlib.suppress(ClientDisconnect):
                     await response(scope, receive, send_and_note)
         finally:
             context.end()
-            self._record_metrics(scope, context, status)
+            self._record(scope, context, status)
 
     async def _send_in_time(self, send: Send, message: Message) -> None:
         """Sends, or drops a client that reads nothing. A large body goes in pieces, or the server would buffer it."""
@@ -156,12 +161,14 @@ class RequestMiddleware:
             metrics.REFUSALS.labels("slow_reader").inc()
             raise ClientDisconnect from None
 
-    def _record_metrics(self, scope: Scope, context: RequestContext, status: int) -> None:
+    def _record(self, scope: Scope, context: RequestContext, status: int) -> None:
         """Counts the request under its route's pattern, since a path may be anything."""
         route, seconds = getattr(scope.get("route"), "path", "none"), time.monotonic() - context.started
         if route not in _WATCHING_ROUTES:
             metrics.REQUESTS.labels(route, status).inc()
             metrics.REQUEST_TIME.labels(route).observe(seconds)
+            context.span.set({"http.route": route, "http.response.status_code": status})
+            context.span.end()
             if self._config.log_requests:
                 logger.info("%s %d in %.3f s", route, status, seconds)
 

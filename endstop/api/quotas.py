@@ -58,7 +58,7 @@ class Quota:
 
     def headers(self) -> dict[str, str]:
         """Returns OpenAI's headers for the limits that the tenant has."""
-        headers = {}
+        headers: dict[str, str] = {}
         if limit := self._tenant.max_open_requests:
             num_left = max(0, limit - self._num_open - self._num_open_elsewhere)
             headers |= _limit_headers("requests", limit, num_left, 0 if num_left else _RETRY_OPEN_S)

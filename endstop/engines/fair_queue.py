@@ -65,6 +65,13 @@ class FairQueue(Generic[T]):
         tenant.waiting.setdefault(share.priority, OrderedDict()).setdefault(share.group, OrderedDict())[item] = None
         self._waiting[item] = share
 
+    def add_running(self, item: T, share: Share) -> None:
+        """Adds an item that takes no turn."""
+        tenant = self._tenants.setdefault(share.tenant, _Tenant(share.weight))
+        tenant.running.setdefault(share.group, {})[item] = None
+        tenant.num_running += 1
+        self._running[item] = share
+
     def peek(self) -> T:
         """Returns the item that should start next."""
         return next(self.next_in_line()) if self._promised is None else self._promised
@@ -76,12 +83,10 @@ class FairQueue(Generic[T]):
 
     def start(self, item: T) -> None:
         """Makes a waiting item a running one, and sends its group to the back."""
-        share = self._running[item] = self._unqueue(item)
+        self.add_running(item, share := self._unqueue(item))
         tenant = self._tenants[share.tenant]
         if share.group in (groups := tenant.waiting.get(share.priority, OrderedDict())):
             groups.move_to_end(share.group)
-        tenant.running.setdefault(share.group, {})[item] = None
-        tenant.num_running += 1
         self._virtual_time = max(self._virtual_time, tenant.served)
 
     def put_back(self, item: T) -> None:
@@ -92,11 +97,8 @@ class FairQueue(Generic[T]):
         groups.move_to_end(share.group, last=False)
         groups[share.group].move_to_end(item, last=False)
 
-    def remove(self, item: T) -> None:
-        if item in self._waiting:
-            self._unqueue(item)
-        else:
-            self._stop(item)
+    def remove(self, item: T) -> Share:
+        return self._unqueue(item) if item in self._waiting else self._stop(item)
 
     def charge(self, item: T, num_tokens: int) -> None:
         """Counts tokens that were computed for a running item."""

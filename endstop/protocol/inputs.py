@@ -63,6 +63,7 @@ class GenerationInput:
     cache_salt: str | None = field(default=None, repr=False)
     share: Share = field(default=Share())
     allowed_models: AllowedModels = None
+    traceparent: str = ""
     # For errors: the client's name for "prompt", "max_tokens" and "constraint", wherever it has another.
     field_names: Mapping[str, str] = field(default_factory=dict)
 
@@ -115,3 +116,4 @@ class PoolingInput:
     cache_salt: str | None = field(default=None, repr=False)
     share: Share = field(default=Share())
     allowed_models: AllowedModels = None
+    traceparent: str = ""

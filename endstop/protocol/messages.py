@@ -109,6 +109,7 @@ class GenerationRequest:
     cache_salt: str | None = field(default=None, repr=False)  # a prefix is shared only under the same one
     prefix_keys: tuple[int, ...] = ()  # for the router
     share: Share = field(default=Share())
+    traceparent: str = ""
     adapter: Adapter | None = None  # `cache_salt` must then be one that only this adapter has
     reply_format: ReplyFormat | None = None  # None if the reply is all content
     field_names: Mapping[str, str] = field(default_factory=dict)  # as in `GenerationInput`
@@ -167,6 +168,7 @@ class TokenChunk(_Chunk):
     # For a request with a `reply_format`. After a resume, the first chunk has the earlier tokens' segments too.
     segments: tuple[Segment, ...] = ()
     has_fallen_back: bool = False  # see `Guide.fallback`
+    start_time: float | None = None  # in a traced request's first chunk: the Unix time at which it left the queue
 
     @classmethod
     def join(cls, chunks: Sequence[Self]) -> Self:
@@ -179,6 +181,7 @@ class TokenChunk(_Chunk):
             token_ids=tuple(token_id for chunk in chunks for token_id in chunk.token_ids),
             logprobs=tuple(entry for chunk in chunks for entry in chunk.logprobs),
             prompt_logprobs=chunks[0].prompt_logprobs,
+            start_time=chunks[0].start_time,
         )
 
 
@@ -289,6 +292,7 @@ class PoolingRequest:
     inputs: tuple[EncodedInput, ...]
     cache_salt: str | None = field(default=None, repr=False)
     share: Share = field(default=Share())
+    traceparent: str = ""
 
 
 @dataclass(frozen=True, slots=True)

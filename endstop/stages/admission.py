@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from cachetools import LRUCache
 
+from endstop import tracing
 from endstop.engines.guide_cache import MAX_CONSTRAINTS, for_request
 from endstop.formats.phase_graph import PhaseGraph
 from endstop.guidance.compiled import CompiledConstraint
@@ -40,7 +41,7 @@ class Admission:
             params[request.constraint] = given.field_name("constraint")
         if not params:
             return 0
-        compiled = await self._compile_all(params)
+        compiled = await self._compile_all(params, given.traceparent)
         if request.prefill or any(each.may_quote for each in params):
             try:
                 compiled = await asyncio.to_thread(for_request, request, compiled)
@@ -61,14 +62,18 @@ class Admission:
             raise _budget_error(request, given, int(required))
         return int(required) if request.closes_within_budget else 0
 
-    async def _compile_all(self, params: dict[Constraint, str]) -> dict[Constraint, CompiledConstraint]:
+    async def _compile_all(
+        self, params: dict[Constraint, str], traceparent: str
+    ) -> dict[Constraint, CompiledConstraint]:
         """The first refusal cancels the other compiles, and so does the end of the request."""
         compiled = {each: self._compiled[each] for each in params if each in self._compiled}
         missing = [each for each in params if each not in compiled]
 
         async def work_through(pending: Iterator[Constraint]) -> None:
             for constraint in pending:
-                compiled[constraint] = self._compiled[constraint] = await self._compile(constraint, params[constraint])
+                with tracing.begin("compile", traceparent, {"endstop.constraint": constraint.kind}):
+                    compiled[constraint] = await self._compile(constraint, params[constraint])
+                self._compiled[constraint] = compiled[constraint]
 
         pending = iter(missing)
         tasks = [asyncio.create_task(work_through(pending)) for _ in missing[:_COMPILES_AT_ONCE]]

@@ -50,7 +50,7 @@ class PoolingBuilder:
 
         job = PoolingJob(
             self._name,
-            PoolingRequest(request_id, tuple(encoded), given.cache_salt, given.share),
+            PoolingRequest(request_id, tuple(encoded), given.cache_salt, given.share, given.traceparent),
             truncated=tuple(index for index, (_, is_cut) in enumerate(results) if is_cut),
         )
         if self._classifier:

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
 from typing import Self
 
-from endstop import metrics
+from endstop import metrics, tracing
 from endstop.config import ModelConfig, ServerConfig
 from endstop.models.images.decoding import ImageReader
 from endstop.models.recipes import ModelInfo, load_model_info
@@ -82,7 +82,7 @@ class Preprocessor:
 
     async def prepare(self, given: GenerationInput, request_id: str) -> list[ChoiceRequest]:
         """Returns an engine request for each choice of the reply."""
-        with metrics.STAGE_TIME.labels("preprocess").time():
+        with metrics.STAGE_TIME.labels("preprocess").time(), tracing.begin("preprocess", given.traceparent):
             model = self._find(given.model, given.allowed_models, "generate")
             images = await self._read_images(model, given.source, given.n)
             given = replace(given, cache_salt=scoped_salt(given.share.tenant, given.cache_salt, model.adapter))
@@ -93,7 +93,7 @@ class Preprocessor:
             return await _admitted_choices(model, given, request_id, images)
 
     async def prepare_pooling(self, given: PoolingInput, request_id: str) -> PoolingJob:
-        with metrics.STAGE_TIME.labels("preprocess").time():
+        with metrics.STAGE_TIME.labels("preprocess").time(), tracing.begin("preprocess", given.traceparent):
             model = self._find(given.model, given.allowed_models, given.task)
             given = replace(given, cache_salt=scoped_salt(given.share.tenant, given.cache_salt))
             assert model.pooling

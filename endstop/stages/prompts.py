@@ -178,6 +178,7 @@ class PromptBuilder:
             deadline=given.deadline,
             cache_salt=given.cache_salt,
             share=given.share,
+            traceparent=given.traceparent,
             reply_format=reply_format and replace(reply_format, skips_special_tokens=text.skip_special_tokens),
             field_names=given.field_names,
         )

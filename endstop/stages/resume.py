@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import TypeVar
 
-from endstop import metrics
+from endstop import metrics, tracing
 from endstop.protocol.errors import ReplicaLostError, ReplicaUnreadyError, RequestError, missed_deadline
 from endstop.protocol.messages import ChoiceRequest, TextChunk
 from endstop.stages.graph import Graph
@@ -72,9 +72,10 @@ class Retrier:
             raise RequestError(message, code="replica_lost", status=503) from loss
         logger.warning("Lost a replica during %s. Resuming, %d of %d times.", stage, count, self._max_resumes)
         metrics.RESUMES.labels(stage).inc()
-        if count > 1:
-            await self._graph.await_replacements(count - 1, loss_times[0], roles)
-        await asyncio.sleep(_LOST_DELAY_S)
+        with tracing.begin("resume", tracing.current_trace.get(), {"endstop.stage": stage, "endstop.resumes": count}):
+            if count > 1:
+                await self._graph.await_replacements(count - 1, loss_times[0], roles)
+            await asyncio.sleep(_LOST_DELAY_S)
 
 
 async def _next_chunk(chunks: AsyncGenerator[TextChunk, None], deadline: float | None) -> TextChunk | None:

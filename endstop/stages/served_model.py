@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, contextmanager
+from contextlib import ExitStack, aclosing, contextmanager
 from dataclasses import asdict
 from typing import Any, cast
 
 from cachetools import LRUCache
 
-from endstop import metrics
+from endstop import metrics, tracing
 from endstop.engines.interface import Engine, Pooler
 from endstop.protocol.errors import ReplicaLostError, ReplicaUnreadyError
 from endstop.protocol.messages import GenerationRequest, PoolingRequest, TokenChunk, Vectors
@@ -32,7 +32,8 @@ class ServedModel:
 
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[TokenChunk, None]:
         start, first_time, has_fallen_back = time.monotonic(), None, False
-        with self._admitted():
+        with self._admitted(), ExitStack() as spans:
+            queue_span = spans.enter_context(tracing.begin("queue", request.traceparent, _about(request)))
             self.prefixes.add(request.prefix_keys)
             if request.adapter:
                 self.adapters[request.adapter.digest] = None
@@ -41,6 +42,8 @@ class ServedModel:
                     if first_time is None:
                         first_time = time.monotonic()
                         metrics.STAGE_TIME.labels("prefill").observe(first_time - start)
+                        if queue_span:
+                            spans.enter_context(_trace_first_chunk(queue_span, request, chunk))
                         self._num_prompt_tokens += len(request.prompt_ids)
                         self._num_cached_tokens += min(chunk.num_cached_tokens, len(request.prompt_ids))
                     if chunk.has_fallen_back and not has_fallen_back:
@@ -51,7 +54,7 @@ class ServedModel:
                     yield chunk
 
     async def pool(self, request: PoolingRequest) -> Vectors:
-        with self._admitted(), metrics.STAGE_TIME.labels("pool").time():
+        with self._admitted(), metrics.STAGE_TIME.labels("pool").time(), tracing.begin("pool", request.traceparent):
             vectors = await cast(Pooler, self.engine).pool(request)
         self._num_prompt_tokens += sum(len(each.token_ids) for each in request.inputs)
         return vectors
@@ -101,3 +104,15 @@ class ServedModel:
             yield
         finally:
             self._num_open -= 1
+
+
+def _about(request: GenerationRequest) -> tracing.Attributes:
+    return {"endstop.choice": request.request_id, "endstop.resumed_tokens": len(request.output_ids)}
+
+
+def _trace_first_chunk(queue_span: tracing.Span, request: GenerationRequest, chunk: TokenChunk) -> tracing.Span:
+    """Ends the spans that are now known to be over, and returns the one for decoding."""
+    queue_span.end(chunk.start_time)
+    counts = {"endstop.prompt_tokens": len(request.prompt_ids), "endstop.cached_tokens": chunk.num_cached_tokens}
+    tracing.begin("prefill", request.traceparent, {**_about(request), **counts}, chunk.start_time).end()
+    return tracing.begin("decode", request.traceparent, _about(request))

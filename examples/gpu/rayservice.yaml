@@ -44,6 +44,7 @@ spec:
                 - {name: RAY_SERVE_HAPROXY_NBTHREAD, value: "1"}
                 - {name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "3600"}
                 - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
+                - {name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S, value: "0.2"}
               ports:
                 - {name: gcs-server, containerPort: 6379}
                 - {name: dashboard, containerPort: 8265}

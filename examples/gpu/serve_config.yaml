@@ -13,6 +13,7 @@ controller_options:
       RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"
       # A replica that has stopped answering is killed, and not given time to finish its streams.
       RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
+      RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S: "0.2"
 
 logging_config:
   enable_access_log: false

@@ -1,7 +1,10 @@
 """How any `endstop serve` must end."""
 
+import httpx
 import openai
 import psutil
+
+from tests.waiting import eventually
 
 
 def assert_no_survivor(family):
@@ -15,6 +18,7 @@ def check_a_signal_lets_streams_finish(server, model):
     options = {"prompt": "one", "max_tokens": 200, "n": 32, "stream": True, "extra_body": {"ignore_eos": True}}
     stream = client.completions.create(model=model, **options)
     server.process.terminate()
+    assert eventually(lambda: httpx.get(f"{server.url}/health", trust_env=False).json()["status"] == "draining")
     assert [chunk.choices[0].finish_reason for chunk in stream].count("length") == 32
     assert server.process.wait(120) == 0
     assert server.log.read_text().endswith("Shutting down.\n")

@@ -29,8 +29,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from benchmarks.server import SMALL_MODEL, running
 from endstop_cli.environment import free_ports, quiet_environment
 from endstop_cli.serve_config import ServeConfig
+from tests.adapters import save_adapter
 from tests.batches import BATCH, line, rows
-from tests.tiny import HANG, save_with_own_code
+from tests.collector import collecting, traceparent
+from tests.tiny import HANG, reference_greedy, save_with_own_code, tiny_model
 from tests.waiting import eventually
 
 KEY, SECRET = "sk-key-that-no-log-may-hold", "Quetzalcoatlus"
@@ -50,7 +52,18 @@ def folder():
 
 
 @pytest.fixture(scope="module")
-def cluster(small_folder, folder):
+def collector():
+    with collecting() as collector:
+        yield collector
+
+
+@pytest.fixture(scope="module")
+def tuned(folder):
+    return save_adapter(folder / "tuned", tiny_model("llama"))
+
+
+@pytest.fixture(scope="module")
+def cluster(small_folder, folder, collector, tuned):
     scaling = {"min_replicas": 0, "max_replicas": 2, "upscale_delay_s": 1, "downscale_delay_s": 3}
     small = {"id": SMALL_MODEL, "name": "small", "kv_cache_tokens": 4096}
     small |= {"autoscaling": scaling, "engine_args": {"max_num_seqs": 4}}
@@ -59,7 +72,8 @@ def cluster(small_folder, folder):
     document |= {"proxy_location": "HeadOnly", "http_options": {"host": "127.0.0.1", "port": port}}
     document["applications"][0]["args"] = {
         "cache_dir": str(folder),
-        "models": [small, own | {"step_timeout_s": 4}],
+        "models": [small, own | {"step_timeout_s": 4, "adapters": [{"name": "tuned", "id": str(folder / "tuned")}]}],
+        "tenants": [{"name": "team", "api_key_env": "TEAM_KEY", "tokens_per_minute": 60}],
         "autoscaling": {"postprocess": scaling | {"min_replicas": 1, "target_requests": 3, "downscale_delay_s": 600}},
         "max_queued_requests": 200,
         "max_resumes": 2,
@@ -70,6 +84,7 @@ def cluster(small_folder, folder):
     environment = os.environ | quiet_environment(folder) | {"ENDSTOP_API_KEY": KEY, "RAY_TMPDIR": str(folder)}
     environment |= {"CUDA_VISIBLE_DEVICES": "0,1", "RAY_health_check_period_ms": "1000"}
     environment |= {"RAY_health_check_timeout_ms": "3000", "RAY_health_check_failure_threshold": "3"}
+    environment |= collector.environment | {"OTEL_TRACES_SAMPLER": "parentbased_always_off", "TEAM_KEY": f"{KEY}-team"}
     command = [sys.executable, "-P", Path(__file__).with_name("nodes.py"), folder / "config.yaml"]
     with running(command, port, folder / "log", env=environment) as server:
         yield server
@@ -198,6 +213,28 @@ async def test_a_burst_is_queued_or_refused_and_no_replica_suffers(cluster, two_
     assert (statuses.keys(), set(healths)) == ({200, 429}, {200})
     assert statuses[200] >= 200
     assert {each["replica"] for each in cluster.stats()["replicas"]} >= before
+
+
+def test_a_tenant_passes_a_flood_that_waits_in_the_router_and_is_held_to_its_tokens(cluster, client, two_replicas):
+    team = client.with_options(api_key=f"{KEY}-team").completions
+    two_replicas()
+    with client.completions.create(**KINDS["seeded"] | {"n": 100}, stream=True):
+        assert team.create(model="small", prompt=[1000] * 200, max_tokens=2).usage.prompt_tokens == 200
+        assert cluster.metric("endstop_queued_choices", model="small") > 50
+    time.sleep(1)  # the registry's ledger has answered by now
+    with pytest.raises(openai.RateLimitError, match="tokens_per_minute of 60"):
+        team.create(model="small", prompt="Hi")
+    assert cluster.stats()["tenants"]["team"]["prompt_tokens"] == 200
+
+
+def test_an_adapters_request_is_one_trace_across_the_replicas(cluster, http, collector, tuned):
+    body = {"model": "tuned", "prompt": [5, 6], "max_tokens": 8, "temperature": 0, "ignore_eos": True}
+    reply = http.post("/v1/completions", json=body | {"return_token_ids": True}, headers=traceparent("7" * 32)).json()
+    assert reply["choices"][0]["token_ids"] == reference_greedy(tuned, [5, 6], 8)
+    roles = {"text_completion tuned": "ingress", "preprocess": "preprocess", "route": "postprocess"}
+    roles |= dict.fromkeys(("queue", "prefill", "decode"), "model")
+    role_of = {each["pid"]: each["role"] for each in cluster.stats()["replicas"]}
+    assert {span.name: role_of[pid] for span, pid in collector.trace("7" * 32, *roles)} == roles
 
 
 def test_a_request_that_hangs_and_then_kills_replicas_is_given_up(cluster, http):

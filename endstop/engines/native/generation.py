@@ -137,6 +137,7 @@ class Generation(Sequence):
             logprobs=tuple(logprobs),
             prompt_logprobs=tuple(self.prompt_logprobs) if is_first else (),
             num_cached_tokens=self.num_cached_tokens or 0,
+            start_time=self.start_time,
         )
 
     def _sample(self, logits: Floats) -> int:

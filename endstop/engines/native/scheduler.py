@@ -89,6 +89,7 @@ class Scheduler:
             return False
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = min(sequence.num_computed_tokens, len(sequence.request.prompt_ids))
+            sequence.start_time = time.time() if sequence.request.traceparent else None
         self.waiting.start(sequence)
         self.running.append(sequence)
         return True

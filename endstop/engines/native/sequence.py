@@ -17,6 +17,7 @@ class Sequence:
         self.pages: list[int] = []
         self.num_computed_tokens = 0
         self.num_cached_tokens: int | None = None  # the prompt's prefix cache hit, set at the first admission
+        self.start_time: float | None = None  # the Unix time of that admission, if the request is traced
         self.prompt_logprobs: list[TokenLogprob] = []
         self.embeddings: dict[int, NDArray[np.float32]] = {}  # the embeddings of image tokens, by position
 

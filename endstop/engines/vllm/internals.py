@@ -223,7 +223,7 @@ class _GuidedScheduler(_Scheduler):  # type: ignore[misc]
         # The payload is taken out, or it would be sent on to every worker.
         payload: RequestPayload = pickle.loads(request.sampling_params.extra_args.pop(_KEY))
         state = self._states[request.request_id] = RequestState(payload, self._guides)
-        self.waiting.shares[request.request_id] = payload.request.share
+        self.waiting.expect(request, payload.request.share)
         if payload.request.output_ids:
             # As if it had been preempted, so that penalties and seeded sampling count from the true prompt.
             request.append_output_token_ids(list(payload.request.output_ids))
@@ -242,6 +242,8 @@ class _GuidedScheduler(_Scheduler):  # type: ignore[misc]
         step = self._schedule_unless_resting(*args, **kwargs)
         for request_id, num_tokens in step.num_scheduled_tokens.items():
             fair.charge(self.requests[request_id], num_tokens)
+        for new in step.scheduled_new_reqs:
+            self._states[new.req_id].note_start()
         has_budget = step.total_num_scheduled_tokens < self.max_num_scheduled_tokens
         self._left_out = fair.peek() if fair and has_budget and self._is_ready(fair.peek()) else None
         return step
@@ -325,7 +327,7 @@ class _GuidedScheduler(_Scheduler):  # type: ignore[misc]
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         del self._states[request.request_id]
-        self.waiting.forget(request)
+        self.waiting.fair.remove(request)
         self._left_out = None  # there may be room now
         return super()._free_request(request, *args, **kwargs)
 
@@ -336,7 +338,7 @@ def _deliver(output: Any, deliveries: dict[str, Delivery]) -> bool:
         return output.finish_reason is not None or output.request_id not in deliveries
     if isinstance(delivery, TokenChunk):
         output.new_token_ids = list(delivery.token_ids) or output.new_token_ids
-        if not (delivery.finish_reason or delivery.closed_at or delivery.segments):
+        if not (delivery.finish_reason or delivery.closed_at or delivery.segments or delivery.start_time):
             return True
     output.ec_transfer_params = {_KEY: [pickle.dumps(delivery)]}
     return True

@@ -14,7 +14,6 @@ class FairRequestQueue:
 
     def __init__(self) -> None:
         self.fair: FairQueue[Request] = FairQueue()
-        self.shares: dict[str, Share] = {}  # by request id, from before vLLM adds a request until it is freed
 
     def __len__(self) -> int:
         return len(self.fair)
@@ -22,8 +21,12 @@ class FairRequestQueue:
     def __iter__(self) -> Iterator[Request]:
         return iter(self.fair)
 
+    def expect(self, request: Request, share: Share) -> None:
+        """Call it before vLLM gets the request, which may then go to a queue that vLLM has for KV connectors."""
+        self.fair.add_running(request, share)
+
     def add_request(self, request: Request) -> None:
-        self.fair.add(request, self.shares[request.request_id])
+        self.fair.add(request, self.fair.remove(request))
 
     def peek_request(self) -> Request:
         return self.fair.peek()
@@ -46,7 +49,3 @@ class FairRequestQueue:
         for request in requests:
             if request in self.fair:
                 self.fair.start(request)
-
-    def forget(self, request: Request) -> None:
-        del self.shares[request.request_id]
-        self.fair.remove(request)

@@ -1,9 +1,10 @@
 """Fits a request's `TokenPolicy` to vLLM's scheduler, which samples first and cannot be allowed to fail."""
 
 import math
+import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from endstop.engines.guide_cache import GuideCache
 from endstop.engines.policy import TokenPolicy
@@ -42,6 +43,8 @@ class RequestState:
         self.is_over = False
         self._interval_s = payload.request.chunk_interval_s if is_paced(payload.request) else 0
         self._last_delivery = -math.inf  # a monotonic time
+        self._is_traced = bool(payload.request.traceparent)
+        self._start_time: float | None = None  # until it has been delivered
         guides.new_policy(payload.request, payload.compiled).add_done_callback(self._start)
 
     @property
@@ -54,6 +57,11 @@ class RequestState:
         if self._error:
             return False
         return self._policy.is_guided or self._has_seen_surplus_id or (self._has_refused and self._policy.is_restricted)
+
+    def note_start(self) -> None:
+        """Call it when the request is first scheduled."""
+        if self._is_traced:
+            self._is_traced, self._start_time = False, time.time()
 
     def write_masks(self, rows: Bitmask, draft_ids: Sequence[int]) -> int:
         """Writes the next token's mask, and then the mask after each draft token, as far as the drafts would pass.
@@ -108,11 +116,15 @@ class RequestState:
             is_due = not self._interval_s or (last < round_start and last + self._interval_s <= now)
             if self.is_over or (count and is_due):
                 self._last_delivery = now
-                return count, policy.pop_chunk()
+                return count, self._pop_chunk()
         except Exception as error:
             self._fail(error)
             return 0, error
         return count, None
+
+    def _pop_chunk(self) -> TokenChunk:
+        chunk, start_time, self._start_time = self._policy.pop_chunk(), self._start_time, None
+        return replace(chunk, start_time=start_time) if start_time else chunk
 
     def _fail(self, error: Exception) -> None:
         self._error, self.is_over = error, True

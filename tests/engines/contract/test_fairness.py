@@ -7,12 +7,11 @@ import pytest
 
 from endstop.protocol.messages import Share
 from tests.engines.driving import complete, idle_stats, request
-from tests.tiny import reference_greedy
 
 pytestmark = pytest.mark.asyncio(loop_scope="package")
 
 
-async def finishing_order(engine, model, first, later):
+async def finishing_order(engine, first, later):
     """Sends `later` once `first` fill the engine, checks every reply, and returns all the shares as they finished."""
     order = []
 
@@ -20,9 +19,9 @@ async def finishing_order(engine, model, first, later):
         prompt = [5, 10 + index % 3]
         reply = await complete(engine, replace(request(prompt, count), request_id=str(index), share=share))
         order.append(share)
-        return list(reply.token_ids) == expected[prompt[1]][:count]
+        return reply.token_ids == alone[prompt[1]].token_ids[:count]
 
-    expected = {last: reference_greedy(model, [5, last], 28) for last in (10, 11, 12)}
+    alone = {last: await complete(engine, request([5, last], 28)) for last in (10, 11, 12)}
     tasks = [asyncio.create_task(run(index, share, 28)) for index, share in enumerate(first)]
     while engine.stats().waiting < len(first) / 2 or not engine.stats().running:  # noqa: ASYNC110
         await asyncio.sleep(0.001)
@@ -42,6 +41,6 @@ async def finishing_order(engine, model, first, later):
     ],
     ids=["tenant", "request", "priority"],
 )
-async def test_a_lone_request_does_not_wait_for_a_flood(engine, model, flood, lone):
-    order = await finishing_order(engine, model, flood, [lone])
+async def test_a_lone_request_does_not_wait_for_a_flood(engine, flood, lone):
+    order = await finishing_order(engine, flood, [lone])
     assert order.index(lone) < len(order) / 2

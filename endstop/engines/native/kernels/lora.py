@@ -6,7 +6,6 @@ has one float32 buffer. For a layer, it holds A as [rank, depth], and then B as 
 
 from typing import Any, NamedTuple, Self
 
-import numba
 import numpy as np
 from numba import types
 from numba.extending import intrinsic
@@ -36,11 +35,15 @@ class AdapterTable(NamedTuple):
 
 
 @intrinsic
-def _pointer(typing: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
+def _floats_at(typing: Any, address: Any) -> Any:
+    """Returns an array of no length at an address. The loads in `simd` look at nothing else."""
 
-    return types.CPointer(types.float32)(types.int64), generate
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        array = context.make_array(signature.return_type)(context, builder)
+        array.data = builder.inttoptr(args[0], array.data.type)
+        return array._getvalue()
+
+    return types.float32[::1](types.int64), generate
 
 
 @kernel
@@ -50,10 +53,10 @@ def shrink(thread: ThreadContext, x: Floats, num_rows: int, matrices: Any, adapt
     for task in parallel_for(thread, len(matrices) * num_rows):
         row, index = divmod(task, len(matrices))
         adapter, depth = adapters.of_row[row], matrices[index].depth
-        if address := adapters.addresses[adapter, matrices[index].number]:
-            rank, out = adapters.ranks[adapter], adapters.shrunk[index, row]
-            down = numba.carray(_pointer(address), rank * depth)
-            for k in range(rank):
+        address = adapters.addresses[adapter, matrices[index].number]
+        if address:
+            down, out = _floats_at(address), adapters.shrunk[index, row]
+            for k in range(adapters.ranks[adapter]):
                 out[k] = _dot(x[row], down, k * depth, depth)
 
 
@@ -73,10 +76,10 @@ def expand(adapters: AdapterTable, index: int, matrix: Any, panel: int, start: i
         return
     for row in range(start, end):
         adapter = adapters.of_row[row]
-        if address := adapters.addresses[adapter, matrix.number]:
+        address = adapters.addresses[adapter, matrix.number]
+        if address:
             rank, shrunk = adapters.ranks[adapter], adapters.shrunk[index, row]
-            first = rank * (matrix.depth + panel * WIDTH)
-            up = numba.carray(_pointer(address), first + rank * WIDTH)
+            up, first = _floats_at(address), rank * (matrix.depth + panel * WIDTH)
             total = simd.load(sums, (row - start) * WIDTH)
             for k in range(rank):
                 simd.prefetch(up, first + (rank + k) * WIDTH)  # the next panel's
