@@ -32,7 +32,7 @@ from endstop_cli.serve_config import ServeConfig
 from tests.adapters import save_adapter
 from tests.batches import BATCH, line, rows
 from tests.collector import collecting, traceparent
-from tests.tiny import HANG, reference_greedy, save_with_own_code, tiny_model
+from tests.tiny import HANG, reference_greedy, save_with_own_code, sentencepiece_tokenizer, tiny_model
 from tests.waiting import eventually
 
 KEY, SECRET = "sk-key-that-no-log-may-hold", "Quetzalcoatlus"
@@ -230,7 +230,8 @@ def test_a_tenant_passes_a_flood_that_waits_in_the_router_and_is_held_to_its_tok
 def test_an_adapters_request_is_one_trace_across_the_replicas(cluster, http, collector, tuned):
     body = {"model": "tuned", "prompt": [5, 6], "max_tokens": 8, "temperature": 0, "ignore_eos": True}
     reply = http.post("/v1/completions", json=body | {"return_token_ids": True}, headers=traceparent("7" * 32)).json()
-    assert reply["choices"][0]["token_ids"] == reference_greedy(tuned, [5, 6], 8)
+    surplus_ids = list(range(len(sentencepiece_tokenizer()), tuned.config.vocab_size))
+    assert reply["choices"][0]["token_ids"] == reference_greedy(tuned, [5, 6], 8, suppress_tokens=surplus_ids)
     roles = {"text_completion tuned": "ingress", "preprocess": "preprocess", "route": "postprocess"}
     roles |= dict.fromkeys(("queue", "prefill", "decode"), "model")
     role_of = {each["pid"]: each["role"] for each in cluster.stats()["replicas"]}

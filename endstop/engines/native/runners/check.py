@@ -4,6 +4,7 @@ An architecture that mixes tokens outside attention (convolutions, recurrences) 
 packed batch without complaint, and is wrong.
 """
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -67,6 +68,19 @@ def _check_logits(runner: Runner, model: Any, expected: Floats, subject: str, re
     if not difference <= _TOLERANCE[runner.kv_layout.dtype]:
         cause = f"over a paged KV cache its logits are {difference:.1%} off transformers' own"
         raise ConfigError(f"{refusal}: {cause}. {remedy}".strip())
+
+
+def check_agreement(runner: Runner, reference: Runner, pool: PageAllocator) -> None:
+    """Raises `RuntimeError` unless two runners give the same logits, in prefill and decoding, over an unused pool."""
+    length = min(_LENGTH, pool.num_slots)
+    sequence = Sequence(GenerationRequest("check", tuple(range(length)), SamplingParams(1, prompt_logprobs=0)))
+    sequence.pages = list(range(-(-length // pool.page_size)))
+    bounds = [(start, end) for start, end in pairwise([0, max(0, length - 2), length - 1, length]) if start < end]
+    batches = [Batch.pack([Span(sequence, *each)], pool.page_size) for each in bounds]
+    actual, expected = (np.concatenate([each.run(batch, pool) for batch in batches]) for each in (runner, reference))
+    difference = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+    if not difference <= _TOLERANCE[pool.layout.dtype]:
+        raise RuntimeError(f"their logits are {difference:.1%} off")
 
 
 def _refusal(subject: str, model: Any) -> str:

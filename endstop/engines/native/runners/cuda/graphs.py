@@ -10,9 +10,9 @@ from torch import Tensor
 
 from endstop.engines.native.batch import Batch, Floats
 from endstop.engines.native.kv.allocator import PageAllocator
+from endstop.engines.native.runners.check import check_agreement
 from endstop.engines.native.runners.cuda.tables import NO_SLOT, StepTables, TableSizes, write_tables
 from endstop.engines.native.runners.interface import DeviceRunner
-from endstop.protocol.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
@@ -87,9 +87,12 @@ def with_graphs(runner: DeviceRunner, pool: PageAllocator, max_step_tokens: int,
         logger.warning("The model runs without CUDA graphs, since its code waits for the GPU in mid-step.")
         return runner
     try:
-        return GraphRunner(runner, pool, max_step_tokens, max_pages)
+        graphs = GraphRunner(runner, pool, max_step_tokens, max_pages)
+        check_agreement(graphs, runner, pool)
     except RuntimeError as error:
-        raise ConfigError(f"Cannot capture CUDA graphs: {error}. Set engine_args.enforce_eager to true.") from error
+        logger.warning("The model runs without CUDA graphs, since they failed: %s", error)
+        return runner
+    return graphs
 
 
 def _waits_for_device(runner: DeviceRunner, pool: PageAllocator) -> bool:
