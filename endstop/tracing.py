@@ -29,7 +29,8 @@ class Span:
             self.traceparent = f"00-{context.trace_id:032x}-{context.span_id:016x}-{context.trace_flags:02x}"
 
     def __bool__(self) -> bool:
-        return bool(self.traceparent)
+        """Whether it is traced, and has not ended."""
+        return self._span is not None and bool(self._span.is_recording())
 
     def __enter__(self) -> Self:
         return self
@@ -56,7 +57,7 @@ class Span:
 
     def end(self, time: float | None = None) -> None:
         """Only the first call counts."""
-        if self and self._span.is_recording():
+        if self:
             self._span.end(_nanoseconds(time))
 
 

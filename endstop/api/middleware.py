@@ -88,7 +88,7 @@ class RequestContext:
 
 
 class RequestMiddleware:
-    """Gives each request its `RequestContext`, and refuses those that lack the right or are past a bound."""
+    """Gives each request its `RequestContext`, and refuses those that have no valid key or are past a bound."""
 
     def __init__(self, app: ASGIApp, state: IngressState, proxy_echoes_id: bool) -> None:
         self._app = app
@@ -124,16 +124,16 @@ class RequestMiddleware:
         try:
             if path != "/health":
                 context.caller = scope.get(CALLER_KEY) or self._state.keyring.identify(headers)
-                _check_right(context.caller, path)
+                quota = context.quota = self._state.quotas.of(context.caller.tenant)
             if path in _WATCHING_ROUTES:
                 return await self._app(scope, receive, send_and_note)
             context.span = tracing.begin_request("HTTP", headers)
             context.span.set({"endstop.tenant": context.caller.tenant.name, "endstop.request_id": request_id})
             tracing.current_trace.set(context.span.traceparent)
             self._state.check_open()
-            quota = context.quota = self._state.quotas.of(context.caller.tenant)
             context.hold(self._state.open_requests.acquire(context.caller.tenant))
-            with quota.opened(), metrics.OPEN.labels("POST" if scope["method"] == "POST" else "GET").track_inprogress():
+            gauge = metrics.OPEN.labels("POST" if scope["method"] == "POST" else "GET")
+            with context.quota.opened(), gauge.track_inprogress():
                 await self._app(scope, receive, send_and_note)
         except ClientDisconnect:
             pass
@@ -171,9 +171,3 @@ class RequestMiddleware:
             context.span.end()
             if self._config.log_requests:
                 logger.info("%s %d in %.3f s", route, status, seconds)
-
-
-def _check_right(caller: Caller, path: str) -> None:
-    if path in _WATCHING_ROUTES and not caller.tenant.admin:
-        message = f"{path} needs the key of a tenant with admin: true, and {caller.tenant.name} is not one."
-        raise RequestError(message, code="permission_denied", status=403)

@@ -122,14 +122,22 @@ def add_service_routes(app: FastAPI, handler: RequestHandler) -> None:
         return json_response(status, 503 if missing else 200)
 
     @app.get("/stats", **documented(Stats))
-    async def stats() -> Response:
+    async def stats(request: Request) -> Response:
         """Every replica that answers in time, and the registry's work since it started."""
+        _check_admin(request)
         return json_response(Stats(**await graph.stats()))
 
     @app.get("/metrics", response_class=PlainTextResponse)
-    async def metrics() -> Response:
+    async def metrics(request: Request) -> Response:
         """The whole cluster's metrics, in Prometheus's text format."""
+        _check_admin(request)
         return Response(await graph.metrics(), media_type=CONTENT_TYPE_LATEST)
+
+
+def _check_admin(request: Request) -> None:
+    if not (tenant := RequestContext.of(request.scope).caller.tenant).admin:
+        message = f"This route needs the key of a tenant with admin: true, and {tenant.name} is not one."
+        raise RequestError(message, code="permission_denied", status=403)
 
 
 def _allowed(request: Request) -> AllowedModels:

@@ -30,15 +30,14 @@ async def traced(span: Span, chunks: Chunks) -> Chunks:
         async with aclosing(chunks):
             async for index, chunk in chunks:
                 num_tokens += len(chunk.token_ids)
+                span.set({"gen_ai.usage.output_tokens": num_tokens})  # as it goes, since the client may hang up
                 if chunk.finish_reason:
                     reasons[index] = chunk.finish_reason
+                    span.set({"gen_ai.response.finish_reasons": [reason for _, reason in sorted(reasons.items())]})
                 yield index, chunk
     except Exception as error:  # a stream that fails has sent its status of 200 already
         span.fail(error)
         raise
-    finally:
-        finishes = [reason for _, reason in sorted(reasons.items())]
-        span.set({"gen_ai.usage.output_tokens": num_tokens, "gen_ai.response.finish_reasons": finishes})
 
 
 def _describe(span: Span, operation: str, model: str) -> None:

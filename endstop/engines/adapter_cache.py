@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Generic, TypeVar
 from weakref import WeakValueDictionary
 
@@ -20,8 +20,7 @@ logger = logging.getLogger(__name__)
 class AdapterCache(Generic[T]):
     """Keeps up to `size` adapters. One that is dropped lives on for as long as a request holds it."""
 
-    def __init__(self, load: Callable[[Adapter], T], size: int) -> None:
-        """`load` runs on a thread, so the engine goes on meanwhile."""
+    def __init__(self, load: Callable[[Adapter], Awaitable[T]], size: int) -> None:
         self._load = load
         self._recent: LRUCache[str, T] = LRUCache(size)
         self._alive: WeakValueDictionary[str, T] = WeakValueDictionary()
@@ -37,7 +36,7 @@ class AdapterCache(Generic[T]):
 
     async def _load_once(self, adapter: Adapter) -> T:
         try:
-            loaded = self._alive[adapter.digest] = await asyncio.to_thread(self._load, adapter)
+            loaded = self._alive[adapter.digest] = await self._load(adapter)
         except (ConfigError, OSError) as error:
             logger.error("%s", error)
             message = f"The adapter {adapter.name} cannot be loaded. The server's log has the cause."

@@ -20,6 +20,7 @@ class _Tenant(Generic[T]):
     weight: float = 1.0
     served: float = 0.0  # tokens, over its weight
     num_running: int = 0
+    num_waiting: int = 0
     running: dict[str, dict[T, None]] = field(default_factory=dict)  # by group, oldest first
     waiting: dict[int, OrderedDict[str, OrderedDict[T, None]]] = field(default_factory=dict)  # by priority and group
 
@@ -40,7 +41,7 @@ class FairQueue(Generic[T]):
         self._tenants: dict[str, _Tenant[T]] = {}
         self._waiting: dict[T, Share] = {}
         self._running: dict[T, Share] = {}
-        self._virtual_time = 0.0  # the most that a tenant had been served when its turn came
+        self._virtual_time = 0.0  # how far a tenant can have been served without taking from another
         self._promised: T | None = None  # the item that `make_way` has made way for
 
     def __len__(self) -> int:
@@ -63,6 +64,7 @@ class FairQueue(Generic[T]):
         if not tenant.waiting:  # it saves up no credit while it asks for less than its share
             tenant.served = max(tenant.served, self._virtual_time)
         tenant.waiting.setdefault(share.priority, OrderedDict()).setdefault(share.group, OrderedDict())[item] = None
+        tenant.num_waiting += 1
         self._waiting[item] = share
 
     def add_running(self, item: T, share: Share) -> None:
@@ -79,7 +81,11 @@ class FairQueue(Generic[T]):
     def next_in_line(self) -> Iterator[T]:
         """Yields the items of the tenant and the priority whose turn it is, group after group."""
         tenant = min((each for each in self._tenants.values() if each.waiting), key=lambda each: each.rank)
-        return (item for items in tenant.waiting[min(tenant.waiting)].values() for item in items)
+        groups = tenant.waiting[min(tenant.waiting)]
+        for is_running in (False, True):  # a group that has nothing running goes first
+            for group, items in groups.items():
+                if (group in tenant.running) == is_running:
+                    yield from items
 
     def start(self, item: T) -> None:
         """Makes a waiting item a running one, and sends its group to the back."""
@@ -90,7 +96,7 @@ class FairQueue(Generic[T]):
         self._virtual_time = max(self._virtual_time, tenant.served)
 
     def put_back(self, item: T) -> None:
-        """Makes a running item the first that waits, among those of its tenant and priority."""
+        """Makes a running item the first of its group, and that the first of its tenant's at that priority."""
         share = self._stop(item)
         self.add(item, share)
         groups = self._tenants[share.tenant].waiting[share.priority]
@@ -104,6 +110,8 @@ class FairQueue(Generic[T]):
         """Counts tokens that were computed for a running item."""
         tenant = self._tenants[self._running[item].tenant]
         tenant.served += num_tokens / tenant.weight
+        if tenant.num_waiting == len(self._waiting):  # no other tenant waits, so this is no debt to anyone
+            self._virtual_time = max(self._virtual_time, tenant.served)
 
     def make_way(self) -> T | None:
         """Returns a running item that should give up its place to the next one, which then stays next. Or else None.
@@ -131,6 +139,7 @@ class FairQueue(Generic[T]):
 
     def _unqueue(self, item: T) -> Share:
         share = self._waiting.pop(item)
+        self._tenants[share.tenant].num_waiting -= 1
         by_priority = self._tenants[share.tenant].waiting
         groups = by_priority[share.priority]
         del groups[share.group][item]

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import re
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -50,12 +51,11 @@ def adapter_folder(adapter_id: str, revision: str | None) -> Path:
     return folder
 
 
-def verified_folder(adapter: Adapter) -> Path:
-    """Returns an adapter's folder, if the files are still those that were checked."""
-    folder = adapter_folder(adapter.id, adapter.commit)
-    if _digest(folder) != adapter.digest:
-        raise ConfigError(f"The files of the adapter {adapter.name} have changed since the server read them.")
-    return folder
+def copy_adapter(adapter: Adapter, target: Path) -> None:
+    """Copies an adapter's files to a folder. Raises `ConfigError` unless they are still those that were checked."""
+    for name in (CONFIG_FILE, WEIGHTS_FILE):
+        shutil.copyfile(adapter_folder(adapter.id, adapter.commit) / name, target / name)
+    _check_unchanged(adapter, target)
 
 
 def read_adapter(config: AdapterConfig, base_id: str, layers: LinearLayers) -> Adapter:
@@ -78,7 +78,8 @@ def read_factors(adapter: Adapter) -> dict[str, tuple[Any, Any]]:
     """Returns the float32 tensors A and B by layer, such that the adapter adds B @ A to the layer's weight."""
     from safetensors.torch import load_file
 
-    tensors, factors = load_file(verified_folder(adapter) / WEIGHTS_FILE), {}
+    _check_unchanged(adapter, folder := adapter_folder(adapter.id, adapter.commit))
+    tensors, factors = load_file(folder / WEIGHTS_FILE), {}
     for name, down in tensors.items():
         if (parts := _TENSOR_NAME.fullmatch(name)) and parts["factor"] == "A":
             up = tensors[name.removesuffix("A.weight") + "B.weight"]
@@ -121,6 +122,11 @@ def _download(adapter_id: str, revision: str | None) -> Path:
             f"Cannot find the adapter {adapter_id}: it is not a folder here, and Hugging Face did not supply it. "
             f"Check the id, the revision and the network, and set HF_TOKEN if it is private. ({cause})"
         ) from error
+
+
+def _check_unchanged(adapter: Adapter, folder: Path) -> None:
+    if _digest(folder) != adapter.digest:
+        raise ConfigError(f"The files of the adapter {adapter.name} have changed since the server read them.")
 
 
 def _digest(folder: Path) -> str:

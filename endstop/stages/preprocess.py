@@ -57,8 +57,10 @@ class _ModelState:
         other.adapter = adapter
         return other
 
-    def describe(self, max_length: int, created: int) -> ModelDescription:
-        source, parent = (self.adapter.id, self.config.name) if self.adapter else (self.config.id, None)
+    def describe(self, max_length: int, created: int, allowed: AllowedModels) -> ModelDescription:
+        source = self.adapter.id if self.adapter else self.config.id
+        shows_parent = self.adapter and (allowed is None or self.config.name in allowed)
+        parent = self.config.name if shows_parent else None
         return ModelDescription(self.name, source, self.task, max_length, created, self.formats, parent)
 
 
@@ -123,7 +125,7 @@ class Preprocessor:
     async def describe(self, name: str | None, allowed: AllowedModels = None) -> list[ModelDescription]:
         """Describes one model, or with None every model that is allowed."""
         models = self._visible(allowed).values() if name is None else [self._find(name, allowed)]
-        return [model.describe(await self._max_length(model), self._created) for model in models]
+        return [model.describe(await self._max_length(model), self._created, allowed) for model in models]
 
     async def has_chat_template(self, name: str | None) -> bool:
         return self._find(name, None).prompts.has_chat_template

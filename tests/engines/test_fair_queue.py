@@ -76,6 +76,28 @@ def test_a_tenant_earns_nothing_by_being_away_and_owes_nothing_for_having_been_a
     assert served["early"] / served["late"] == pytest.approx(1, rel=0.1)
 
 
+def test_tokens_that_nobody_else_waited_for_are_no_debt():
+    queue = queue_of(long=Share("b"))
+    start(queue, 1)
+    queue.charge("long", 30_000)
+    queue.remove("long")
+    for index in range(8):
+        queue.add(index, Share("a", 3, group=str(index)))
+    start(queue, 4)
+    queue.add("lone", Share("b"))
+    assert (queue.peek(), queue.make_way()) == ("lone", 3)
+
+
+def test_way_is_made_for_each_new_request_while_a_large_one_still_has_choices_waiting():
+    queue = queue_of(**{f"many {index}": Share(group="many") for index in range(16)})
+    start(queue, 6)
+    for name, victim in (("first", "many 5"), ("second", "many 4")):
+        queue.add(name, Share(group=name))
+        assert queue.make_way() == victim
+        queue.put_back(victim)
+        assert start(queue, 1) == [name]
+
+
 @pytest.mark.parametrize(
     ("running", "newcomer", "victim"),
     [

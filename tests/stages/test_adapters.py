@@ -27,7 +27,11 @@ ENGINES = [
     pytest.param({}, id="fused"),
     pytest.param({"engine_args": {"fused": False}}, id="general"),
     pytest.param({"device": "cuda"}, id="cuda", marks=pytest.mark.gpu),
-    pytest.param({"engine": "vllm", "dtype": "float32", "engine_args": VLLM_ARGS}, id="vllm", marks=pytest.mark.vllm),
+    pytest.param(
+        {"engine": "vllm", "dtype": "float32", "engine_args": VLLM_ARGS | {"max_loras": 2}},
+        id="vllm",
+        marks=pytest.mark.vllm,
+    ),
 ]
 PROMPT = list(range(5, 75))
 
@@ -57,6 +61,21 @@ async def check_one_batch(local, merged):
     await asyncio.gather(*(check(name, prompt) for prompt in prompts for name in merged))
 
 
+async def check_that_none_starves(local):
+    """On vLLM, the two busy adapters fill the batch's places for adapters."""
+
+    async def keep_asking(name, count):
+        while not lone.done():
+            await local.post("completions", model=name, prompt=[5], max_tokens=count, ignore_eos=True)
+
+    async def ask_later():
+        await asyncio.sleep(0.2)
+        return await local.post("completions", model="late", prompt=[5], max_tokens=1)
+
+    lone = asyncio.create_task(asyncio.wait_for(ask_later(), 120))
+    await asyncio.gather(lone, *(keep_asking(name, count) for name in ("wide", "narrow") for count in (11, 13, 17)))
+
+
 def num_loads():
     return metrics.ADAPTER_LOADS.collect()[0].samples[0].value
 
@@ -66,9 +85,14 @@ async def test_adapters_share_a_batch_but_no_prefix_and_are_guided_and_resumed(
     engine, tiny_vocabulary, tmp_path, shared_cache
 ):
     model = tiny_model("llama", head_dim=32, hidden_size=64, intermediate_size=96, vocab_size=tiny_vocabulary.size)
-    merged, settings = save_all(tmp_path, model, ADAPTERS)
+    merged, settings = save_all(tmp_path, model, ADAPTERS | {"gone": {}})
     async with serving(tmp_path / "base", shared_cache, **settings, **engine) as local:
+        del merged["gone"]
+        (tmp_path / "gone" / "adapter_model.safetensors").write_bytes(b"another")
+        failure = await local.http.post("/v1/completions", json={"model": "gone", "prompt": "one"})
+        assert (failure.status_code, "adapter gone cannot be loaded" in failure.text) == (503, True)
         await check_one_batch(local, merged)
+        await check_that_none_starves(local)
 
         names = ["wide", "model", "narrow", "wide"]
         replies = [await local.post("completions", model=name, prompt=PROMPT, max_tokens=1) for name in names]
@@ -106,6 +130,22 @@ async def test_other_layouts_match_peft_too(model_type, sizes, path, tiny_vocabu
         assert local.engine.stats().path == path
 
 
+async def test_over_16_bit_weights_it_is_far_nearer_exact_than_a_merged_model_is(
+    tiny_vocabulary, tmp_path, shared_cache
+):
+    model = tiny_model("llama", torch.bfloat16, vocab_size=tiny_vocabulary.size).float()
+    merged, settings = save_all(tmp_path, model, ADAPTERS)
+    async with serving(tmp_path / "base", shared_cache, dtype="bfloat16", **settings) as local:
+        for name in ADAPTERS:
+            reply = await local.post("completions", model=name, prompt=PROMPT, max_tokens=0, echo=True, logprobs=0)
+            exact, rounded = (
+                reference_logits(merged[name].to(dtype).float(), PROMPT).log_softmax(-1)[range(69), PROMPT[1:]].numpy()
+                for dtype in (torch.float32, torch.bfloat16)
+            )
+            ours = reply["choices"][0]["logprobs"]["token_logprobs"][1:]
+            assert np.linalg.norm(ours - exact) < np.linalg.norm(rounded - exact) / 3
+
+
 async def test_adapters_are_listed_load_on_demand_and_are_dropped_by_age(tmp_path, shared_cache, monkeypatch):
     async def loads_for(*names):
         before = num_loads()
@@ -120,16 +160,11 @@ async def test_adapters_are_listed_load_on_demand_and_are_dropped_by_age(tmp_pat
         turns = [["wide"] * 3, ["narrow"], ["wide"], ["late"], ["wide"], ["narrow"]]
         assert [await loads_for(*names) for names in turns] == [1, 1, 0, 1, 0, 1]
 
-        (tmp_path / "late" / "adapter_model.safetensors").write_bytes(b"another")
-        failure = await local.http.post("/v1/completions", json={"model": "late", "prompt": "one"})
-        assert (failure.status_code, "adapter late cannot be loaded" in failure.text) == (503, True)
-        assert await loads_for("wide", "model") == 0
-
         monkeypatch.setenv("KEY", "key")
         tenants = IngressConfig(tenants=[{"name": "team", "api_key_env": "KEY", "models": ["wide"]}]).tenants
         http = client_for(local.graph, tenants=tenants)
         http.headers["x-api-key"] = "key"
-        assert [card["id"] for card in (await http.get("/v1/models")).json()["data"]] == ["wide"]
+        assert [(it["id"], "parent" in it) for it in (await http.get("/v1/models")).json()["data"]] == [("wide", False)]
         bodies = [{"model": name, "prompt": "one", "max_tokens": 1} for name in (None, "wide", "narrow", "model")]
         assert [(await http.post("/v1/completions", json=it)).status_code for it in bodies] == [200, 200, 404, 404]
 

@@ -1,5 +1,6 @@
 """Builds a native engine or pooler from a checkpoint: picks the device, the runner and the size of the KV pool."""
 
+import asyncio
 import logging
 import os
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from endstop.engines.native.kv.allocator import LayerShape, PageAllocator
 from endstop.engines.native.pooling.model import PoolingModel
 from endstop.engines.native.pooling.pooler import NativePooler
 from endstop.engines.native.runners.check import check_fused_runner, checked_general_runner
-from endstop.engines.native.runners.cuda.graphs import with_graphs
+from endstop.engines.native.runners.cuda.graphs import StepBounds, with_graphs
 from endstop.engines.native.runners.interface import AdaptableRunner, DeviceRunner, Runner
 from endstop.engines.native.runners.paged_attention import fits_kernel, has_kernel
 from endstop.engines.native.speculation.draft_checkpoint import DraftCheckpoint
@@ -85,7 +86,7 @@ def load_engine(
     adapters = None
     if options.has_adapters:
         load = cast(AdaptableRunner, runner).load_adapter
-        adapters = AdapterCache(lambda adapter: load(read_factors(adapter)), options.max_loras)
+        adapters = AdapterCache(lambda each: asyncio.to_thread(lambda: load(read_factors(each))), options.max_loras)
     draft = options.draft
     draft_runner = load_runner(draft.folder, draft.architecture, device, options)[0] if draft else None
     # A draft model's pool holds as many tokens as the target's.
@@ -119,9 +120,10 @@ def load_engine(
     max_step_tokens = options.max_num_batched_tokens or _STEP_TOKENS[device.type]
     if device.type == "cuda" and not options.enforce_eager:
         max_pages = options.max_num_seqs * min(num_pages, -(-context_length // options.page_size))
-        runner = with_graphs(cast(DeviceRunner, runner), pool, max_step_tokens, max_pages)
+        bounds = StepBounds(max_step_tokens, options.max_num_seqs, max_pages)
+        runner = with_graphs(cast(DeviceRunner, runner), pool, bounds)
         if draft_runner and draft_pool:
-            draft_runner = with_graphs(cast(DeviceRunner, draft_runner), draft_pool, max_step_tokens, max_pages)
+            draft_runner = with_graphs(cast(DeviceRunner, draft_runner), draft_pool, bounds)
     # "auto" speculates only on the fused CPU kernels. Elsewhere a row's rounding depends on the rows beside it, and in
     # 16 bits that changes greedy output.
     is_batch_invariant = runner.path == "fused" and device.type == "cpu"
@@ -256,5 +258,6 @@ def _pool_bytes(device: torch.device, options: NativeOptions) -> int:
     """Returns how much memory the KV pool may take on the device."""
     if device.type == "cpu":
         return options.host_pool_bytes
+    torch.cuda.empty_cache()  # the weights that were stacked at load have left their old memory there
     free, total = torch.cuda.mem_get_info(device)
     return int(_CUDA_POOL_SHARE * min(free, total * options.gpu_share - torch.cuda.memory_reserved(device)))

@@ -4,12 +4,10 @@ import asyncio
 import math
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import vllm
-from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind
 
 from endstop.engines.adapter_cache import AdapterCache, no_adapters_error
@@ -17,9 +15,9 @@ from endstop.engines.guide_cache import FetchCompiled, GuideCacheMissError
 from endstop.engines.limits import check_request, fit_budget
 from endstop.engines.output_collector import OutputCollector
 from endstop.engines.vllm import internals
+from endstop.engines.vllm.adapters import AdapterCopy, AdapterLoader
 from endstop.engines.vllm.process import VllmProcess
 from endstop.engines.vllm.request_state import RequestPayload, is_paced
-from endstop.models.adapters import verified_folder
 from endstop.protocol.errors import RequestError
 from endstop.protocol.messages import Adapter, GenerationRequest, TokenChunk, TokenLogprob
 
@@ -27,23 +25,11 @@ _MAX_ENCLOSED_BYTES = 64 << 10  # compiled constraints up to this size go with e
 _MAX_PENALTY = 1e9  # vLLM's float32 logits would overflow on a far larger one, and end every request
 
 
-@dataclass(frozen=True, eq=False)
-class _Folder:
-    """Where vLLM's workers find an adapter. They load it and drop it by themselves."""
-
-    path: Path
-
-
 class VllmEngine(VllmProcess):
     def __init__(self, backend: internals.Backend, vocabulary_size: int, fetch_compiled: FetchCompiled) -> None:
         super().__init__(backend, vocabulary_size)
         self._fetch_compiled = fetch_compiled
-        self._adapter_ids: dict[str, int] = {}  # by digest
-        self._adapters = (
-            AdapterCache(lambda adapter: _Folder(verified_folder(adapter)), backend.max_loras)
-            if backend.max_loras
-            else None
-        )
+        self._adapters = AdapterCache(AdapterLoader(backend.llm), backend.max_loras) if backend.max_loras else None
 
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[TokenChunk, None]:
         self.check_health()
@@ -62,7 +48,8 @@ class VllmEngine(VllmProcess):
         compiled = {each: await self._fetch_compiled(each) for each in request.constraints}
         is_small = sum(each.num_bytes for each in compiled.values()) <= _MAX_ENCLOSED_BYTES
         bare = replace(request, prompt_ids=(), images=(), prefix_keys=(), prediction_ids=())
-        lora = await self._lora_request(request.adapter) if request.adapter else None
+        adapter = await self._load_adapter(request.adapter) if request.adapter else None
+        lora = adapter and adapter.request
         for enclosed in [compiled] if is_small else [{}, compiled]:
             with suppress(GuideCacheMissError), self._translated_failures():
                 prompt = await self._prompt(request.prompt_ids, request.images, request.cache_salt)
@@ -73,11 +60,14 @@ class VllmEngine(VllmProcess):
                         yield self._read(output, request)
                 return
 
-    async def _lora_request(self, adapter: Adapter) -> LoRARequest:
+    async def _load_adapter(self, adapter: Adapter) -> AdapterCopy:
         if self._adapters is None:
             raise no_adapters_error()
-        number = self._adapter_ids.setdefault(adapter.digest, len(self._adapter_ids) + 1)
-        return LoRARequest(adapter.digest, number, str((await self._adapters.get(adapter)).path))
+        try:
+            return await self._adapters.get(adapter)
+        except RequestError:
+            self.check_health()  # if vLLM has died, another replica can take the request
+            raise
 
     def _read(self, output: Any, request: GenerationRequest) -> TokenChunk:
         completion, num_cached = output.outputs[0], output.num_cached_tokens or 0

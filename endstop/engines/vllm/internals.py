@@ -12,6 +12,7 @@ Our results and counters travel in the fields of encoder-cache connectors, which
 
 import pickle
 import time
+from collections import Counter
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -239,40 +240,50 @@ class _GuidedScheduler(_Scheduler):  # type: ignore[misc]
         if is_blocked and (victim := fair.make_way()) and victim.status == RequestStatus.RUNNING:
             self.running.remove(victim)
             self._preempt_request(victim, time.monotonic())
-        step = self._schedule_unless_resting(*args, **kwargs)
+        held = list(dict.fromkeys([*self._wanting_adapter(), *self._rest()]))
+        self.waiting.remove_requests(held)
+        step = super().schedule(*args, **kwargs)
+        self.waiting.prepend_requests(reversed(held))
         for request_id, num_tokens in step.num_scheduled_tokens.items():
             fair.charge(self.requests[request_id], num_tokens)
         for new in step.scheduled_new_reqs:
             self._states[new.req_id].note_start()
         has_budget = step.total_num_scheduled_tokens < self.max_num_scheduled_tokens
-        self._left_out = fair.peek() if fair and has_budget and self._is_ready(fair.peek()) else None
+        head = fair.peek() if fair and has_budget else None
+        self._left_out = head if head and head not in held and self._is_ready(head) else None
         return step
 
     def _is_ready(self, request: Request) -> bool:
         """Returns whether a waiting request lacks nothing but room."""
-        if request.lora_request:
-            others = {each.lora_request for each in self.running} - {None, request.lora_request}
-            if len(others) >= self.lora_config.max_loras:
-                return False
-        is_held = request.num_stale_output_tokens or request.request_id in self._resting
-        return self._states[request.request_id].ready.done() and not is_held
+        return self._states[request.request_id].ready.done() and not request.num_stale_output_tokens
 
-    def _schedule_unless_resting(self, *args: Any, **kwargs: Any) -> Any:
-        """Leaves out the requests that are resting, for having a slow guide, unless there is nothing else to do."""
+    def _wanting_adapter(self) -> list[Request]:
+        """If the batch has no place for the next request's adapter, returns it and those that must wait behind it.
+
+        Those are the requests of the batch's rarest adapter, which so runs out. vLLM would let them pass for ever.
+        """
+        if not (self.lora_config and self.waiting and (head := self.waiting.peek_request()).lora_request):
+            return []
+        counts = Counter(each.lora_request for each in self.running if each.lora_request)
+        if head.lora_request in counts or len(counts) < self.lora_config.max_loras:
+            return []
+        rarest = min(counts, key=counts.__getitem__)
+        return [head, *(each for each in self.waiting if each.lora_request == rarest)]
+
+    def _rest(self) -> list[Request]:
+        """Leaves out the requests that are resting, for having a slow guide, unless there is nothing else to do.
+
+        Returns those of them that were sent back to the queue, to sample again.
+        """
         if self._resting:
             now = time.monotonic()
             self._resting = {each: until for each, until in self._resting.items() if until > now}
         if not self._resting or all(each.request_id in self._resting for each in self.running):
-            return super().schedule(*args, **kwargs)
+            return []
         for request in self.running:
             if request.request_id in self._resting:
                 request.next_decode_eligible_step = max(request.next_decode_eligible_step, self.current_step + 2)
-        sent_back = [each for each in self.waiting if each.request_id in self._resting]  # to sample again
-        self.waiting.remove_requests(sent_back)
-        step = super().schedule(*args, **kwargs)
-        for request in reversed(sent_back):
-            self.waiting.prepend_request(request)
-        return step
+        return [each for each in self.waiting if each.request_id in self._resting]
 
     def update_from_output(self, scheduler_output: Any, model_output: Any) -> Any:
         refused: list[Request] = []

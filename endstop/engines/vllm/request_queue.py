@@ -48,4 +48,4 @@ class FairRequestQueue:
     def remove_requests(self, requests: Iterable[Request]) -> None:
         for request in requests:
             if request in self.fair:
-                self.fair.start(request)
+                self.fair.add_running(request, self.fair.remove(request))

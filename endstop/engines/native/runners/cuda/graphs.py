@@ -18,6 +18,15 @@ logger = logging.getLogger(__name__)
 
 # A step is padded to the next of these. A longer one gives the GPU enough work to hide its launches.
 _GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+_LEAST_LOGIT_ROWS = 64  # a graph has room for one for each sequence, and for this many in any case
+
+
+class StepBounds(NamedTuple):
+    """The largest step that the scheduler makes."""
+
+    num_tokens: int
+    num_sequences: int
+    num_pages: int  # of its spans together, with a shared page counted for each
 
 
 class _Graph(NamedTuple):
@@ -28,15 +37,14 @@ class _Graph(NamedTuple):
 class GraphRunner:
     """Wraps a runner with a graph for each size of step. Any mix of decoding, drafts and prefill can use one."""
 
-    def __init__(self, runner: DeviceRunner, pool: PageAllocator, max_step_tokens: int, max_pages: int) -> None:
-        """`max_pages` is the most that a step's spans have between them, with a shared page counted for each."""
+    def __init__(self, runner: DeviceRunner, pool: PageAllocator, bounds: StepBounds) -> None:
         self.path, self.kv_layout, self.takes_kernel = runner.path, runner.kv_layout, runner.takes_kernel
         self._runner = runner
         self._pool = pool
-        self._rows = _GRAPH_ROWS[: bisect_left(_GRAPH_ROWS, max_step_tokens) + 1]
-        self._max_pages = max_pages
-        largest = TableSizes.for_any_batch(self._rows[-1], pool)
-        self._buffer = torch.empty(largest.starts[-1] + max_pages, dtype=torch.int32, device=pool.device)
+        self._rows = _GRAPH_ROWS[: bisect_left(_GRAPH_ROWS, bounds.num_tokens) + 1]
+        self._max_pages, self._max_logit_rows = bounds.num_pages, max(_LEAST_LOGIT_ROWS, bounds.num_sequences)
+        largest = TableSizes.for_any_batch(self._rows[-1], self._max_logit_rows, pool)
+        self._buffer = torch.empty(largest.starts[-1] + bounds.num_pages, dtype=torch.int32, device=pool.device)
         self._logits = torch.empty_like(runner.run_tables(_only_padding(self._buffer, largest), pool))
         # They share their memory. The largest goes first, so that the others find room in what it took.
         memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
@@ -49,7 +57,8 @@ class GraphRunner:
         """The logits hold only until the next step."""
         index = bisect_left(self._rows, len(batch.token_ids))
         fits = index < len(self._graphs) and len(batch.pages) <= self._max_pages
-        if not fits or len(batch.image_rows) or batch.adapters.any() or pool is not self._pool:
+        is_plain = len(batch.logit_rows) <= self._max_logit_rows and not (len(batch.image_rows) or batch.adapters.any())
+        if not (fits and is_plain and pool is self._pool):
             return self._runner.run_on_device(batch, pool)
         write_tables(self._buffer, self._graphs[index].sizes, batch, pool)
         self._graphs[index].captured.replay()
@@ -64,40 +73,42 @@ class GraphRunner:
 
     @torch.inference_mode()
     def _capture(self, num_rows: int, memory: "torch.cuda._POOL_HANDLE", stream: torch.cuda.Stream) -> _Graph:
-        sizes, graph = TableSizes.for_any_batch(num_rows, self._pool), torch.cuda.CUDAGraph()
+        sizes, graph = TableSizes.for_any_batch(num_rows, self._max_logit_rows, self._pool), torch.cuda.CUDAGraph()
         tables = _only_padding(self._buffer, sizes)
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             self._runner.run_tables(tables, self._pool)  # compiles and loads kernels, which a capture may not
             graph.capture_begin(memory, capture_error_mode="thread_local")  # another model may be running
             try:
-                self._logits[:num_rows].copy_(self._runner.run_tables(tables, self._pool))
+                self._logits[: sizes.num_logit_rows].copy_(self._runner.run_tables(tables, self._pool))
             finally:
                 graph.capture_end()
         torch.cuda.current_stream().wait_stream(stream)
         return _Graph(sizes, graph)
 
 
-def with_graphs(runner: DeviceRunner, pool: PageAllocator, max_step_tokens: int, max_pages: int) -> DeviceRunner:
+def with_graphs(runner: DeviceRunner, pool: PageAllocator, bounds: StepBounds) -> DeviceRunner:
     """Returns a `GraphRunner`, or the runner itself if no graph could hold its steps. It then logs why."""
     if not runner.takes_kernel:
         logger.warning("The model runs without CUDA graphs, since they need the attention kernel.")
         return runner
-    if _waits_for_device(runner, pool):
-        logger.warning("The model runs without CUDA graphs, since its code waits for the GPU in mid-step.")
-        return runner
     try:
-        graphs = GraphRunner(runner, pool, max_step_tokens, max_pages)
+        if _waits_for_device(runner, pool):
+            logger.warning("The model runs without CUDA graphs, since its code waits for the GPU in mid-step.")
+            return runner
+        graphs = GraphRunner(runner, pool, bounds)
         check_agreement(graphs, runner, pool)
-    except RuntimeError as error:
+    except Exception as error:
         logger.warning("The model runs without CUDA graphs, since they failed: %s", error)
         return runner
+    finally:
+        torch.cuda.empty_cache()  # what the warm-ups took on their own stream is of no use to any other
     return graphs
 
 
 def _waits_for_device(runner: DeviceRunner, pool: PageAllocator) -> bool:
     """Returns whether a step reads a value back, as some routers of experts do. A graph would freeze that value."""
-    sizes = TableSizes.for_any_batch(2, pool)
+    sizes = TableSizes.for_any_batch(2, 2, pool)
     tables = _only_padding(torch.empty(sizes.starts[-1] + 1, dtype=torch.int32, device=pool.device), sizes)
     runner.run_tables(tables, pool)  # what is done only once does not count
     mode = torch.cuda.get_sync_debug_mode()

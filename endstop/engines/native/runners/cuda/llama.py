@@ -115,6 +115,8 @@ class FusedCudaRunner:
 def _stacked(layer: Any, names: Sequence[str]) -> _Linear:
     """Returns some projections of one input as a single one. Their weights become views of it, to be held only once."""
     modules = [layer.get_submodule(name) for name in dict.fromkeys(names)]
+    if len(modules) == 1:
+        return _Linear(modules[0].weight, modules[0].bias)
     weight = torch.cat([module.weight for module in modules])
     for module, part in zip(modules, weight.split([len(module.weight) for module in modules]), strict=True):
         module.weight.data = part

@@ -16,10 +16,11 @@ def add_and_norm(
     Both are [rows, hidden]. The output first goes through `update_norm`, if there is one, and the multiplier.
     """
     out, size = torch.empty_like(update), residual.shape[1]
+    width = triton.next_power_of_2(size)
     add_and_norm_kernel[(len(out),)](
         *(out, residual, update, norm if update_norm is None else update_norm, norm, float(multiplier), epsilon),
-        *(size, triton.next_power_of_2(size), update_norm is not None),
-        num_warps=8,
+        *(size, width, update_norm is not None),
+        num_warps=max(1, min(8, width // 256)),  # with more, two warps could hold one element, and race to update it
     )
     return out
 

@@ -27,9 +27,10 @@ class TableSizes(NamedTuple):
     num_prefill_tiles: int
 
     @classmethod
-    def for_any_batch(cls, num_rows: int, pool: PageAllocator) -> Self:
-        """Returns sizes that hold every batch of up to so many rows."""
-        return cls(num_rows, num_rows, num_rows, num_rows // (LONGEST_DECODE + 1) + num_rows // tile_length(pool))
+    def for_any_batch(cls, num_rows: int, max_logit_rows: int, pool: PageAllocator) -> Self:
+        """Returns sizes that hold every batch of up to so many rows and logit rows."""
+        num_prefill_tiles = num_rows // (LONGEST_DECODE + 1) + num_rows // tile_length(pool)
+        return cls(num_rows, min(num_rows, max_logit_rows), num_rows, num_prefill_tiles)
 
     @property
     def starts(self) -> list[int]:

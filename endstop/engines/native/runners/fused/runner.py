@@ -76,7 +76,7 @@ class FusedRunner:
         model, decoder, num_rows = self._model, self._model.decoder, len(batch.token_ids)
         if num_rows + TALL_ROWS > len(self._activations.residual):
             self._activations = self._new_activations(1 << (num_rows - 1).bit_length())
-        adapters = adapter_table(batch.adapters, self._adapters, len(model.plans))
+        adapters = adapter_table(batch.adapters, self._adapters, model.plans)
         x = self._activations = self._activations._replace(linear=self._activations.linear._replace(adapters=adapters))
         x.residual[:num_rows] = self._embed(batch.token_ids.clip(0))
         if len(batch.image_rows):

@@ -21,7 +21,7 @@ def test_padded_tables_hold_any_batch_and_their_tiles_cover_each_row_once(seed, 
         spans[-1].sequence.pages = pool.allocate(-(-(start + count) // 4))
     batch = Batch.pack(spans, 4)
     num_rows, num_spare = len(batch.positions), rng.choice([0, 7])
-    sizes = TableSizes.for_any_batch(num_rows + num_spare, pool)
+    sizes = TableSizes.for_any_batch(num_rows + num_spare, 12, pool)
     buffer = torch.full([sizes.starts[-1] + 1000], 12345, dtype=torch.int32)
     write_tables(buffer, sizes, batch, pool)
     tables = StepTables.viewing(buffer, sizes)
