@@ -133,17 +133,21 @@ async def test_other_layouts_match_peft_too(model_type, sizes, path, tiny_vocabu
 async def test_over_16_bit_weights_it_is_far_nearer_exact_than_a_merged_model_is(
     tiny_vocabulary, tmp_path, shared_cache
 ):
-    model = tiny_model("llama", torch.bfloat16, vocab_size=tiny_vocabulary.size).float()
+    def rounded(model):
+        for parameter in model.parameters():
+            parameter.data = parameter.data.bfloat16().float()
+        return model
+
+    def logprobs(model):
+        return reference_logits(model, PROMPT).log_softmax(-1)[range(len(PROMPT) - 1), PROMPT[1:]].numpy()
+
+    model = rounded(tiny_model("llama", vocab_size=tiny_vocabulary.size))
     merged, settings = save_all(tmp_path, model, ADAPTERS)
     async with serving(tmp_path / "base", shared_cache, dtype="bfloat16", **settings) as local:
         for name in ADAPTERS:
             reply = await local.post("completions", model=name, prompt=PROMPT, max_tokens=0, echo=True, logprobs=0)
-            exact, rounded = (
-                reference_logits(merged[name].to(dtype).float(), PROMPT).log_softmax(-1)[range(69), PROMPT[1:]].numpy()
-                for dtype in (torch.float32, torch.bfloat16)
-            )
-            ours = reply["choices"][0]["logprobs"]["token_logprobs"][1:]
-            assert np.linalg.norm(ours - exact) < np.linalg.norm(rounded - exact) / 3
+            ours, exact = reply["choices"][0]["logprobs"]["token_logprobs"][1:], logprobs(merged[name])
+            assert np.linalg.norm(ours - exact) < np.linalg.norm(logprobs(rounded(merged[name])) - exact) / 3
 
 
 async def test_adapters_are_listed_load_on_demand_and_are_dropped_by_age(tmp_path, shared_cache, monkeypatch):
