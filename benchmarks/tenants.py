@@ -29,6 +29,7 @@ _TENANTS: dict[str, dict[str, object]] = {
 }
 _ROOT = "root"
 _SETTLING_S = 5
+_MOST_IDLE_WAITS = 30
 
 
 class Clients:
@@ -62,6 +63,15 @@ class Clients:
             for task in tasks:
                 task.cancel()
 
+    async def wait_until_idle(self) -> None:
+        """Cancelling a flood takes the graph a while, which must not count against the next load."""
+        for _ in range(_MOST_IDLE_WAITS):
+            await asyncio.sleep(1)
+            replica = await asyncio.to_thread(self._server.replica, SMALL_MODEL)
+            if not replica["running"] + replica["waiting"]:
+                return
+        raise RuntimeError("The model is still busy with requests that were cancelled.")
+
     async def lone_s(self, tenant: str) -> float:
         times = []
         for _ in range(5):
@@ -86,17 +96,22 @@ async def one_round(clients: Clients, seconds: float) -> dict[str, float]:
         beside_batch = await clients.lone_s("light")
     async with clients.loading("heavy", 10 * _BATCH):
         beside_flood = await clients.lone_s("light")
+    await clients.wait_until_idle()
     async with clients.loading(_ROOT, 1, num_prompts=256):
         beside_prompts = await clients.lone_s(_ROOT)
+    await clients.wait_until_idle()
     async with clients.loading("heavy", 6 * _BATCH):
         alone = await clients.output_rates(seconds)
+    await clients.wait_until_idle()
     async with clients.loading("heavy", 3 * _BATCH), clients.loading("light", 3 * _BATCH):
         shared = await clients.output_rates(seconds)
+    await clients.wait_until_idle()
     return {
         "a lone request beside one batch, in seconds": beside_batch,
         "beside another tenant's ten batches, over that": beside_flood / beside_batch,
         "beside its own tenant's request of 256 prompts, over that": beside_prompts / beside_batch,
         "weight 3 over weight 1, in tokens": shared["heavy"] / shared["light"],
+        "one tenant alone, in tokens a second": alone["heavy"],
         "the two tenants' tokens over one's alone": sum(shared.values()) / alone["heavy"],
     }
 

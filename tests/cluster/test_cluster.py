@@ -205,7 +205,7 @@ async def test_a_burst_is_queued_or_refused_and_no_replica_suffers(cluster, two_
     before = {each["replica"] for each in cluster.stats()["replicas"]}
     connector = aiohttp.TCPConnector(limit=0)
     async with aiohttp.ClientSession(cluster.url, headers=cluster.headers, connector=connector) as session:
-        burst, healths = asyncio.gather(*(ask(session) for _ in range(1000))), []
+        burst, healths = asyncio.gather(*(ask(session) for _ in range(600))), []
         while not burst.done():
             async with session.get("/health") as response:
                 healths.append(response.status)

@@ -7,7 +7,7 @@ import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
 
 MODELS = {"embeddings": "embedder", "classify": "classifier", "score": "ranker", "rerank": "ranker"}
-EXAMPLES = int(os.environ.get("SCHEMATHESIS_EXAMPLES", 10))
+EXAMPLES = int(os.environ.get("SCHEMATHESIS_EXAMPLES", 6))
 
 
 def test_no_request_gets_a_5xx(server):

@@ -15,9 +15,10 @@ from xml.etree import ElementTree
 import torch
 
 _GUARANTEE = "tests/engines/contract/test_guarantee.py"
+_ADAPTERS = "tests/stages/test_adapters.py"
 _CONTRACT = ["tests/engines/contract", "--ignore", _GUARANTEE]
 SUITES = {
-    "Native attention, sampler and models": ["tests/engines/native", "tests/gpu", "-m", "gpu"],
+    "Native attention, sampler and models": ["tests/engines/native", "tests/gpu", _ADAPTERS, "-m", "gpu"],
     "Contract, native": [*_CONTRACT, "-m", "gpu and not vllm"],
     "Contract, vLLM": [*_CONTRACT, "-m", "gpu and vllm"],
     "Guarantee, native": [_GUARANTEE, "-m", "gpu and not vllm"],
