@@ -21,7 +21,7 @@ from benchmarks.server import SMALL_MODEL, Server, config_file, endstop_serve
 
 _BATCH = 16
 _PROMPT_TOKENS, _MEAN_NEW_TOKENS, _LONE_TOKENS = 16, 48, 32
-_TOKENS_PER_MINUTE = 3000
+_TOKENS_PER_MINUTE = 1200
 _TENANTS: dict[str, dict[str, object]] = {
     "heavy": {"weight": 3},
     "light": {},
