@@ -15,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from deployments.calls import Handle, ask_every_replica, call
 from deployments.feeds import Receiver
+from deployments.haproxy import NoReuseMiddleware, is_behind_haproxy
 from deployments.ray_internals import BuildsOwnApp, own_deployment_handle
 from deployments.replica import Replica
 from endstop import metrics
@@ -45,6 +46,8 @@ class Ingress(Replica, BuildsOwnApp):
         if keys := keys_from_environment(config):
             logger.info("Requests need one of the %d keys in %s.", len(keys), KEY_VARIABLE)
         self._app = app = create_app(RayGraph(config, handles), config, keys, proxy_echoes_request_id=True)
+        if is_behind_haproxy():
+            app.add_middleware(NoReuseMiddleware)
         self._state: IngressState = app.state.ingress
         exchange = partial(call, handles["registry"].exchange_usage, serve.get_replica_context().replica_id.unique_id)
         self._exchanging = asyncio.create_task(self._state.quotas.keep_in_step(exchange))

@@ -2,6 +2,7 @@ import contextlib
 import json
 import socket
 
+import httpx
 import jsonschema
 import psutil
 import pytest
@@ -30,6 +31,15 @@ def test_closing_the_socket_stops_generation(http, replica, when_idle, stream, n
     after = when_idle("small")
     assert after["kv"]["used"] == 0
     assert after["steps"] - at_close["steps"] < 100
+
+
+def test_giving_up_on_a_large_request_drops_the_choices_that_wait_too(http, when_idle):
+    body = ENDLESS | {"prompt": [[1000 + index] * 16 for index in range(256)], "n": 1}
+    for _ in range(3):  # the later ones would find a connection from HAProxy that has been used
+        before = when_idle("small")
+        with pytest.raises(httpx.ReadTimeout):
+            http.post("/v1/completions", json=body, headers={"Connection": "close"}, timeout=2)
+        assert when_idle("small")["steps"] - before["steps"] < 200
 
 
 @pytest.mark.parametrize("stream", [False, True])
