@@ -45,7 +45,3 @@ class AdapterCache(Generic[T]):
             del self._loading[adapter.digest]
         metrics.ADAPTER_LOADS.inc()
         return loaded
-
-
-def no_adapters_error() -> RequestError:
-    return RequestError("This replica was started without adapters.", "model", "unavailable", 503)

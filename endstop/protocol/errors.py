@@ -51,6 +51,10 @@ def bad_constraint(message: str) -> RequestError:
     return RequestError(message, code="invalid_constraint")
 
 
+def no_adapters_error() -> RequestError:
+    return RequestError("This replica was started without adapters.", "model", "unavailable", 503)
+
+
 def internal_error() -> RequestError:
     return RequestError("The server failed on this request. Its log has the cause.", status=500)
 

@@ -4,8 +4,8 @@ import logging
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from queue import SimpleQueue
+from typing import TYPE_CHECKING
 
-from endstop.engines.adapter_cache import AdapterCache, no_adapters_error
 from endstop.engines.interface import EngineStats
 from endstop.engines.limits import check_request, fit_budget
 from endstop.engines.native.adapters import LoadedAdapter
@@ -15,8 +15,11 @@ from endstop.engines.native.vision import ImageEncoder, no_images_error
 from endstop.engines.output_collector import OutputCollector
 from endstop.engines.policy import TokenPolicy
 from endstop.logs import log_failure
-from endstop.protocol.errors import ReplicaLostError, RequestError
+from endstop.protocol.errors import ReplicaLostError, RequestError, no_adapters_error
 from endstop.protocol.messages import Adapter, GenerationRequest, PlacedImage, TokenChunk
+
+if TYPE_CHECKING:
+    from endstop.engines.adapter_cache import AdapterCache
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +45,7 @@ class NativeEngine:
         new_policy: NewPolicy | None,
         vision: ImageEncoder | None,
         max_chunk_interval_s: float = 0,
-        adapters: AdapterCache[LoadedAdapter] | None = None,
+        adapters: "AdapterCache[LoadedAdapter] | None" = None,
     ) -> None:
         self.max_length = max_length
         self.max_running = core.max_running

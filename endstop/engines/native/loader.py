@@ -9,7 +9,6 @@ from typing import Any, cast
 
 import torch
 
-from endstop.engines.adapter_cache import AdapterCache
 from endstop.engines.native.core import EngineCore
 from endstop.engines.native.device_sampler import DeviceSampler
 from endstop.engines.native.engine import NativeEngine, NewPolicy
@@ -25,7 +24,6 @@ from endstop.engines.native.speculation.draft_model import DraftModel
 from endstop.engines.native.speculation.speculator import Speculator
 from endstop.engines.native.vision import VISION_CLASSES, ImageEncoder, ProcessImages, detach_decoder
 from endstop.engines.native.weights import choose_device, compute_dtype, load_model
-from endstop.models.adapters import read_factors
 from endstop.models.architecture import Architecture
 from endstop.models.families import is_bert_family
 from endstop.models.gguf import GGUF_NAME
@@ -84,7 +82,10 @@ def load_engine(
     device = choose_device(options.device)
     runner, vision = load_runner(folder, architecture, device, options)
     adapters = None
-    if options.has_adapters:
+    if options.has_adapters:  # only these need the server's libraries
+        from endstop.engines.adapter_cache import AdapterCache
+        from endstop.models.adapters import read_factors
+
         load = cast(AdaptableRunner, runner).load_adapter
         adapters = AdapterCache(lambda each: asyncio.to_thread(lambda: load(read_factors(each))), options.max_loras)
     draft = options.draft

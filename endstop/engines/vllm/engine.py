@@ -10,7 +10,7 @@ from typing import Any
 import vllm
 from vllm.sampling_params import RequestOutputKind
 
-from endstop.engines.adapter_cache import AdapterCache, no_adapters_error
+from endstop.engines.adapter_cache import AdapterCache
 from endstop.engines.guide_cache import FetchCompiled, GuideCacheMissError
 from endstop.engines.limits import check_request, fit_budget
 from endstop.engines.output_collector import OutputCollector
@@ -18,7 +18,7 @@ from endstop.engines.vllm import internals
 from endstop.engines.vllm.adapters import AdapterCopy, AdapterLoader
 from endstop.engines.vllm.process import VllmProcess
 from endstop.engines.vllm.request_state import RequestPayload, is_paced
-from endstop.protocol.errors import RequestError
+from endstop.protocol.errors import RequestError, no_adapters_error
 from endstop.protocol.messages import Adapter, GenerationRequest, TokenChunk, TokenLogprob
 
 _MAX_ENCLOSED_BYTES = 64 << 10  # compiled constraints up to this size go with every request
