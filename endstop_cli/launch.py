@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import signal
 import socket
@@ -105,6 +106,7 @@ async def _drain(application: str, server: ServerConfig) -> None:
 
     if (status := serve.status().applications.get(application)) is None or status.status == "DEPLOYING":
         return
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)  # it would announce the handle's router
     ingress = serve.get_app_handle(application)
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(server.drain_delay_s + server.drain_timeout_s):
