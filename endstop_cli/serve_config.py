@@ -10,8 +10,7 @@ from typing import Any, Self
 import yaml
 
 from endstop.config import ServerConfig, parse_config
-from endstop.models import adapters
-from endstop.models.checkpoint import Checkpoint, local_path
+from endstop.models.checkpoint import Checkpoint, local_path, names_folder
 from endstop.protocol.errors import ConfigError
 
 _IMPORT_PATH = "graphs.server:build"
@@ -105,7 +104,7 @@ class ServeConfig:
             if draft and draft.is_local:
                 model["engine_args"]["speculative_config"]["model"] = draft.absolute_id()
             for adapter in model.get("adapters", ()):
-                if adapters.is_local(adapter["id"]):
+                if names_folder(adapter["id"]):
                     adapter["id"] = str(local_path(adapter["id"]))
             if (template := model.get("chat_template")) and "{" not in template:
                 model["chat_template"] = str(local_path(template))

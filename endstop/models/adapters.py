@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from endstop.config import AdapterConfig
 from endstop.models.architecture import load_config
-from endstop.models.checkpoint import local_path, read_json
+from endstop.models.checkpoint import hub_error, local_path, names_folder, read_json
 from endstop.protocol.errors import ConfigError
 from endstop.protocol.messages import Adapter
 from endstop.protocol.validation import quote
@@ -34,13 +34,9 @@ _TRAINING_VARIANTS = {"runtime", "megatron", "velora", "eva", "loftq", "corda", 
 _PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")  # as `init_lora_weights`
 
 
-def is_local(adapter_id: str) -> bool:
-    return adapter_id.startswith(("/", ".", "~")) or Path(adapter_id).is_dir()
-
-
 def adapter_folder(adapter_id: str, revision: str | None) -> Path:
     """Returns the folder with an adapter's two files, which it downloads if need be."""
-    folder = local_path(adapter_id) if is_local(adapter_id) else _download(adapter_id, revision)
+    folder = local_path(adapter_id) if names_folder(adapter_id) else _download(adapter_id, revision)
     if not folder.is_dir():
         raise ConfigError(f"Cannot find the adapter {adapter_id}: there is no such folder.")
     for name in (CONFIG_FILE, WEIGHTS_FILE):
@@ -71,7 +67,9 @@ def read_adapter(config: AdapterConfig, base_id: str, layers: LinearLayers) -> A
         raise ConfigError(f"The adapter {config.name} cannot be served on {base_id}: {error}") from None
     rank = settings["r"]
     scale = settings["lora_alpha"] / (math.sqrt(rank) if settings.get("use_rslora") else rank)
-    return Adapter(config.name, config.id, None if is_local(config.id) else folder.name, _digest(folder), rank, scale)
+    return Adapter(
+        config.name, config.id, None if names_folder(config.id) else folder.name, _digest(folder), rank, scale
+    )
 
 
 def read_factors(adapter: Adapter) -> dict[str, tuple[Any, Any]]:
@@ -117,11 +115,7 @@ def _download(adapter_id: str, revision: str | None) -> Path:
     try:
         return Path(snapshot_download(adapter_id, revision=revision, allow_patterns=[CONFIG_FILE, WEIGHTS_FILE]))
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise ConfigError(
-            f"Cannot find the adapter {adapter_id}: it is not a folder here, and Hugging Face did not supply it. "
-            f"Check the id, the revision and the network, and set HF_TOKEN if it is private. ({cause})"
-        ) from error
+        raise hub_error("adapter", adapter_id, "folder", error) from error
 
 
 def _check_unchanged(adapter: Adapter, folder: Path) -> None:
@@ -162,7 +156,7 @@ def _is_variant(setting: str) -> bool:
 def _check_base(trained_on: object, base_id: str) -> None:
     """Only names on the hub are compared, and without their owners, who may be mirrors. A path says nothing."""
     theirs, ours = (_HUB_ID.fullmatch(str(name)) for name in (trained_on, base_id))
-    if not (theirs and ours) or is_local(base_id):
+    if not (theirs and ours) or names_folder(base_id):
         return
     if len({_REPACKAGING.sub("", name["repository"].lower()) for name in (theirs, ours)}) > 1:
         raise ConfigError(f"it was trained on {trained_on}. If that is the same model, set its check_base to false.")

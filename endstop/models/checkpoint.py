@@ -46,7 +46,7 @@ class Checkpoint:
     def is_local(self) -> bool:
         if self.is_gguf and (":" not in self.id or Path(self.id).exists()):
             return True
-        return self.id.startswith(("/", ".", "~")) or Path(self.id).is_dir()
+        return names_folder(self.id)
 
     def absolute_id(self) -> str:
         """Returns a local checkpoint's folder or file as an absolute path. Raises `ConfigError` if it is no model."""
@@ -175,11 +175,21 @@ class Checkpoint:
             # Offline, a snapshot that transformers downloaded counts as incomplete, since it skips needless files.
             if (partial := getattr(error, "snapshot_path", None)) and is_enough(Path(partial)):
                 return Path(partial)
-            cause = str(error).strip().partition("\n")[0]
-            raise ConfigError(
-                f"Cannot find the model {self.id}: it is not a folder here, and Hugging Face did not supply it. "
-                f"Check the id, the revision and the network, and set HF_TOKEN if the model is private. ({cause})"
-            ) from error
+            raise hub_error("model", self.id, "folder", error) from error
+
+
+def names_folder(setting: str) -> bool:
+    """Returns whether an id from the config is a path on this machine, and not a name on the hub."""
+    return setting.startswith(("/", ".", "~")) or Path(setting).is_dir()
+
+
+def hub_error(kind: str, name: str, local_form: str, error: Exception) -> ConfigError:
+    """Returns the error for a model or an adapter that is no `local_form` here, and that the hub did not supply."""
+    cause = str(error).strip().partition("\n")[0]
+    return ConfigError(
+        f"Cannot find the {kind} {name}: it is not a {local_form} here, and Hugging Face did not supply it. "
+        f"Check the id, the revision and the network, and set HF_TOKEN if the {kind} is private. ({cause})"
+    )
 
 
 def local_path(setting: str) -> Path:

@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import RemoteEntryNotFoundError
 
+from endstop.models.checkpoint import hub_error
 from endstop.models.gguf.header import describe_split
 from endstop.protocol.errors import ConfigError
 
@@ -24,10 +25,6 @@ def fetch_file(model_id: str, revision: str | None) -> tuple[Path, str]:
     except RemoteEntryNotFoundError as error:
         raise ConfigError(f"Cannot find the model {model_id}: {repo} has no file {name}.") from error
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise ConfigError(
-            f"Cannot find the model {model_id}: it is not a file here, and Hugging Face did not supply it. "
-            f"Check the id, the revision and the network, and set HF_TOKEN if the model is private. ({cause})"
-        ) from error
+        raise hub_error("model", model_id, "file", error) from error
     snapshot = Path(path).parents[len(PurePosixPath(name).parts) - 1]
     return Path(path), snapshot.name
