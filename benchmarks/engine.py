@@ -7,7 +7,8 @@ from contextlib import asynccontextmanager, closing
 from typing import Any, cast
 
 from benchmarks.load import Body, Timing
-from endstop.config import ModelConfig, ServerConfig
+from endstop.config.model import ModelConfig
+from endstop.config.server import ServerConfig
 from endstop.engines.interface import Engine
 from endstop.protocol.messages import GenerationRequest, SamplingParams
 from endstop.stages.engine_loader import local_resources, start_engine

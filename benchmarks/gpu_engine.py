@@ -23,7 +23,8 @@ import torch
 import transformers
 
 from benchmarks.gpu_pace.workload import make_task
-from endstop.config import ModelConfig, ServerConfig
+from endstop.config.model import ModelConfig
+from endstop.config.server import ServerConfig
 from endstop.engines.interface import Engine
 from endstop.models.checkpoint import Checkpoint
 from endstop.models.recipes import ModelInfo, load_model_info

@@ -24,7 +24,8 @@ from transformers import AutoTokenizer
 
 from benchmarks.server import SMALL_MODEL
 from endstop.api.app import create_app
-from endstop.config import ModelConfig, ServerConfig
+from endstop.config.model import ModelConfig
+from endstop.config.server import ServerConfig
 from endstop.engines.guide_cache import GuideCache
 from endstop.guidance import TokenizerInfo
 from endstop.guidance.compiler import run_compiler

@@ -156,6 +156,12 @@ class Receiver:
             del self._buffers[stream_id]
             call.cancel()
 
+    def fail_unanswered(self, error: Exception) -> None:
+        """Fails the streams that no replica has sent anything for."""
+        for buffer in self._buffers.values():
+            if buffer.replica is None:
+                buffer.fail(error)
+
     async def _read_call(self, request: Any, key: StreamKey, buffer: _ReceiveBuffer) -> None:
         try:
             async with contextlib.aclosing(stream(self._method, request, key)) as messages:

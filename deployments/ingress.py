@@ -1,13 +1,12 @@
 """The ingress deployment: the HTTP routes, over handles to the other stages."""
 
 import asyncio
-import contextvars
 import logging
 import time
 from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, Callable, Collection, Coroutine
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, TypedDict, TypeVar, cast
 
 import httpx
 from ray import serve
@@ -16,14 +15,17 @@ from starlette.types import Receive, Scope, Send
 from deployments.calls import Handle, ask_every_replica, call
 from deployments.feeds import Receiver
 from deployments.haproxy import NoReuseMiddleware, is_behind_haproxy
-from deployments.ray_internals import BuildsOwnApp, own_deployment_handle
-from deployments.replica import Replica
+from deployments.model_handles import ModelHandles
+from deployments.ray_internals import BuildsOwnApp, sibling_handle
+from deployments.replica import Replica, in_background
 from endstop import metrics
 from endstop.api.access import KEY_VARIABLE, keys_from_environment
 from endstop.api.app import create_app
 from endstop.api.ingress_state import IngressState
 from endstop.api.middleware import CALLER_KEY
-from endstop.config import ServerConfig
+from endstop.config.model import model_deployment_name
+from endstop.config.server import IngressConfig
+from endstop.protocol.errors import ConfigError
 from endstop.protocol.messages import ChoiceRequest, PoolingJob, TextChunk, Vectors
 
 T = TypeVar("T")
@@ -36,21 +38,38 @@ _REPLACEMENT_TIMEOUT_S = 60.0  # the cluster may have no room for one
 _REPLACEMENT_POLL_S = 1.0
 
 
+class IngressSettings(TypedDict):
+    args: dict[str, Any]  # the keys of `IngressConfig`
+    min_replicas: dict[str, int]  # for each model
+
+
 @serve.ingress()
 class Ingress(Replica, BuildsOwnApp):
     role = "ingress"
 
-    async def __init__(self, config: ServerConfig, handles: dict[str, Handle]) -> None:  # type: ignore[misc]
+    async def __init__(self, settings: IngressSettings, handles: dict[str, Handle]) -> None:  # type: ignore[misc]
         """`handles` has every other deployment, by name."""
         super().__init__()
+        config = IngressConfig.model_validate(settings["args"])
         if keys := keys_from_environment(config):
             logger.info("Requests need one of the %d keys in %s.", len(keys), KEY_VARIABLE)
-        self._app = app = create_app(RayGraph(config, handles), config, keys, proxy_echoes_request_id=True)
+        self._graph = RayGraph(handles, settings["min_replicas"])
+        self._app = app = create_app(self._graph, config, keys, proxy_echoes_request_id=True)
         if is_behind_haproxy():
             app.add_middleware(NoReuseMiddleware)
         self._state: IngressState = app.state.ingress
         exchange = partial(call, handles["registry"].exchange_usage, serve.get_replica_context().replica_id.unique_id)
-        self._exchanging = asyncio.create_task(self._state.quotas.keep_in_step(exchange))
+        self._tasks = list(
+            map(in_background, [self._state.quotas.keep_in_step(exchange), self._state.follow_key_files()])
+        )
+
+    async def reconfigure(self, settings: IngressSettings) -> None:
+        """Ray calls this after the constructor, and with each new config. If it raised, Ray would end the replica."""
+        self._graph.configure(settings["min_replicas"])
+        try:
+            self._state.configure(IngressConfig.model_validate(settings["args"]))
+        except ConfigError as error:
+            logger.error("Ingress keeps its old config. %s", error)
 
     async def relay(self, method: str, path: str, body: bytes) -> tuple[int, dict[str, str], bytes]:
         """Answers an HTTP request that comes by handle. Whoever has a handle is in the cluster, and needs no key."""
@@ -82,27 +101,42 @@ class _Remote:
 class RayGraph:
     """The `Graph` whose stages are Ray Serve deployments."""
 
-    def __init__(self, config: ServerConfig, handles: dict[str, Handle]) -> None:
+    def __init__(self, handles: dict[str, Handle], min_replicas: dict[str, int]) -> None:
         self.preprocessor: Any = _Remote(handles["preprocess"], "run")
         self.responses: Any = _Remote(handles["registry"], "responses")
-        self._handles = handles
+        self._stages = {name: handles[name] for name in ("preprocess", "postprocess", "registry")}
+        self._own_handle = sibling_handle("ingress")
         self._postprocess = Receiver(handles["postprocess"], "stream")
-        self._pool = {model.name: handles[model.deployment_name].options(method_name="pool") for model in config.models}
-        # Warm requests do not need the registry.
-        self._needed = ["preprocess", "postprocess"]
-        self._needed += [model.deployment_name for model in config.models if model.autoscaling.min_replicas > 0]
+        self._models = ModelHandles()
         self._surveys: dict[str, asyncio.Future[Any]] = {}
+        self._have_answered = set(min_replicas)  # a model that is added later is not missed until it has been up
+        self.configure(min_replicas)
+
+    def configure(self, min_replicas: dict[str, int]) -> None:
+        self._models.configure(min_replicas.keys())
+        self._always_on = [name for name, count in min_replicas.items() if count > 0]
+        self._have_answered &= set(self._always_on)
 
     def stream(self, choice: ChoiceRequest) -> AsyncGenerator[TextChunk, None]:
         return self._postprocess.stream(choice)
 
     async def pool(self, job: PoolingJob) -> Vectors:
-        return cast(Vectors, await call(self._pool[job.model], job.request))
+        return cast(Vectors, await self._models[job.model].call("pool", job.request))
 
     async def unavailable(self) -> list[str]:
-        needed = [self._handles[name] for name in self._needed]
-        reports = await self._shared("health", lambda: _ask(needed, "stats", _HEALTH_TIMEOUT_S))
-        return [name for name, answers in zip(self._needed, reports, strict=True) if not answers]
+        async def survey() -> list[str]:
+            stages, models = ["preprocess", "postprocess"], self._always_on  # warm requests do not need the registry
+            handles = [*(self._stages[name] for name in stages), *(self._models[name].handle for name in models)]
+            reports = await _ask(handles, "stats", _HEALTH_TIMEOUT_S)
+            missing = [name for name, answers in zip(stages, reports, strict=False) if not answers]
+            for name, answers in zip(models, reports[len(stages) :], strict=True):
+                if answers:
+                    self._have_answered.add(name)
+                elif name in self._have_answered:
+                    missing.append(model_deployment_name(name))
+            return missing
+
+        return await self._shared("health", survey)
 
     async def stats(self) -> dict[str, Any]:
         replicas = await self._ask_everyone("stats")
@@ -129,13 +163,14 @@ class RayGraph:
                 return
 
     async def _ask_everyone(self, method_name: str) -> list[Any]:
-        answers = await _ask([own_deployment_handle(), *self._handles.values()], method_name, _ANSWER_TIMEOUT_S)
+        models = (model.handle for model in self._models.current.values())
+        answers = await _ask([self._own_handle, *self._stages.values(), *models], method_name, _ANSWER_TIMEOUT_S)
         return [answer for each in answers for answer in each]
 
     async def _shared(self, name: str, survey: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        """Runs `survey` once for all callers that overlap, in its own context so that no caller's end cancels it."""
+        """Runs `survey` once for all callers that overlap. No caller's end cancels it."""
         if name not in self._surveys or self._surveys[name].done():
-            self._surveys[name] = asyncio.create_task(survey(), context=contextvars.Context())
+            self._surveys[name] = in_background(survey())
         result: T = await asyncio.shield(self._surveys[name])
         return result
 

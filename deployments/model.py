@@ -16,7 +16,8 @@ from deployments.calls import Failure, Handle, answer
 from deployments.feeds import StreamKey
 from deployments.registry import connect
 from deployments.replica import StreamingReplica
-from endstop.config import ModelConfig, ServerConfig
+from endstop.config.model import ModelConfig
+from endstop.config.server import ServerConfig
 from endstop.protocol.errors import ReplicaLostError, RequestError
 from endstop.protocol.messages import GenerationRequest, PoolingRequest, Vectors
 from endstop.stages.engine_loader import ReplicaResources, start_engine, usable_cores
@@ -32,16 +33,22 @@ class Model(StreamingReplica):
     role = "model"
 
     async def __init__(  # type: ignore[misc]
-        self, config: ModelConfig, server: ServerConfig, registry: Handle, gpus: float, num_neighbours: int
+        self,
+        config: ModelConfig,
+        version: str,
+        server: ServerConfig,
+        registry: Handle,
+        gpus: float,
+        num_neighbours: int,
     ) -> None:
         """`num_neighbours` is how many model replicas, this one included, may come to share the machine's memory."""
         super().__init__()
-        self._name = config.name
+        self._name, self._version = config.name, version
         self._gpu_ids = ray.get_runtime_context().get_accelerator_ids().get("GPU", [])
         self._model: ServedModel | RequestError
         try:
             engine = await start_engine(config, connect(registry), _resources(server, gpus, num_neighbours))
-            self._model = ServedModel(config.name, engine, config.step_timeout_s, config.engine_args.max_loras)
+            self._model = ServedModel(config, engine)
             self._watchdog = asyncio.create_task(self._exit_if_hung(self._model))
         except Exception as error:
             if config.autoscaling.min_replicas > 0:
@@ -68,7 +75,7 @@ class Model(StreamingReplica):
 
     async def stats(self) -> dict[str, Any]:
         state = {"error": self._model.message} if isinstance(self._model, RequestError) else self._model.report()
-        return await super().stats() | {"model": self._name, "gpu_ids": self._gpu_ids} | state
+        return await super().stats() | {"model": self._name, "version": self._version, "gpu_ids": self._gpu_ids} | state
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return {"load": 0, "requests": 0} if isinstance(self._model, RequestError) else self._model.demand()
@@ -77,7 +84,7 @@ class Model(StreamingReplica):
         if isinstance(self._model, RequestError):
             return {}
         held = {"prefixes": self._model.prefixes.keys(), "adapters": sorted(self._model.adapters)}
-        return {"max_running": self._model.engine.max_running, **held}
+        return {"model_key": self._model.model_key, "max_running": self._model.engine.max_running, **held}
 
     async def check_health(self) -> None:
         if isinstance(self._model, ServedModel):

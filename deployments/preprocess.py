@@ -1,27 +1,109 @@
-"""The preprocess deployment."""
+"""The preprocess deployment. It decides when requests pass from a model's old config to its new one."""
 
-from typing import Any
+import asyncio
+import logging
+from typing import Any, TypedDict
 
-from deployments.calls import Handle, answer, call
+from deployments.calls import Handle, answer, ask_every_replica
+from deployments.model_handles import ModelHandles
 from deployments.registry import connect
-from deployments.replica import Replica
-from endstop.config import ServerConfig
+from deployments.replica import Replica, in_background
+from endstop.config.model import ModelConfig
+from endstop.config.server import ServerConfig, parse_config
 from endstop.models.light_imports import block_torch_import
 from endstop.models.recipes import load_model_info
-from endstop.stages.preprocess import Preprocessor
+from endstop.protocol.errors import ConfigError, ReplicaLostError, RequestError
+from endstop.stages.preprocess import ModelState, Preprocessor
+
+logger = logging.getLogger("endstop")
+
+_POLL_S = 0.5
+_ANSWER_TIMEOUT_S = 5.0
+_RETRY_S = 10.0
+
+
+class PreprocessSettings(TypedDict):
+    args: dict[str, Any]  # the config's `models` and `images`
+    versions: dict[str, str]  # of each model's replicas
 
 
 class Preprocess(Replica):
     role = "preprocess"
 
-    async def __init__(self, config: ServerConfig, registry: Handle, models: dict[str, Handle]) -> None:  # type: ignore[misc]
+    async def __init__(self, settings: PreprocessSettings, registry: Handle) -> None:  # type: ignore[misc]
         super().__init__()
-        client = connect(registry)
-        infos = [await load_model_info(client, model) for model in config.models]
-        if not any(each.architecture.takes_images or each.checkpoint.trusts_code for each in infos):
+        self._settings = settings
+        self._registry = connect(registry)
+        self._handles = ModelHandles()
+        self._handles.configure(settings["versions"].keys())
+        self._changeovers: list[asyncio.Task[None]] = []
+        self._must_restart = False
+        config = parse_config(settings["args"])
+        self._has_torch = any([(await load_model_info(self._registry, each)).needs_torch for each in config.models])
+        if not self._has_torch:
             block_torch_import()
-        self._stage = await Preprocessor.load(config, client, lambda name: call(models[name].max_length))
+        self._stage = await Preprocessor.load(
+            config, self._registry, lambda name: self._handles[name].call("max_length")
+        )
+
+    async def reconfigure(self, settings: PreprocessSettings) -> None:
+        """Ray calls this after the constructor, and with each new config. No request comes until it returns."""
+        if settings == self._settings:
+            return
+        self._settings, config = settings, parse_config(settings["args"])
+        for task in self._changeovers:
+            task.cancel()
+        self._handles.configure(settings["versions"].keys())
+        self._serve(config, {})
+        self._changeovers = [in_background(self._change_over(config, model)) for model in config.models]
 
     async def run(self, method_name: str, *args: Any) -> Any:
         """Calls a method of the `Preprocessor`."""
         return await answer(getattr(self._stage, method_name)(*args))
+
+    async def is_settled(self) -> bool:
+        """Returns whether every model's requests follow the latest config."""
+        return all(task.done() for task in self._changeovers) and not self._must_restart
+
+    async def check_health(self) -> None:
+        if self._must_restart:
+            raise ConfigError("A new model needs torch, which this replica has kept out. A new one will take over.")
+
+    async def _change_over(self, config: ServerConfig, model: ModelConfig) -> None:
+        """Follows a model's replicas as Ray replaces them, and prepares requests for the side that has more.
+
+        So a new model appears once it can answer, and one that fails to start leaves the old one in service.
+        """
+        old = self._stage.models.get(model.name)
+        if (new := old if old and old.config == model else await self._load(model)) is None:
+            return
+        while True:
+            reports = await ask_every_replica(self._handles[model.name].handle, "stats", _ANSWER_TIMEOUT_S)
+            num_new = sum(report["version"] == self._settings["versions"][model.name] for report in reports)
+            num_old = len(reports) - num_new
+            is_over = not num_old and (num_new > 0 or model.autoscaling.min_replicas == 0)
+            if is_over:
+                new.reset_max_length()
+                self._serve(config, {model.name: new})
+                return
+            if reports and old:
+                self._serve(config, {model.name: new if num_new >= num_old else old})
+            elif old or num_new:
+                self._serve(config, {model.name: new})
+            await asyncio.sleep(_POLL_S)
+
+    async def _load(self, model: ModelConfig) -> ModelState | None:
+        """Returns None if only a new process can load it."""
+        while True:
+            try:
+                if (await load_model_info(self._registry, model)).needs_torch and not self._has_torch:
+                    self._must_restart = True
+                    return None
+                return await ModelState.load(model, self._registry)
+            except (ConfigError, ReplicaLostError, RequestError) as error:
+                logger.error("The new config of %s cannot be applied yet. %s", model.name, error)
+                await asyncio.sleep(_RETRY_S)
+
+    def _serve(self, config: ServerConfig, changed: dict[str, ModelState]) -> None:
+        states = self._stage.models | changed
+        self._stage.serve([states[model.name] for model in config.models if model.name in states], config.images)

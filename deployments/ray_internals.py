@@ -3,12 +3,14 @@
 import asyncio
 from typing import Any
 
+import ray
 from ray import serve
 from ray.serve import context as serve_context
-from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
+from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
+from ray.serve.schema import ServeDeploySchema
 from starlette.types import ASGIApp
 
-HEAD_NODE_RESOURCE = "node:__internal_head__"
+HEAD_NODE = {"node:__internal_head__": 0.001}  # the resources that put an actor or a task there
 
 
 def current_request_id() -> str:
@@ -20,10 +22,30 @@ def is_serve_running() -> bool:
     return serve_context._get_global_client(raise_if_no_controller_running=False) is not None
 
 
-def own_deployment_handle() -> Any:
-    """Returns a handle to the calling replica's own deployment, without asking the controller."""
-    context = serve.get_replica_context()
-    return serve.get_deployment_handle(context.deployment, context.app_name, _check_exists=False)
+def has_replicas(deployment_name: str) -> bool:
+    """Returns whether any application has a replica of such a deployment. `serve.status` shows none during a build."""
+    actors = ray.util.list_named_actors(all_namespaces=True)
+    replicas = (ReplicaID.from_full_id_str(each["name"]) for each in actors if ReplicaID.is_full_id_str(each["name"]))
+    return any(replica.deployment_id.name == deployment_name for replica in replicas)
+
+
+def sibling_handle(deployment_name: str) -> Any:
+    """Returns a handle to a deployment of the calling replica's application. The deployment need not exist yet."""
+    return serve.get_deployment_handle(deployment_name, serve.get_replica_context().app_name, _check_exists=False)
+
+
+def with_version(deployment: Any, version: str) -> Any:
+    """Returns the deployment, whose replicas a new config now restarts only if `version` or their resources change.
+
+    Ray would give every deployment one version, a hash of the application's whole `args`.
+    """
+
+    class Versioned(type(deployment._deployment_config)):  # type: ignore[misc]
+        def __setattr__(self, name: str, value: Any) -> None:
+            super().__setattr__(name, version if name == "version" else value)
+
+    deployment._deployment_config.__class__ = Versioned
+    return deployment
 
 
 async def broadcast(handle: Any, method_name: str) -> list[Any]:
@@ -45,6 +67,12 @@ def serve_run(config_path: str) -> None:
     from ray.serve.scripts import cli
 
     cli.main(["run", "--non-blocking", config_path], standalone_mode=False)
+
+
+def serve_deploy(document: dict[str, Any]) -> None:
+    """Does what `serve deploy` does, on a cluster that has no dashboard to send it to."""
+    client: Any = serve_context._get_global_client()
+    client.deploy_apps(ServeDeploySchema.model_validate(document))
 
 
 class BuildsOwnApp:

@@ -5,7 +5,7 @@ from typing import Any
 
 from deployments.calls import Failure, Handle, answer, call
 from deployments.replica import Replica
-from endstop.config import ServerConfig
+from endstop.config.server import ServerConfig
 from endstop.protocol.errors import ReplicaLostError
 from endstop.registry.client import RegistryClient
 from endstop.registry.recipe import Recipe

@@ -1,11 +1,13 @@
 """What every replica has in common."""
 
+import asyncio
+import contextvars
 import os
 import sys
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Coroutine
 from contextlib import aclosing
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import ray
 from prometheus_client import Metric
@@ -15,6 +17,13 @@ from deployments.calls import answers
 from deployments.feeds import Batch, FeedRequest, Sender, StreamKey
 from endstop.logs import log_to
 from endstop.metrics import collect
+
+T = TypeVar("T")
+
+
+def in_background(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """Starts a task in a context of its own, or Ray would cancel it along with the request that is being served."""
+    return asyncio.create_task(work, context=contextvars.Context())
 
 
 class Replica:

@@ -18,7 +18,7 @@ from endstop.api.chat.request import ChatRequest
 from endstop.api.completions.request import CompletionRequest
 from endstop.api.pooling.replies import write_embeddings
 from endstop.api.pooling.requests import MAX_INPUTS, EmbeddingRequest
-from endstop.config import parse_config
+from endstop.config.server import parse_config
 from endstop.protocol.errors import RequestError
 from endstop.protocol.messages import ChoiceRequest, TextChunk
 from endstop.stages.local import LocalGraph

@@ -13,13 +13,14 @@ import click
 import uvicorn
 from fastapi import FastAPI
 
-from endstop.api.access import Keyring, keys_from_environment
+from endstop.api.access import keys_from_environment
 from endstop.api.app import create_app
 from endstop.api.ingress_state import IngressState
-from endstop.config import ServerConfig
+from endstop.config.server import ServerConfig
 from endstop.logs import log_to
 from endstop.models.checkpoint import fetch_models
 from endstop.stages.local import LocalGraph
+from endstop_cli.config_source import ConfigSource, report_refusal, report_success
 from endstop_cli.launch import announce, listen
 from endstop_cli.serve_config import ServeConfig
 
@@ -29,16 +30,16 @@ _WATCH_PERIOD_S = 1.0
 class _HttpServer(uvicorn.Server):
     """Drains on a signal, and goes on answering meanwhile. uvicorn's own would close its port at once."""
 
-    def __init__(self, app: FastAPI) -> None:
+    def __init__(self, app: FastAPI, source: ConfigSource) -> None:
         super().__init__(uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=1))
         self._state: IngressState = app.state.ingress
+        self._source = source
         self._deadline: float | None = None
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         """Unlike uvicorn's own, it does not raise the signal again, so the status is 0."""
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            signal.signal(number, lambda *_: self.stop())
+        self._source.on_signals(lambda *_: self.stop())
         yield
 
     def stop(self) -> None:
@@ -58,24 +59,25 @@ class _HttpServer(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def serve_in_process(config: ServeConfig) -> None:
+def serve_in_process(source: ConfigSource) -> None:
     """Returns after SIGINT or SIGTERM. Raises `ConfigError` if a model cannot start."""
-    server = config.localise()
-    Keyring(keys := keys_from_environment(server), server.tenants)  # a missing key is reported before the slow start
+    config, server = source.read()
     listen(*config.address).close()  # a port that is taken is reported before the slow start
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # torch's threads would spin on the event loop's core
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    source.on_signals(signal.default_int_handler)
     log_to(None)
     with contextlib.suppress(KeyboardInterrupt):
         fetch_models(server)
-        asyncio.run(_serve(config, server, keys))
+        asyncio.run(_serve(source, config, server))
 
 
-async def _serve(config: ServeConfig, server: ServerConfig, keys: list[str]) -> None:
+async def _serve(source: ConfigSource, config: ServeConfig, server: ServerConfig) -> None:
     with contextlib.closing(await LocalGraph.start(server)) as graph, listen(*config.address) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
-        http = _HttpServer(create_app(graph, server, keys))
+        app = create_app(graph, server, keys_from_environment(server))
+        http, state = _HttpServer(app, source), app.state.ingress
+        _chores = list(map(asyncio.create_task, [state.follow_key_files(), _reload_when_asked(source, graph, state)]))
         serving = asyncio.create_task(http.serve([listener]))
         announce(config, server)
         while not serving.done() and not graph.failures():
@@ -86,3 +88,19 @@ async def _serve(config: ServeConfig, server: ServerConfig, keys: list[str]) -> 
             causes = " ".join(f"{name}: {cause}" for name, cause in failures.items())
             raise click.ClickException(f"The server has stopped. {causes}")
         serving.result()
+
+
+async def _reload_when_asked(source: ConfigSource, graph: LocalGraph, state: IngressState) -> None:
+    while True:
+        await asyncio.sleep(_WATCH_PERIOD_S)
+        if source.is_reload_wanted:
+            click.echo("Reading the config again.")
+            try:
+                _, server = await asyncio.to_thread(source.read)
+                await asyncio.to_thread(fetch_models, server)
+                await graph.configure(server)
+                state.configure(server)
+            except Exception as error:  # whatever a new model raises, the old ones must go on
+                report_refusal(error)
+            else:
+                report_success(server)

@@ -1,8 +1,6 @@
 """`endstop serve` on Ray: Ray's `serve run`, with checks beforehand, no outside contact and a useful exit status."""
 
-import asyncio
 import contextlib
-import logging
 import os
 import signal
 import socket
@@ -12,35 +10,29 @@ from pathlib import Path
 import click
 import psutil
 import yaml
-from pydantic import ValidationError
 
-from endstop.api.access import Keyring, keys_from_environment
-from endstop.config import ServerConfig
+from endstop.config.server import ServerConfig
 from endstop.models.checkpoint import fetch_models
 from endstop.protocol.errors import ConfigError
-from endstop.protocol.validation import describe
-from endstop_cli.local_ray import local_ray, quiet_home, start_failure
+from endstop_cli.config_source import ConfigSource
+from endstop_cli.local_ray import local_ray, quiet_home
 from endstop_cli.serve_config import ServeConfig
 
-_POLL_S = 0.25
-_ANSWER_TIMEOUT_S = 5.0
+_POLL_S = 0.5
 
 
-def launch(config: ServeConfig) -> None:
+def launch(source: ConfigSource) -> None:
     """Serves on a local Ray until SIGINT or SIGTERM. Raises `ConfigError` if the application cannot start."""
-    server = config.localise()
-    Keyring(keys_from_environment(server), server.tenants)  # a missing key is reported before the slow start
+    config, server = source.read()
     with quiet_home() as home:
-        _check_ray_keys(config)
-        config.check_overrides(server)
+        config.check_ray_keys(server)
         listen(*config.address).close()
         fetch_models(server)
         path = home / "serve_config.yaml"
         path.write_text(yaml.safe_dump(config.document))
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            signal.signal(number, signal.default_int_handler)
+        source.on_signals(signal.default_int_handler)
         try:
-            _run(path, config, server)
+            _run(path, source, config, server)
         finally:
             _end_haproxy(home)
 
@@ -56,15 +48,6 @@ def _end_haproxy(home: Path) -> None:
                 process.kill()
 
 
-def _check_ray_keys(config: ServeConfig) -> None:
-    from ray.serve.schema import ServeDeploySchema
-
-    try:
-        ServeDeploySchema.model_validate(config.document, extra="forbid")
-    except ValidationError as error:
-        raise ConfigError(f"Bad config: {describe(error.errors()[0], 'the file')[1]}") from None
-
-
 def listen(host: str, port: int) -> socket.socket:
     """Returns a listening socket. Raises `ConfigError` if the address is taken or invalid."""
     try:
@@ -78,50 +61,22 @@ def announce(config: ServeConfig, server: ServerConfig) -> None:
     click.echo(f"Endstop is serving {', '.join(model.name for model in server.models)} at http://{host}:{port}/v1")
 
 
-def _run(path: Path, config: ServeConfig, server: ServerConfig) -> None:
+def _run(path: Path, source: ConfigSource, config: ServeConfig, server: ServerConfig) -> None:
     from deployments.ray_internals import serve_run
+    from endstop_cli.application import Application
 
     with contextlib.suppress(KeyboardInterrupt), local_ray(server) as is_alive:
+        application = Application(config, server)
         try:
             serve_run(str(path))
-            _wait_until_running(config.application_name)
+            application.wait_until_running()
             announce(config, server)
             while is_alive():
-                time.sleep(1)
+                time.sleep(_POLL_S)
+                if source.is_reload_wanted:
+                    application.reload(source)
         except (KeyboardInterrupt, click.Abort):
             click.echo("Shutting down.")
-            asyncio.run(_drain(config.application_name, server))
+            application.drain()
             return
         raise click.ClickException("Ray has died, so the server has stopped. The system may have run out of memory.")
-
-
-async def _drain(application: str, server: ServerConfig) -> None:
-    """Has every ingress replica fail /health and finish its requests. A second Ctrl-C ends the wait.
-
-    Ray Serve's own shutdown stops its proxy first, which cuts every connection.
-    """
-    from ray import serve
-
-    from deployments.calls import ask_every_replica
-
-    if (status := serve.status().applications.get(application)) is None or status.status == "DEPLOYING":
-        return
-    logging.getLogger("ray.serve").setLevel(logging.WARNING)  # it would announce the handle's router
-    ingress = serve.get_app_handle(application)
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(server.drain_delay_s + server.drain_timeout_s):
-            while set(await ask_every_replica(ingress, "drain", _ANSWER_TIMEOUT_S)) != {True}:  # noqa: ASYNC110
-                await asyncio.sleep(_POLL_S)
-
-
-def _wait_until_running(name: str) -> None:
-    from ray import serve
-
-    while True:
-        application = serve.status().applications.get(name)
-        if application and application.status == "RUNNING":
-            return
-        if application and application.status == "DEPLOY_FAILED":
-            report = "\n".join([application.message, *(each.message for each in application.deployments.values())])
-            raise start_failure(report)
-        time.sleep(_POLL_S)

@@ -12,9 +12,12 @@ from pathlib import Path
 
 import psutil
 
-from endstop.config import ServerConfig
+from endstop.config.server import ServerConfig
 from endstop.protocol.errors import ConfigError
 from endstop_cli.environment import quiet_environment
+
+# As a replica raises it, and as `graphs.server:build` does.
+_OUR_ERROR = re.compile(r"(?:\nendstop\.protocol\.errors\.ConfigError: |failed with exception:\n(?!Traceback))(.*)")
 
 
 @contextlib.contextmanager
@@ -42,7 +45,7 @@ def local_ray(server: ServerConfig, shows_logs: bool = True) -> Iterator[Callabl
         )
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has put in a handler of its own
         core += (child for child in psutil.Process().children() if child.name() in ("gcs_server", "raylet"))
-        _check_gpus(server, ray.cluster_resources())
+        check_gpus(server, ray.cluster_resources())
         yield lambda: _are_alive(core)
     finally:
         # Serve's controller ends by killing itself, which Ray reports as a failed task.
@@ -54,7 +57,7 @@ def local_ray(server: ServerConfig, shows_logs: bool = True) -> Iterator[Callabl
 
 def start_failure(report: str) -> ConfigError:
     """Returns the error for a failed start: the `ConfigError` in Ray Serve's `report`, or else the whole report."""
-    ours = re.search(r"^endstop\.protocol\.errors\.ConfigError: (.*)", report, re.MULTILINE)
+    ours = _OUR_ERROR.search(report)
     return ConfigError(ours[1] if ours else f"The application failed to start.\n{report.strip()}")
 
 
@@ -76,7 +79,7 @@ def _are_alive(processes: list[psutil.Process]) -> bool:
         return False
 
 
-def _check_gpus(server: ServerConfig, resources: dict[str, float]) -> None:
+def check_gpus(server: ServerConfig, resources: dict[str, float]) -> None:
     """Raises `ConfigError` if this machine lacks the models' GPUs.
 
     The cluster never grows, so Ray would wait for ever.

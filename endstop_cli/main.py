@@ -8,10 +8,10 @@ import click
 
 from endstop.protocol.errors import ConfigError
 from endstop_cli.batch.command import batch
+from endstop_cli.config_source import ConfigSource
 from endstop_cli.launch import launch
 from endstop_cli.options import graph_options
 from endstop_cli.remote import DEFAULT_URL
-from endstop_cli.serve_config import ServeConfig
 from endstop_cli.top import top as show_top
 
 
@@ -52,16 +52,15 @@ def serve(
     """Serve models on this machine until interrupted.
 
     Each MODEL is a Hugging Face id, a local folder, a GGUF file or OWNER/REPO:FILE.gguf. Given any, they replace the
-    config's models.
+    config's models. With --config, SIGHUP applies that file again, and restarts only what has changed.
     """
-    config = ServeConfig.read(config_path)
-    config.override(models=models, host=host, port=port, cache_dir=cache_dir, settings=settings)
+    source = ConfigSource(config_path, models=models, host=host, port=port, cache_dir=cache_dir, settings=settings)
     if in_process:
         from endstop_cli.in_process import serve_in_process  # it imports every stage, which a launcher need not
 
-        serve_in_process(config)
+        serve_in_process(source)
     else:
-        launch(config)
+        launch(source)
 
 
 @main.command()

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any, Self
 
 import yaml
+from pydantic import ValidationError
 
-from endstop.config import ServerConfig, parse_config
+from endstop.config.server import ServerConfig, parse_config
 from endstop.models.checkpoint import Checkpoint, local_path, names_folder
 from endstop.protocol.errors import ConfigError
+from endstop.protocol.validation import describe
 
 _IMPORT_PATH = "graphs.server:build"
 
@@ -64,6 +66,12 @@ class ServeConfig:
     def application_name(self) -> str:
         return str(self._application.get("name", "default"))
 
+    @property
+    def fixed_settings(self) -> dict[str, Any]:
+        """What a running server cannot change."""
+        of_serve = ("http_options", "grpc_options", "proxy_location", "controller_options")
+        return {key: self.document.get(key) for key in of_serve} | {"The application's name": self.application_name}
+
     def override(
         self, models: Sequence[str], host: str | None, port: int | None, cache_dir: str | None, settings: Sequence[str]
     ) -> None:
@@ -77,8 +85,14 @@ class ServeConfig:
         if changes:
             self._args["models"] = [_merged(model, changes) for model in self.validated_models()]
 
-    def check_overrides(self, server: ServerConfig) -> None:
-        """Raises `ConfigError` if the file's `deployments` section names a deployment that does not exist."""
+    def check_ray_keys(self, server: ServerConfig) -> None:
+        """Raises `ConfigError` for a fault outside `args`, such as an override for a deployment that does not exist."""
+        from ray.serve.schema import ServeDeploySchema
+
+        try:
+            ServeDeploySchema.model_validate(self.document, extra="forbid")
+        except ValidationError as error:
+            raise ConfigError(f"Bad config: {describe(error.errors()[0], 'the file')[1]}") from None
         for deployment in self._application.get("deployments") or ():
             if deployment["name"] not in server.deployment_names:
                 raise ConfigError(
@@ -108,6 +122,9 @@ class ServeConfig:
                     adapter["id"] = str(local_path(adapter["id"]))
             if (template := model.get("chat_template")) and "{" not in template:
                 model["chat_template"] = str(local_path(template))
+        for tenant in self._args.get("tenants", ()):
+            if tenant.get("api_key_file"):
+                tenant["api_key_file"] = str(local_path(tenant["api_key_file"]))
         if sys.platform != "linux":
             for section in (self.document.get("controller_options", {}), self._application):
                 section.get("runtime_env", {}).get("env_vars", {}).pop("RAY_SERVE_ENABLE_HA_PROXY", None)

@@ -4,7 +4,7 @@ from typing import Any
 
 from ray.serve.config import AutoscalingContext
 
-from endstop.config import Scaling
+from endstop.config.fields import Scaling
 
 _SAMPLE_PERIOD_S = 1.0
 _LOOK_BACK_S = 5.0

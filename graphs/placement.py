@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
-from endstop.config import ModelConfig
+from endstop.config.model import ModelConfig
 
 ACCELERATOR_PREFIX = "accelerator_type:"  # of the resource by which Ray marks a node's GPUs
 _ACCELERATOR_AMOUNT = 0.001  # a token amount of that resource, which only selects the node
@@ -18,6 +19,11 @@ class Placement:
     accelerator_type: str | None
     min_replicas: int
     max_replicas: int
+
+    @property
+    def one(self) -> Self:
+        """The placement of a single replica."""
+        return replace(self, min_replicas=1, max_replicas=1)
 
     @property
     def bundles(self) -> list[dict[str, float]]:

@@ -14,7 +14,7 @@ from deployments.feeds import FeedRequest
 from deployments.ray_internals import RouterBase, close_connection
 from endstop import tracing
 from endstop.engines.fair_queue import FairGate, Ticket
-from endstop.protocol.messages import Adapter, GenerationRequest
+from endstop.protocol.messages import Adapter, GenerationRequest, PoolingRequest
 from endstop.stages.prefix_keys import PREFIX_LENGTHS
 
 _REPORT_DELAY_S = 10  # a prefix that was sent to a replica shows up in that replica's own report within this time
@@ -42,7 +42,8 @@ class Router(RouterBase):
         self._last_turn: dict[ReplicaID, int] = {}  # when each replica was last given a new prefix
         self._turns = itertools.count(1)
         self._watches: set[asyncio.Task[None]] = set()
-        self._gate = FairGate(lambda: _BATCHES_IN_FLIGHT * sum(map(_batch_size, self._usable_replicas())))
+        self._capacity = 0
+        self._gate = FairGate(lambda: self._capacity)
         self._tickets: dict[str, list[Ticket]] = {}  # by Ray's id, which a request's choices share
 
     async def route(self, pending_request: PendingRequest, is_retry: bool) -> RunningReplica:
@@ -75,6 +76,8 @@ class Router(RouterBase):
         request = next(iter(pending_request.args), None)
         if isinstance(request, FeedRequest):  # any other replica ends it at once
             return [[each for each in replicas if each.replica_id.unique_id == request.replica] or replicas]
+        if isinstance(request, GenerationRequest | PoolingRequest):  # any other replica refuses it at once
+            replicas = [it for it in replicas if it.routing_stats.get("model_key") == request.model_key] or replicas
         if not isinstance(request, GenerationRequest):
             return [replicas]
         replicas = [
@@ -105,6 +108,7 @@ class Router(RouterBase):
         self._reported = {each.replica_id: frozenset(each.routing_stats.get("prefixes", ())) for each in replicas}
         for replica_id in before.keys() - self.curr_replicas.keys():
             self._forget(before[replica_id])
+        self._capacity = _BATCHES_IN_FLIGHT * sum(map(_batch_size, self._usable_replicas()))
         self._gate.admit()
 
     def on_replica_actor_died(self, replica_id: ReplicaID) -> None:

@@ -5,86 +5,129 @@ from typing import Any
 import ray
 from ray import serve
 from ray.serve import Application
+from ray.serve.exceptions import RayServeException
 
-from deployments.ingress import Ingress
+from deployments.ingress import Ingress, IngressSettings
 from deployments.model import Model
 from deployments.postprocess import Postprocess
-from deployments.preprocess import Preprocess
-from deployments.ray_internals import HEAD_NODE_RESOURCE
+from deployments.preflight import check_on_head
+from deployments.preprocess import Preprocess, PreprocessSettings
+from deployments.ray_internals import HEAD_NODE, has_replicas, with_version
 from deployments.registry import Registry
-from endstop.config import MAX_OPEN_REQUESTS, ModelConfig, ServerConfig, StageAutoscaling, parse_config
+from endstop.config.fields import digest
+from endstop.config.model import ModelConfig
+from endstop.config.server import (
+    MAX_OPEN_REQUESTS,
+    REGISTRY_KEYS,
+    IngressConfig,
+    ServerConfig,
+    parse_config,
+)
+from endstop.protocol.errors import ConfigError
+from endstop.registry.recipe import code_fingerprint
+from endstop.stages.engine_loader import engine_version
 from graphs.autoscaling import LoadPolicy, scaling_options
-from graphs.placement import Placement, place_models
+from graphs.placement import Placement, fit_together, place_models
 from graphs.routing import Router
 
-_HEAD_NODE = {HEAD_NODE_RESOURCE: 0.001}
 # Ray's default of 5 would starve the batch. Ingress bounds the queues, and /health and /stats must always get through.
 _MAX_ONGOING_REQUESTS = 2 * MAX_OPEN_REQUESTS
 _TARGET_REQUESTS = {"ingress": 256, "preprocess": 4, "postprocess": 256}  # about what one core keeps up with
-_MESSAGE_BYTES_PER_BODY_BYTE = 4
+_SURGE_PERCENT = 20  # of a deployment's replicas, rounded up, start before the ones that they replace stop
+_ENVIRONMENT = {
+    # OpenMP reads this as torch loads. Its threads would otherwise spin on the cores that the other stages need.
+    "OMP_WAIT_POLICY": "PASSIVE",
+    # Ray's limit is 4 MiB, and any body that ingress accepts must get through, with its images decoded.
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),
+}
+
+
+class RefusedConfigError(ConfigError, RayServeException):
+    """Ray reports its own kind of error in one line. For any other, it builds again three times."""
 
 
 def build(args: dict[str, Any]) -> Application:
-    """Validates `args`, and returns the application: ingress, preprocess, postprocess, registry and the models."""
-    config = parse_config(args)
-    cluster_gpus = ray.cluster_resources().get("GPU", 0) if ray.is_initialized() else 0
+    """Validates `args`, and returns the application: ingress, preprocess, postprocess, registry and the models.
+
+    Ray calls this again for each new config. Each deployment has a version of its own, and restarts only if that
+    changes. The stages take the rest as their `user_config`, while they run.
+    """
+    try:
+        config = parse_config(args)
+        if ray.is_initialized() and has_replicas("ingress"):
+            check_on_head(config)
+        return _application(config)
+    except ConfigError as error:
+        raise RefusedConfigError(error) from None
+
+
+def _application(config: ServerConfig) -> Application:
+    cluster_gpus = free_gpus = 0.0
+    if ray.is_initialized():
+        cluster_gpus, free_gpus = (it.get("GPU", 0) for it in (ray.cluster_resources(), ray.available_resources()))
     placements = place_models(config.models, cluster_gpus)
     num_on_cpus = sum(placement.max_replicas for placement in placements.values() if not placement.gpus)
 
-    registry = _deployment(Registry, "registry", config, {"resources": _HEAD_NODE}).bind(config)
-    models = {
-        model.name: _model_deployment(model, config, placements[model.name]).bind(
-            model, config, registry, placements[model.name].gpus, max(1, num_on_cpus)
+    registry_version = digest(config.model_dump(include=REGISTRY_KEYS))
+    registry = _deployment(Registry, "registry", registry_version, config, {"resources": HEAD_NODE}).bind(config)
+    handles, versions = {"registry": registry}, {}
+    for model in config.models:
+        placement = placements[model.name]
+        version = digest(engine_version(model, config, bool(placement.gpus)), placement.gpus)
+        can_surge = placement.gpus <= free_gpus and fit_together([*placements.values(), placement.one], cluster_gpus)
+        deployment = _model_deployment(model, version, config, placement, can_surge or not placement.gpus)
+        versions[model.name] = version
+        handles[model.deployment_name] = deployment.bind(
+            model, version, config, registry, placement.gpus, max(1, num_on_cpus)
         )
-        for model in config.models
-    }
-    stages = {
-        "preprocess": _stage(Preprocess, config.autoscaling.preprocess, config).bind(config, registry, models),
-        "postprocess": _stage(Postprocess, config.autoscaling.postprocess, config).bind(config, registry, models),
-        **{model.deployment_name: models[model.name] for model in config.models},
-        "registry": registry,
-    }
+
+    preprocess = PreprocessSettings(args=_given(config, {"models", "images"}), versions=versions)
+    handles["preprocess"] = _stage(Preprocess, preprocess, config).bind(preprocess, registry)
+    checkpoints = {model.name: (model.id, model.revision, model.trust_remote_code) for model in config.models}
+    handles["postprocess"] = _stage(Postprocess, checkpoints, config).bind(checkpoints, registry)
+    min_replicas = {model.name: model.autoscaling.min_replicas for model in config.models}
+    ingress = IngressSettings(args=_given(config, set(IngressConfig.model_fields)), min_replicas=min_replicas)
     # Ingress holds all that a resume needs, so it must outlive any worker node.
-    ingress = _stage(Ingress, config.autoscaling.ingress, config, {"resources": _HEAD_NODE})
-    application: Application = ingress.bind(config, stages)
+    application: Application = _stage(Ingress, ingress, config, {"resources": HEAD_NODE}).bind(ingress, handles)
     return application
 
 
-def _stage(cls: Any, scaling: StageAutoscaling, config: ServerConfig, actor: dict[str, Any] | None = None) -> Any:
+def _given(config: ServerConfig, keys: set[str]) -> dict[str, Any]:
+    return config.model_dump(mode="json", include=keys, exclude_unset=True)
+
+
+def _stage(cls: Any, settings: Any, config: ServerConfig, actor: dict[str, Any] | None = None) -> Any:
+    scaling = getattr(config.autoscaling, cls.role)
     max_replicas = scaling.min_replicas if scaling.max_replicas == "auto" else scaling.max_replicas
     target = scaling.target_requests or _TARGET_REQUESTS[cls.role]
+    options = scaling_options(scaling, max_replicas, target_ongoing_requests=target)
     return _deployment(
-        cls, cls.role, config, actor, **scaling_options(scaling, max_replicas, target_ongoing_requests=target)
+        cls, cls.role, "", config, actor, user_config=settings, max_surge_percent=_SURGE_PERCENT, **options
     )
 
 
-def _model_deployment(model: ModelConfig, config: ServerConfig, placement: Placement) -> Any:
+def _model_deployment(
+    model: ModelConfig, version: str, config: ServerConfig, placement: Placement, can_surge: bool
+) -> Any:
+    """With no GPU to spare, a replica must stop before the one that replaces it can start."""
     targets = {"target_load": model.autoscaling.target_load, "max_num_seqs": model.engine_args.max_num_seqs}
     policy = {"policy_function": LoadPolicy, "policy_kwargs": targets}
-    scaling = scaling_options(model.autoscaling, placement.max_replicas, policy=policy)
+    options = scaling_options(model.autoscaling, placement.max_replicas, policy=policy)
+    options["max_surge_percent"] = _SURGE_PERCENT if can_surge else 0
     if placement.min_replicas == 0:
         # Its first replica starts after the deployment is up, and one failure would make Ray give up on it for good.
-        scaling["max_constructor_retry_count"] = 20
+        options["max_constructor_retry_count"] = 20
     actor: dict[str, Any] = {"num_gpus": placement.gpus}
     if placement.accelerator_type:
         actor["accelerator_type"] = placement.accelerator_type
     if placement.bundles:
-        scaling |= {"placement_group_bundles": placement.bundles, "placement_group_strategy": "STRICT_PACK"}
-    return _deployment(Model, model.deployment_name, config, actor, **scaling)
+        options |= {"placement_group_bundles": placement.bundles, "placement_group_strategy": "STRICT_PACK"}
+    return _deployment(Model, model.deployment_name, version, config, actor, **options)
 
 
-def _deployment(cls: Any, name: str, config: ServerConfig, actor: dict[str, Any] | None = None, **options: Any) -> Any:
-    environment = {
-        # OpenMP reads this as torch loads. Its threads would otherwise spin on the cores that the other stages need.
-        "OMP_WAIT_POLICY": "PASSIVE",
-        # Ray's limit is 4 MiB, and any body that ingress accepts must get through, with its images decoded.
-        "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(
-            min(
-                2**31 - 1,
-                (32 << 20) + _MESSAGE_BYTES_PER_BODY_BYTE * config.max_body_bytes + 3 * config.images.max_pixels,
-            )
-        ),
-    }
+def _deployment(
+    cls: Any, name: str, version: str, config: ServerConfig, actor: dict[str, Any] | None = None, **options: Any
+) -> Any:
     options.setdefault("max_constructor_retry_count", 1)
     if cls is not Ingress:  # HAProxy or Ray's proxy chooses among the ingress replicas
         options["request_router_config"] = {
@@ -92,10 +135,10 @@ def _deployment(cls: Any, name: str, config: ServerConfig, actor: dict[str, Any]
             "request_routing_stats_period_s": 2 if cls is Model else 3600,
             "max_backoff_s": 0.05,
         }
-    return serve.deployment(
+    deployment = serve.deployment(
         cls,
         name=name,
-        ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": environment}, **(actor or {})},
+        ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": dict(_ENVIRONMENT)}, **(actor or {})},
         max_ongoing_requests=_MAX_ONGOING_REQUESTS,
         health_check_period_s=1,
         health_check_timeout_s=10,
@@ -104,3 +147,4 @@ def _deployment(cls: Any, name: str, config: ServerConfig, actor: dict[str, Any]
         logging_config={"enable_access_log": False},
         **options,
     )
+    return with_version(deployment, digest(code_fingerprint(), version))

@@ -5,7 +5,8 @@ import contextlib
 import httpx
 
 from endstop.api.app import create_app
-from endstop.config import IngressConfig, ModelConfig, ServerConfig
+from endstop.config.model import ModelConfig
+from endstop.config.server import IngressConfig, ServerConfig
 from endstop.registry.store import RegistryStore
 from endstop.registry.workers import WorkerPool
 from endstop.stages.engine_loader import ReplicaResources

@@ -5,7 +5,7 @@ import pytest
 import yaml
 from ray.serve.schema import ServeDeploySchema
 
-from endstop.config import parse_config
+from endstop.config.server import parse_config
 from endstop.protocol.errors import ConfigError
 
 

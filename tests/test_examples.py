@@ -9,7 +9,7 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.serve.schema import ServeDeploySchema
 from ray.util.accelerators import accelerators
 
-from endstop.config import parse_config
+from endstop.config.server import parse_config
 from endstop.engines.vllm.loader import VERSION
 from graphs.placement import place_models
 

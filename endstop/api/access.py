@@ -2,10 +2,12 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from endstop.config import IngressConfig, TenantConfig
+from endstop.config.server import IngressConfig, TenantConfig
+from endstop.models.checkpoint import local_path
 from endstop.protocol.errors import ConfigError, RequestError
 from endstop.protocol.messages import DEFAULT_TENANT
 
@@ -22,7 +24,7 @@ class Caller(NamedTuple):
 
 def keys_from_environment(config: IngressConfig | None = None) -> list[str]:
     """Returns the keys in `KEY_VARIABLE`. Raises `ConfigError` if it is empty, or if the config needs it in vain."""
-    keys = _keys_in(KEY_VARIABLE)
+    keys = _split(os.environ.get(KEY_VARIABLE, ""))
     if not keys and KEY_VARIABLE in os.environ:  # most often a secret that was not filled in
         raise ConfigError(f"{KEY_VARIABLE} is set, but empty. Give it a key, or unset it to serve without one.")
     if not keys and config and config.require_api_key and not config.tenants:
@@ -34,21 +36,16 @@ class Keyring:
     """Knows the caller for each key. It holds only their digests, so a lookup's time says nothing of the keys."""
 
     def __init__(self, keys: Sequence[str], tenants: Sequence[TenantConfig]) -> None:
-        """Reads the tenants' keys from the environment. Raises `ConfigError` if one has none, or has another's."""
+        """Reads the tenants' keys. Raises `ConfigError` if one has none, or has another's."""
         self._callers = {digest: Caller(_DEFAULT, digest) for digest in map(_digest, keys)}
         self.operator = next(iter(self._callers.values()), Caller(_DEFAULT, ""))  # for calls from inside the cluster
         for tenant in tenants:
-            if not (own_keys := _keys_in(tenant.api_key_env)):
-                raise ConfigError(
-                    f"The tenant {tenant.name} has no key, since {tenant.api_key_env} is empty or not set. "
-                    "On a cluster, set it on the head."
-                )
-            for key in own_keys:
+            for key in _keys_of(tenant):
                 other = self._callers.setdefault(_digest(key), Caller(tenant, f"tenant:{tenant.name}")).tenant
                 if other is not tenant:
                     raise ConfigError(
-                        f"The tenants {other.name} and {tenant.name} have the same key, in {other.api_key_env} and "
-                        f"{tenant.api_key_env}. Give each its own."
+                        f"The tenants {other.name} and {tenant.name} have the same key, in {other.key_source} and "
+                        f"{tenant.key_source}. Give each its own."
                     )
 
     def identify(self, headers: Mapping[bytes, bytes]) -> Caller:
@@ -65,9 +62,25 @@ class Keyring:
         raise RequestError(message, code="invalid_api_key", status=401)
 
 
-def _keys_in(variable: str) -> list[str]:
-    """A variable holds one key, or several with commas between them."""
-    return [key for part in os.environ.get(variable, "").split(",") if (key := part.strip())]
+def _keys_of(tenant: TenantConfig) -> list[str]:
+    fault = "is empty or not set. On a cluster, set it on the head" if tenant.api_key_env else "is empty"
+    if tenant.api_key_file:
+        try:
+            text = local_path(tenant.api_key_file).read_text("utf-8-sig")
+        except OSError as error:
+            text, fault = "", f"cannot be read ({error.strerror}). On a cluster, it must be on the head"
+        except UnicodeError:
+            text, fault = "", "is not UTF-8 text"
+    else:
+        text = os.environ.get(tenant.key_source, "")
+    if not (keys := _split(text)):
+        raise ConfigError(f"The tenant {tenant.name} has no key, since {tenant.key_source} {fault}.")
+    return keys
+
+
+def _split(text: str) -> list[str]:
+    """A variable or a file holds one key, or several with commas or line breaks between them."""
+    return [key for part in re.split("[,\n]", text) if (key := part.strip())]
 
 
 def _digest(key: str | bytes) -> str:

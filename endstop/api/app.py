@@ -7,18 +7,16 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
 
-from endstop.api import quotas
 from endstop.api.anthropic.routes import add_anthropic_routes
 from endstop.api.chat.reply import ChatReply, ChatWriter
 from endstop.api.chat.request import ChatRequest
 from endstop.api.completions.reply import CompletionReply, CompletionWriter
 from endstop.api.completions.request import CompletionRequest
+from endstop.api.cors import CorsMiddleware
 from endstop.api.errors import error_response
 from endstop.api.generation import GenerationFields
 from endstop.api.handler import RequestHandler
-from endstop.api.ignored import IGNORED_HEADER
 from endstop.api.ingress_state import IngressState
 from endstop.api.middleware import RequestMiddleware
 from endstop.api.openapi import documented, new_app
@@ -27,7 +25,7 @@ from endstop.api.pooling.requests import ClassifyRequest, EmbeddingRequest, Pool
 from endstop.api.responses.routes import add_responses_routes
 from endstop.api.service_routes import add_service_routes
 from endstop.api.writer import ReplyWriter
-from endstop.config import IngressConfig
+from endstop.config.server import IngressConfig
 from endstop.protocol.errors import RequestError
 from endstop.protocol.validation import describe
 from endstop.stages.graph import Graph
@@ -60,14 +58,7 @@ def create_app(
     app.add_exception_handler(HTTPException, _on_error)
     app.add_exception_handler(RequestValidationError, _on_error)
     app.add_middleware(RequestMiddleware, state, proxy_echoes_request_id)
-    if config.cors_origins:  # outermost: a preflight has no key, and a page must be able to read a refusal
-        app.add_middleware(
-            CORSMiddleware,
-            allow_origins=config.cors_origins,
-            allow_methods=["GET", "POST", "DELETE"],
-            allow_headers=["*"],
-            expose_headers=["Retry-After", "X-Request-ID", IGNORED_HEADER, *quotas.HEADERS],
-        )
+    app.add_middleware(CorsMiddleware, state)  # outermost: a preflight has no key, and a page must see refusals
 
     for path, (body, reply, writer) in _GENERATION_ROUTES.items():
         _add_route(app, path, _endpoint(handler.generate, body, writer), documented(reply, body, streams=True))

@@ -4,7 +4,7 @@ import asyncio
 import time
 import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -25,6 +25,8 @@ from endstop.api.middleware import RequestContext
 from endstop.api.pooling.requests import PoolingFields
 from endstop.api.transport import EventStream, json_response
 from endstop.api.writer import ReplyWriter
+from endstop.config.server import IngressConfig
+from endstop.protocol.errors import ModelChangedError
 from endstop.protocol.inputs import GenerationInput, PoolingInput
 from endstop.protocol.messages import ChoiceRequest
 from endstop.stages.graph import Graph
@@ -34,6 +36,7 @@ T = TypeVar("T")
 B = TypeVar("B", bound=Body)
 Input = TypeVar("Input", GenerationInput, PoolingInput)
 
+_CHANGE_DELAY_S = 0.25
 _INLINE_NUMBERS = 1 << 15  # writing more than this would hold up the streams on the event loop
 
 
@@ -43,8 +46,14 @@ class RequestHandler:
     def __init__(self, graph: Graph, state: IngressState) -> None:
         self.graph = graph
         self.state = state
-        self.config = state.config
-        self._retrier = Retrier(graph, state.config.max_resumes)
+
+    @property
+    def config(self) -> IngressConfig:
+        return self.state.config
+
+    @property
+    def _retrier(self) -> Retrier:
+        return Retrier(self.graph, self.config.max_resumes)
 
     async def generate(
         self, request: Request, shape: type[GenerationFields], writer_class: type[ReplyWriter[Any]]
@@ -63,38 +72,49 @@ class RequestHandler:
     ) -> Response:
         """Does the rest of `generate`, once the body has been read and lowered."""
         context = RequestContext.of(request.scope)
-        given, permit = on_behalf(context, given), self._enqueue(context, given.num_choices, given.model)
-        choices = await self.preprocess(request, partial(self.graph.preprocessor.prepare, given, reply_id))
-        model = choices[0].served_name
-        if given.model is None:  # only now is its queue known
-            permit.release()
-            permit = self._enqueue(context, len(choices), model)
-        writer = new_writer(choices)
-        _spend_on_prompts(context, model, sum(len(choice.generation.prompt_ids) for choice in choices[:: given.n]))
-        chunks = _measured(self._retrier.generate(choices), model, len(choices), context, permit)
-        if context.span:
-            spans.describe_generation(context.span, given, choices, reply_id)
-            chunks = spans.traced(context.span, chunks)
-        if given.stream:
-            return EventStream(_events(writer, chunks), writer.failure)
-        return json_response(await context.run(_whole(writer, chunks)))
+        given = on_behalf(context, given)
+
+        async def attempt(permits: ExitStack) -> Response:
+            permit = self._enqueue(context, permits, given.num_choices, given.model)
+            choices = await self.preprocess(request, partial(self.graph.preprocessor.prepare, given, reply_id))
+            model = choices[0].served_name
+            if given.model is None:  # only now is its queue known
+                permit.release()
+                permit = self._enqueue(context, permits, len(choices), model)
+            writer = new_writer(choices)
+            _spend_on_prompts(context, model, sum(len(each.generation.prompt_ids) for each in choices[:: given.n]))
+            chunks = _measured(self._retrier.generate(choices), model, len(choices), context, permit)
+            if context.span:
+                spans.describe_generation(context.span, given, choices, reply_id)
+                chunks = spans.traced(context.span, chunks)
+            if not given.stream:
+                return json_response(await context.run(_whole(writer, chunks)))
+            events = _events(writer, chunks)
+            return EventStream(await context.run(anext(events)), events, writer.failure)
+
+        return await _across_changes(context, attempt)
 
     async def pool(self, request: Request, shape: type[PoolingFields], write: Callable[..., BaseModel]) -> Response:
         """Serves a pooling route. `write(body, job, vectors)` makes its reply."""
         context = RequestContext.of(request.scope)
         body, given = await self.read(request, lambda data: _lowered(self.parse(request, shape, data)))
-        given, permit = on_behalf(context, given), self._enqueue(context, 1, given.model)
-        prepare = partial(self.graph.preprocessor.prepare_pooling, given, f"{given.task}-{context.id}")
-        job = await self.preprocess(request, prepare)
-        if given.model is None:
-            permit.release()
-            self._enqueue(context, 1, job.model)
-        _spend_on_prompts(context, job.model, sum(len(each.token_ids) for each in job.request.inputs))
-        spans.describe_pooling(context.span, given, job.model)
-        vectors = await context.run(self._retrier.call("pool", partial(self.graph.pool, job), job.model))
-        if vectors.size <= _INLINE_NUMBERS:
-            return json_response(write(body, job, vectors))
-        return await asyncio.to_thread(lambda: json_response(write(body, job, vectors)))
+        given = on_behalf(context, given)
+
+        async def attempt(permits: ExitStack) -> Response:
+            permit = self._enqueue(context, permits, 1, given.model)
+            prepare = partial(self.graph.preprocessor.prepare_pooling, given, f"{given.task}-{context.id}")
+            job = await self.preprocess(request, prepare)
+            if given.model is None:
+                permit.release()
+                self._enqueue(context, permits, 1, job.model)
+            _spend_on_prompts(context, job.model, sum(len(each.token_ids) for each in job.request.inputs))
+            spans.describe_pooling(context.span, given, job.model)
+            vectors = await context.run(self._retrier.call("pool", partial(self.graph.pool, job), job.model))
+            if vectors.size <= _INLINE_NUMBERS:
+                return json_response(write(body, job, vectors))
+            return await asyncio.to_thread(lambda: json_response(write(body, job, vectors)))
+
+        return await _across_changes(context, attempt)
 
     async def read(self, request: Request, parse: Callable[[Any], T]) -> T:
         """Returns what `parse` makes of the request's JSON."""
@@ -115,15 +135,31 @@ class RequestHandler:
 
     async def preprocess(self, request: Request, work: Callable[[], Awaitable[T]]) -> T:
         """Runs a call to the preprocessor within the request's deadline, and again if the replica is lost."""
-        return await RequestContext.of(request.scope).run(self._retrier.call("preprocess", work))
+        context = RequestContext.of(request.scope)
+        return await _across_changes(context, lambda _: context.run(self._retrier.call("preprocess", work)))
 
     async def registry(self, work: Callable[[], Awaitable[T]]) -> T:
         """Runs a call to the registry's deployment, and again if its replica is lost."""
         return await self._retrier.call("registry", work)
 
-    def _enqueue(self, context: RequestContext, num_choices: int, model: str | None) -> Permit:
+    def _enqueue(self, context: RequestContext, permits: ExitStack, num_choices: int, model: str | None) -> Permit:
         context.quota.check_tokens()
-        return context.hold(self.state.queues.acquire(context.caller.tenant, num_choices, model))
+        permit = context.hold(self.state.queues.acquire(context.caller.tenant, num_choices, model))
+        permits.callback(permit.release)
+        return permit
+
+
+async def _across_changes(context: RequestContext, attempt: Callable[[ExitStack], Awaitable[T]]) -> T:
+    """Begins a request again while the stages disagree on its model, as they do for a moment after a new config.
+
+    What a failed attempt has put on its stack is undone.
+    """
+    while True:
+        with suppress(ModelChangedError), ExitStack() as undo:
+            result = await attempt(undo)
+            undo.pop_all()
+            return result
+        await context.run(asyncio.sleep(_CHANGE_DELAY_S))
 
 
 def on_behalf(context: RequestContext, given: Input) -> Input:
@@ -135,7 +171,8 @@ def on_behalf(context: RequestContext, given: Input) -> Input:
 
 def _spend_on_prompts(context: RequestContext, model: str, num_tokens: int) -> None:
     context.quota.check_tokens()  # other requests of a burst may have taken the rest while this one was tokenised
-    context.quota.spend(num_tokens, model, "prompt")
+    context.quota.spend(max(0, num_tokens - context.num_prompt_tokens), model, "prompt")
+    context.num_prompt_tokens = num_tokens
     context.span.set({"gen_ai.usage.input_tokens": num_tokens})
 
 

@@ -1,5 +1,7 @@
 """What one ingress replica keeps between requests, and what its owner can ask of it."""
 
+import asyncio
+import logging
 import time
 from collections.abc import Sequence
 
@@ -7,26 +9,51 @@ from endstop import tracing
 from endstop.api.access import Keyring
 from endstop.api.limiter import Limiter
 from endstop.api.quotas import Quotas
-from endstop.config import IngressConfig
-from endstop.protocol.errors import RequestError
+from endstop.config.server import IngressConfig
+from endstop.protocol.errors import ConfigError, RequestError
+
+logger = logging.getLogger(__name__)
 
 _LARGEST_BODIES_AT_ONCE = 32
+_KEY_FILE_PERIOD_S = 2.0
 
 
 class IngressState:
     def __init__(self, config: IngressConfig, api_keys: Sequence[str]) -> None:
-        """Raises `ConfigError` if a tenant's keys are missing from the environment."""
+        """Raises `ConfigError` if a tenant's keys are missing."""
         tracing.get_tracer()  # a bad variable is reported now, and not at the first request
-        self.config = config
-        self.keyring = Keyring(api_keys, config.tenants)
-        self.quotas = Quotas(config.tenants)
-        total_weight = sum(tenant.weight for tenant in config.tenants) + (1 if api_keys or not config.tenants else 0)
-        self.open_requests = Limiter(config.max_open_requests, total_weight, "too many requests are open")
-        max_bytes = _LARGEST_BODIES_AT_ONCE * config.max_body_bytes
-        self.body_bytes = Limiter(max_bytes, total_weight, "too many large requests are open")
+        self.quotas = Quotas()
+        self.open_requests = Limiter("too many requests are open")
+        self.body_bytes = Limiter("too many large requests are open")
         # A choice is queued until its first token. So the bound holds whatever the replicas can take, or if none is up.
-        self.queues = Limiter(config.max_queued_requests, total_weight, "the queue for this model is full")
+        self.queues = Limiter("the queue for this model is full")
+        self._api_keys = api_keys
         self._drain_time: float | None = None
+        self.configure(config)
+
+    def configure(self, config: IngressConfig) -> None:
+        """Applies a config to every later request. If it raises `ConfigError`, nothing has changed."""
+        self.keyring = Keyring(self._api_keys, config.tenants)
+        self.config = config
+        self.quotas.configure(config.tenants)
+        has_default_tenant = bool(self._api_keys) or not config.tenants
+        total_weight = sum(tenant.weight for tenant in config.tenants) + (1 if has_default_tenant else 0)
+        self.open_requests.set_limit(config.max_open_requests, total_weight)
+        self.body_bytes.set_limit(_LARGEST_BODIES_AT_ONCE * config.max_body_bytes, total_weight)
+        self.queues.set_limit(config.max_queued_requests, total_weight)
+
+    async def follow_key_files(self) -> None:
+        """Reads the tenants' key files again and again, so that a key can be rotated with no new config."""
+        last_fault = None
+        while True:
+            await asyncio.sleep(_KEY_FILE_PERIOD_S)
+            if not any(tenant.api_key_file for tenant in self.config.tenants):
+                continue
+            try:
+                self.keyring, last_fault = Keyring(self._api_keys, self.config.tenants), None
+            except ConfigError as error:
+                if str(error) != last_fault:
+                    logger.warning("%s The keys stay as they were.", last_fault := str(error))
 
     @property
     def is_draining(self) -> bool:

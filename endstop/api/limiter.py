@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 
-from endstop.config import TenantConfig
+from endstop.config.server import TenantConfig
 from endstop.protocol.errors import OverloadError
 
 _LONGEST_WAIT_S = 30
@@ -17,10 +17,9 @@ class Limiter:
     by itself is admitted when its tenant holds no units.
     """
 
-    def __init__(self, limit: int, total_weight: float, fault: str) -> None:
-        """`fault` tells the client what is full."""
-        self._limit = limit
-        self._total_weight = total_weight
+    def __init__(self, fault: str) -> None:
+        """`fault` tells the client what is full. Call `set_limit` before it is used."""
+        self._limit, self._total_weight = 0, 1.0
         self._fault = fault
         self._taken: dict[str | None, Counter[str]] = {}  # by name, and then by tenant
         self._usual_hold_s = 0.0
@@ -28,6 +27,10 @@ class Limiter:
     @property
     def is_idle(self) -> bool:
         return not self._taken
+
+    def set_limit(self, limit: int, total_weight: float) -> None:
+        """Units that are held stay held, even past a lower limit."""
+        self._limit, self._total_weight = limit, total_weight
 
     def acquire(self, tenant: TenantConfig, count: int = 1, name: str | None = None) -> "Permit":
         taken, share = self._taken.get(name, Counter()), self._limit * tenant.weight / self._total_weight

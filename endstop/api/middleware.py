@@ -5,7 +5,7 @@ import contextlib
 import logging
 import time
 import uuid
-from collections.abc import Coroutine
+from collections.abc import Awaitable
 from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect
@@ -44,6 +44,7 @@ class RequestContext:
         self.id = request_id
         self.span = tracing.NO_SPAN
         self.ignored = ""  # the value of the header that names the fields which had no effect
+        self.num_prompt_tokens = 0  # that its tenant has been charged for
         self.started = time.monotonic()
         self._receive = receive
         self._timeout_s = timeout_s
@@ -62,7 +63,7 @@ class RequestContext:
         for permit in self._held:
             permit.release()
 
-    async def run(self, work: Coroutine[Any, Any, T], reads_body: bool = False) -> T:
+    async def run(self, work: Awaitable[T], reads_body: bool = False) -> T:
         """Returns the result of `work`, which is cancelled at the deadline or if the client hangs up.
 
         Watching for a hang-up consumes the body. So the body must have been read, unless `work` is what reads it.
@@ -93,7 +94,6 @@ class RequestMiddleware:
     def __init__(self, app: ASGIApp, state: IngressState, proxy_echoes_id: bool) -> None:
         self._app = app
         self._state = state
-        self._config = state.config
         self._proxy_echoes_id = proxy_echoes_id
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -102,7 +102,7 @@ class RequestMiddleware:
         headers = dict(scope["headers"])
         given_id = headers.get(_ID_HEADER, b"")
         request_id = safe_id(given_id.decode(errors="replace")) or uuid.uuid4().hex
-        context = scope["endstop.context"] = RequestContext(request_id, receive, self._config.request_timeout_s)
+        context = scope["endstop.context"] = RequestContext(request_id, receive, self._state.config.request_timeout_s)
         current_request.set(request_id)
         status = _CLIENT_CLOSED
         quota: Quota | None = None
@@ -149,7 +149,7 @@ class RequestMiddleware:
 
     async def _send_in_time(self, send: Send, message: Message) -> None:
         """Sends, or drops a client that reads nothing. A large body goes in pieces, or the server would buffer it."""
-        body, timeout_s = message.get("body", b""), self._config.reader_timeout_s
+        body, timeout_s = message.get("body", b""), self._state.config.reader_timeout_s
         try:
             for start in range(0, len(body) or 1, _PIECE_BYTES):
                 end = start + _PIECE_BYTES
@@ -169,5 +169,5 @@ class RequestMiddleware:
             metrics.REQUEST_TIME.labels(route).observe(seconds)
             context.span.set({"http.route": route, "http.response.status_code": status})
             context.span.end()
-            if self._config.log_requests:
+            if self._state.config.log_requests:
                 logger.info("%s %d in %.3f s", route, status, seconds)

@@ -6,8 +6,10 @@ import math
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Literal
 
+from prometheus_client import Counter
+
 from endstop import metrics
-from endstop.config import TenantConfig
+from endstop.config.server import TenantConfig
 from endstop.protocol.errors import OverloadError, ReplicaLostError, RequestError
 from endstop.stages.usage_ledger import Standing, TokenBucket, Usage
 
@@ -23,10 +25,18 @@ class Quota:
     """One tenant's limits and use, as one ingress replica knows them."""
 
     def __init__(self, tenant: TenantConfig) -> None:
-        self._tenant = tenant
-        self._bucket = TokenBucket(tenant.tokens_per_minute) if tenant.tokens_per_minute else None
+        self._bucket: TokenBucket | None = None
         self._num_open = self._num_open_elsewhere = 0
         self._num_unreported_tokens = 0
+        self._counters: dict[tuple[str, str], Counter] = {}  # by model and kind
+        self.configure(tenant)
+
+    def configure(self, tenant: TenantConfig) -> None:
+        """Applies new limits. Open requests still count, and so do the tokens that are missing from the bucket."""
+        self._tenant, old = tenant, self._bucket
+        self._bucket = TokenBucket(tenant.tokens_per_minute) if tenant.tokens_per_minute else None
+        if old and self._bucket:
+            self._bucket.level -= old.capacity - old.level
 
     @property
     def is_limited(self) -> bool:
@@ -51,7 +61,9 @@ class Quota:
 
     def spend(self, num_tokens: int, model: str, kind: Literal["prompt", "output"]) -> None:
         """A request that has begun is never cut off. What it takes beyond the limit delays the tenant's next ones."""
-        metrics.TENANT_TOKENS.labels(self._tenant.name, model, kind).inc(num_tokens)
+        if (model, kind) not in self._counters:
+            self._counters[model, kind] = metrics.TENANT_TOKENS.labels(self._tenant.name, model, kind)
+        self._counters[model, kind].inc(num_tokens)
         if self._bucket:
             self._bucket.level -= num_tokens
             self._num_unreported_tokens += num_tokens
@@ -86,8 +98,12 @@ class Quota:
 class Quotas:
     """Every tenant's `Quota`."""
 
-    def __init__(self, tenants: list[TenantConfig]) -> None:
-        self._quotas = {tenant.name: Quota(tenant) for tenant in tenants}
+    def __init__(self) -> None:
+        self._quotas: dict[str, Quota] = {}
+
+    def configure(self, tenants: list[TenantConfig]) -> None:
+        for tenant in tenants:
+            self.of(tenant).configure(tenant)
 
     def of(self, tenant: TenantConfig) -> Quota:
         if tenant.name not in self._quotas:
@@ -96,8 +112,9 @@ class Quotas:
 
     async def keep_in_step(self, exchange: Exchange) -> None:
         """Trades figures with the other ingress replicas, through the ledger. No request ever waits for that."""
-        while any(quota.is_limited for quota in self._quotas.values()):
-            await self.exchange_once(exchange)
+        while True:
+            if any(quota.is_limited for quota in self._quotas.values()):
+                await self.exchange_once(exchange)
             await asyncio.sleep(_EXCHANGE_PERIOD_S)
 
     async def exchange_once(self, exchange: Exchange) -> None:

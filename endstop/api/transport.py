@@ -24,15 +24,17 @@ def encode_events(events: Iterable[BaseModel]) -> str:
 
 
 class EventStream(Response):
-    """Server-sent events. Headers wait for the first event, so a failure before it still gets its own status.
+    """Server-sent events. The first is at hand already, so a failure before it has had its own status.
 
     A later failure is told in the stream, in the words of `failure_events`.
     """
 
-    def __init__(self, events: AsyncGenerator[str, None], failure_events: Callable[[Exception], str]) -> None:
+    def __init__(
+        self, first: str, events: AsyncGenerator[str, None], failure_events: Callable[[Exception], str]
+    ) -> None:
         super().__init__()
         self.raw_headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-        self._events = events
+        self._first, self._events = first, events
         self._failure_events = failure_events
         self._last_sent: float | None = None
 
@@ -50,7 +52,7 @@ class EventStream(Response):
 
     async def _relay(self, send: Send) -> None:
         async with contextlib.aclosing(self._events) as events:
-            text: str | None = await anext(events)
+            text: str | None = self._first
             await self._send(send, {"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             comments = asyncio.create_task(self._keep_alive(send))
             try:

@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 from typing import Literal, NamedTuple
 
-from endstop.config import ModelConfig
+from endstop.config.model import ModelConfig
 from endstop.protocol.errors import ConfigError
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from endstop.config import AdapterConfig
+from endstop.config.model import AdapterConfig
 from endstop.models.architecture import load_config
 from endstop.models.checkpoint import hub_error, local_path, names_folder, read_json
 from endstop.protocol.errors import ConfigError
@@ -70,6 +70,12 @@ def read_adapter(config: AdapterConfig, base_id: str, layers: LinearLayers) -> A
     return Adapter(
         config.name, config.id, None if names_folder(config.id) else folder.name, _digest(folder), rank, scale
     )
+
+
+def stated_rank(config: AdapterConfig) -> int:
+    """Returns the rank in an adapter's settings, or 0 if they have none. Only `read_adapter` checks them."""
+    rank = read_json(adapter_folder(config.id, config.revision) / CONFIG_FILE, {}).get("r")
+    return rank if isinstance(rank, int) else 0
 
 
 def read_factors(adapter: Adapter) -> dict[str, tuple[Any, Any]]:

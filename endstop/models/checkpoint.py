@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, Self
 from endstop.protocol.errors import ConfigError
 
 if TYPE_CHECKING:  # the native engine imports this file, and does without pydantic
-    from endstop.config import ModelConfig, ServerConfig
+    from endstop.config.model import ModelConfig
+    from endstop.config.server import ServerConfig
 
 _METADATA = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
 _WEIGHTS = {"model.safetensors": "model*.safetensors", "pytorch_model.bin": "pytorch_model*.bin"}  # preferred first

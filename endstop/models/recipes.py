@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, replace
 
 import msgpack
 
-from endstop.config import AdapterConfig, ModelConfig
+from endstop.config.model import AdapterConfig, ModelConfig
 from endstop.guidance.vocabulary import Vocabulary
 from endstop.models import adapters
 from endstop.models.architecture import Architecture, resolve_architecture
@@ -38,6 +38,11 @@ class ModelInfo:
     architecture: Architecture
     vocabulary: Vocabulary
     adapters: tuple[Adapter, ...] = ()
+
+    @property
+    def needs_torch(self) -> bool:
+        """Whether even preparing its requests may import torch."""
+        return self.architecture.takes_images or self.checkpoint.trusts_code
 
 
 async def load_model_info(registry: RegistryClient, config: ModelConfig) -> ModelInfo:

@@ -46,13 +46,20 @@ class WrongTaskError(RequestError):
         self.task = task
 
 
+class ModelChangedError(RequestError):
+    """A request was prepared under one config, and reached a stage that has another. Ingress prepares it again.
+
+    The client sees this only if its reply had begun, and the replica that was writing it was then lost.
+    """
+
+    def __init__(self) -> None:
+        super().__init__("The model was changed or removed while the request ran.", "model", "model_changed", 503)
+        self.args = ()
+
+
 def bad_constraint(message: str) -> RequestError:
     """Returns the error for a constraint that cannot be kept. Preprocess adds the name of the field that held it."""
     return RequestError(message, code="invalid_constraint")
-
-
-def no_adapters_error() -> RequestError:
-    return RequestError("This replica was started without adapters.", "model", "unavailable", 503)
 
 
 def internal_error() -> RequestError:

@@ -108,6 +108,7 @@ class GenerationRequest:
     images: tuple[PlacedImage, ...] = ()
     cache_salt: str | None = field(default=None, repr=False)  # a prefix is shared only under the same one
     prefix_keys: tuple[int, ...] = ()  # for the router
+    model_key: str = ""  # of the `ModelConfig` that it was prepared under
     share: Share = field(default=Share())
     traceparent: str = ""
     adapter: Adapter | None = None  # `cache_salt` must then be one that only this adapter has
@@ -204,6 +205,7 @@ class ChoiceRequest:
     model: str
     generation: GenerationRequest
     text: TextOptions
+    checkpoint: tuple[str, str | None, bool]  # the id, revision and trust of the one whose vocabulary it is in
 
     @property
     def served_name(self) -> str:
@@ -293,6 +295,7 @@ class PoolingRequest:
     cache_salt: str | None = field(default=None, repr=False)
     share: Share = field(default=Share())
     traceparent: str = ""
+    model_key: str = ""  # of the `ModelConfig` that it was prepared under
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from dataclasses import replace
 
-from endstop.config import ModelConfig
+from endstop.config.model import ModelConfig
 from endstop.engines.native.speculation.draft_checkpoint import DraftCheckpoint
 from endstop.guidance.vocabulary import Vocabulary
 from endstop.models.recipes import ArchitectureRecipe, ModelInfo, VocabularyRecipe

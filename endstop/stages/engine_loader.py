@@ -8,12 +8,16 @@ from functools import partial
 
 import psutil
 
-from endstop.config import ModelConfig, ServerConfig
+from endstop.config.fields import digest
+from endstop.config.model import ModelConfig
+from endstop.config.server import ServerConfig
 from endstop.engines.guide_cache import FetchCompiled, GuideCache
 from endstop.engines.interface import Engine, Pooler
 from endstop.engines.native.speculation.draft_checkpoint import DraftCheckpoint
 from endstop.engines.selection import choose_engine, is_vllm_installed
+from endstop.engines.vllm.arguments import max_lora_rank
 from endstop.guidance.compiler import CompilerOutput
+from endstop.models.adapters import stated_rank
 from endstop.models.checkpoint import local_path
 from endstop.models.images.processor import find_processor
 from endstop.models.recipes import ModelInfo, load_model_info
@@ -55,6 +59,14 @@ def local_resources(config: ModelConfig, server: ServerConfig) -> ReplicaResourc
         gpus = config.gpus or (config.num_workers if config.num_workers > 1 else 1 / num_models)
     memory_bytes = psutil.virtual_memory().available // num_models
     return ReplicaResources(usable_cores(), memory_bytes, gpus, server.cache_dir, server.weight_cache_bytes)
+
+
+def engine_version(config: ModelConfig, server: ServerConfig, has_gpu: bool) -> str:
+    """Names all that a model's engine starts with. A new config replaces the engine only if this changes."""
+    rank = 0
+    if config.adapters and (config.engine == "vllm" or (has_gpu and config.engine == "auto")):
+        rank = max_lora_rank(max(map(stated_rank, config.adapters)))
+    return digest(config.engine_key, rank, server.cache_dir, server.weight_cache_bytes)
 
 
 def import_engine_libraries() -> None:

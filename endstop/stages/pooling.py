@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from endstop.config import ModelConfig
+from endstop.config.model import ModelConfig
 from endstop.engines.limits import check_token_ids
 from endstop.models.recipes import ModelInfo
 from endstop.models.tokenizers.batches import BatchEncoder, Tokens
@@ -21,7 +21,7 @@ class PoolingBuilder:
     """Tokenises and truncates for one pooling model. Making it and calling it both belong off the event loop."""
 
     def __init__(self, config: ModelConfig, model: ModelInfo, prompts: PromptBuilder) -> None:
-        self._name, self._truncates = config.name, config.truncate_inputs
+        self._name, self._model_key, self._truncates = config.name, config.model_key, config.truncate_inputs
         self._embedder, self._classifier = model.architecture.embedder, model.architecture.classifier
         self._vocabulary_size = model.vocabulary.size
         self._encoder = BatchEncoder(model.checkpoint.metadata_folder(), config.trust_remote_code)
@@ -50,7 +50,9 @@ class PoolingBuilder:
 
         job = PoolingJob(
             self._name,
-            PoolingRequest(request_id, tuple(encoded), given.cache_salt, given.share, given.traceparent),
+            PoolingRequest(
+                request_id, tuple(encoded), given.cache_salt, given.share, given.traceparent, self._model_key
+            ),
             truncated=tuple(index for index, (_, is_cut) in enumerate(results) if is_cut),
         )
         if self._classifier:

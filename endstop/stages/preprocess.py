@@ -9,7 +9,8 @@ from dataclasses import replace
 from typing import Self
 
 from endstop import metrics, tracing
-from endstop.config import ModelConfig, ServerConfig
+from endstop.config.model import ModelConfig
+from endstop.config.server import ImageConfig, ServerConfig
 from endstop.models.images.decoding import ImageReader
 from endstop.models.recipes import ModelInfo, load_model_info
 from endstop.protocol.errors import BudgetError, RequestError, WrongTaskError
@@ -29,11 +30,13 @@ AskMaxLength = Callable[[str], Awaitable[int]]  # asks a replica of the named mo
 _LEAST_ROOM = 256  # tokens that a shown schema must leave to a reply with no max_tokens
 
 
-class _ModelState:
-    """What preprocess keeps for one model. Making it reads the tokenizer, so do that off the event loop."""
+class ModelState:
+    """What preprocess keeps for one model, or for one of its adapters."""
 
     def __init__(self, config: ModelConfig, info: ModelInfo, registry: RegistryClient) -> None:
+        """Use `load`, which reads the tokenizer off the event loop."""
         self.config = config
+        self.info = info
         self.adapter: Adapter | None = None
         self.task = info.architecture.task
         self.prompts = PromptBuilder(config, info)
@@ -42,11 +45,20 @@ class _ModelState:
             _log_formats(config.name, self.formats)
         self.admission = Admission(registry, info) if self.task == "generate" else None
         self.pooling = None if self.task == "generate" else PoolingBuilder(config, info, self.prompts)
-        self.max_length = info.architecture.limit_context(config.max_model_len)
+        self.reset_max_length()
+
+    @classmethod
+    async def load(cls, config: ModelConfig, registry: RegistryClient) -> Self:
+        return await asyncio.to_thread(cls, config, await load_model_info(registry, config), registry)
+
+    def reset_max_length(self) -> None:
+        """Forgets what any replica has said of the longest request."""
+        pool_tokens = self.config.kv_cache_tokens
+        self.max_length = self.info.architecture.limit_context(self.config.max_model_len)
         # With `kv_cache_tokens: auto`, only a replica knows whether its KV pool lowers the length.
-        self.is_length_final = self.task != "generate" or config.kv_cache_tokens != "auto"
-        if self.task == "generate" and config.kv_cache_tokens != "auto":
-            self.max_length = min(self.max_length, config.kv_cache_tokens)
+        self.is_length_final = self.task != "generate" or pool_tokens != "auto"
+        if self.task == "generate" and pool_tokens != "auto":
+            self.max_length = min(self.max_length, pool_tokens)
 
     @property
     def name(self) -> str:
@@ -67,20 +79,24 @@ class _ModelState:
 class Preprocessor:
     """Preprocesses for every model of the config. A model's name may be None wherever only one model fits."""
 
-    def __init__(self, models: list[_ModelState], images: ImageReader, ask_max_length: AskMaxLength) -> None:
-        self._models = {model.name: model for model in models}
-        self._images = images
+    def __init__(self, models: list[ModelState], images: ImageConfig, ask_max_length: AskMaxLength) -> None:
         self._ask_max_length = ask_max_length
         self._created = int(time.time())
+        self._images = ImageReader(images)
+        self.serve(models, images)
 
     @classmethod
     async def load(cls, config: ServerConfig, registry: RegistryClient, ask_max_length: AskMaxLength) -> Self:
-        models = []
-        for model in config.models:
-            info = await load_model_info(registry, model)
-            state = await asyncio.to_thread(_ModelState, model, info, registry)
-            models += [state, *map(state.adapted, info.adapters)]
-        return cls(models, ImageReader(config.images), ask_max_length)
+        return cls([await ModelState.load(model, registry) for model in config.models], config.images, ask_max_length)
+
+    def serve(self, models: list[ModelState], images: ImageConfig) -> None:
+        """Prepares every later request for these models and their adapters."""
+        self.models = {model.name: model for model in models}
+        self._served = {
+            each.name: each for model in models for each in (model, *map(model.adapted, model.info.adapters))
+        }
+        if images != self._images.config:
+            self._images = ImageReader(images)
 
     async def prepare(self, given: GenerationInput, request_id: str) -> list[ChoiceRequest]:
         """Returns an engine request for each choice of the reply."""
@@ -130,11 +146,11 @@ class Preprocessor:
     async def has_chat_template(self, name: str | None) -> bool:
         return self._find(name, None).prompts.has_chat_template
 
-    def _visible(self, allowed: AllowedModels) -> dict[str, _ModelState]:
+    def _visible(self, allowed: AllowedModels) -> dict[str, ModelState]:
         """To a tenant, the models that it may not use do not exist."""
-        return self._models if allowed is None else {name: it for name, it in self._models.items() if name in allowed}
+        return self._served if allowed is None else {name: it for name, it in self._served.items() if name in allowed}
 
-    def _find(self, name: str | None, allowed: AllowedModels, task: str | None = None) -> _ModelState:
+    def _find(self, name: str | None, allowed: AllowedModels, task: str | None = None) -> ModelState:
         """Returns the named model, or else the only one for the task. With no task, a generative model is preferred."""
         models = self._visible(allowed)
         if name is None:
@@ -155,7 +171,7 @@ class Preprocessor:
             raise WrongTaskError(message, model.task)
         return model
 
-    async def _read_images(self, model: _ModelState, source: object, num_copies: int = 1) -> list[Image]:
+    async def _read_images(self, model: ModelState, source: object, num_copies: int = 1) -> list[Image]:
         if not (isinstance(source, Conversation) and source.image_urls):
             return []
         if not model.prompts.takes_images:
@@ -163,7 +179,7 @@ class Preprocessor:
             raise RequestError(f"{param}: The model {model.name} does not take images.", param, "invalid_image")
         return await self._images.read(source.image_urls, num_copies)
 
-    async def _max_length(self, model: _ModelState, may_wake: bool = False) -> int:
+    async def _max_length(self, model: ModelState, may_wake: bool = False) -> int:
         """Returns the model's longest request. Only `may_wake` asks a model that is scaled to zero."""
         if not model.is_length_final and (may_wake or model.config.autoscaling.min_replicas > 0):
             model.max_length = await self._ask_max_length(model.config.name)
@@ -186,7 +202,7 @@ def _log_formats(name: str, formats: FormatDescription) -> None:
 
 
 async def _admitted_choices(
-    model: _ModelState, given: GenerationInput, request_id: str, images: list[Image]
+    model: ModelState, given: GenerationInput, request_id: str, images: list[Image]
 ) -> list[ChoiceRequest]:
     """A schema that would crowd out the reply is not shown to the model."""
     shown = None
@@ -213,7 +229,7 @@ def _may_be_for_want_of_room(error: RequestError) -> bool:
 
 
 async def _checked_choices(
-    model: _ModelState, given: GenerationInput, request_id: str, images: list[Image]
+    model: ModelState, given: GenerationInput, request_id: str, images: list[Image]
 ) -> list[ChoiceRequest]:
     assert model.admission
     choices = await asyncio.to_thread(model.prompts.choices, given, request_id, model.max_length, images)

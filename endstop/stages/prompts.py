@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 
-from endstop.config import ModelConfig
+from endstop.config.model import ModelConfig
 from endstop.engines.limits import check_length, check_token_ids
 from endstop.formats.chat import ChatFormat
 from endstop.guidance import run_on
@@ -49,7 +49,8 @@ class PromptBuilder:
         )
         self.takes_images = processor is not None
         self.has_chat_template = bool(self._encoder.source)
-        self._config = config
+        self._config, self._model_key = config, config.model_key
+        self._checkpoint = config.id, config.revision, config.trust_remote_code
         self._architecture, self._vocabulary = model.architecture, model.vocabulary
         self._placer = ImagePlacer(processor) if processor else None
         end_tokens = [model.vocabulary.token_bytes[each].decode(errors="replace") for each in model.vocabulary.end_ids]
@@ -137,11 +138,12 @@ class PromptBuilder:
                     sampling=replace(shared.sampling, max_tokens=max_tokens, seed=seed),
                     images=placed,
                     prefix_keys=keys,
+                    model_key=self._model_key,
                     prefill=prefill,
                     source_texts=source_texts,
                     prediction_ids=prediction_ids,
                 )
-                choices.append(ChoiceRequest(self._config.name, generation, text))
+                choices.append(ChoiceRequest(self._config.name, generation, text, self._checkpoint))
         return choices
 
     def _with_schema(self, given: GenerationInput, conversation: Conversation) -> Conversation:

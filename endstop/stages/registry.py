@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Self
 
-from endstop.config import ServerConfig
+from endstop.config.server import ServerConfig
 from endstop.guidance import compiler
 from endstop.guidance.compiler import CompilerOutput
 from endstop.models.checkpoint import Checkpoint, local_path

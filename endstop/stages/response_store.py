@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from endstop.config import ServerConfig
+from endstop.config.server import ServerConfig
 from endstop.models.checkpoint import local_path
 from endstop.protocol.errors import RequestError
 

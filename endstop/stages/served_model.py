@@ -9,8 +9,9 @@ from typing import Any, cast
 from cachetools import LRUCache
 
 from endstop import metrics, tracing
+from endstop.config.model import ModelConfig
 from endstop.engines.interface import Engine, Pooler
-from endstop.protocol.errors import ReplicaLostError, ReplicaUnreadyError
+from endstop.protocol.errors import ModelChangedError, ReplicaLostError, ReplicaUnreadyError
 from endstop.protocol.messages import GenerationRequest, PoolingRequest, TokenChunk, Vectors
 from endstop.stages.prefix_keys import RecentPrefixes
 
@@ -18,21 +19,25 @@ from endstop.stages.prefix_keys import RecentPrefixes
 class ServedModel:
     """An engine in service. Preprocess sends it only requests of its own task, to generate or to pool."""
 
-    def __init__(self, name: str, engine: Engine | Pooler, step_timeout_s: float, max_loras: int) -> None:
-        self.name = name
+    def __init__(self, config: ModelConfig, engine: Engine | Pooler) -> None:
+        self.name, self.model_key = config.name, config.model_key
         self.engine = engine
         self.is_hung = False
         stats = engine.stats()
         self.prefixes = RecentPrefixes(stats.kv.total * stats.page_size)
-        self.adapters: LRUCache[str, None] = LRUCache(max_loras)  # the digests of those that the engine holds
-        self.step_timeout_s = step_timeout_s
+        self.adapters: LRUCache[str, None] = LRUCache(config.engine_args.max_loras)  # those in the engine, by digest
+        self.step_timeout_s = config.step_timeout_s
         self._progress: tuple[object, float] = None, time.monotonic()
         self._num_open = self._num_prompt_tokens = self._num_cached_tokens = 0
         self._was_asked = False
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._num_open
+
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[TokenChunk, None]:
         start, first_time, has_fallen_back = time.monotonic(), None, False
-        with self._admitted(), ExitStack() as spans:
+        with self._admitted(request.model_key), ExitStack() as spans:
             queue_span = spans.enter_context(tracing.begin("queue", request.traceparent, _about(request)))
             self.prefixes.add(request.prefix_keys)
             if request.adapter:
@@ -54,7 +59,11 @@ class ServedModel:
                     yield chunk
 
     async def pool(self, request: PoolingRequest) -> Vectors:
-        with self._admitted(), metrics.STAGE_TIME.labels("pool").time(), tracing.begin("pool", request.traceparent):
+        with (
+            self._admitted(request.model_key),
+            metrics.STAGE_TIME.labels("pool").time(),
+            tracing.begin("pool", request.traceparent),
+        ):
             vectors = await cast(Pooler, self.engine).pool(request)
         self._num_prompt_tokens += sum(len(each.token_ids) for each in request.inputs)
         return vectors
@@ -92,7 +101,9 @@ class ServedModel:
         return max(count / self.engine.max_running, stats.kv.used / stats.kv.total * count / max(1, stats.running))
 
     @contextmanager
-    def _admitted(self) -> Iterator[None]:
+    def _admitted(self, model_key: str) -> Iterator[None]:
+        if model_key not in ("", self.model_key):
+            raise ModelChangedError
         try:
             self.engine.check_health()
         except ReplicaLostError as failure:

@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 from tqdm import tqdm
 
-from endstop.config import ServerConfig
+from endstop.config.server import ServerConfig
 from endstop.models.checkpoint import Checkpoint
 from endstop.protocol.errors import ConfigError
 from endstop_cli.batch.journal import BatchJournal, open_journal

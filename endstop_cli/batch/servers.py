@@ -9,7 +9,7 @@ from typing import Any
 
 import aiohttp
 
-from endstop.config import ServerConfig
+from endstop.config.server import ServerConfig
 from endstop.models.checkpoint import fetch_models
 from endstop.protocol.errors import ConfigError, ReplicaLostError, RequestError
 from endstop_cli.batch.lines import HttpRequest

@@ -13,7 +13,7 @@ from endstop.api import transport
 from endstop.api.access import keys_from_environment
 from endstop.api.app import create_app
 from endstop.api.completions.request import CompletionRequest
-from endstop.config import IngressConfig
+from endstop.config.server import IngressConfig
 from endstop.logs import log_to
 from endstop.protocol.errors import ConfigError, ReplicaLostError, ReplicaUnreadyError
 from tests.local import client_for, serving

@@ -10,7 +10,7 @@ import pytest
 import pytest_asyncio
 
 from endstop.api.app import create_app
-from endstop.config import IngressConfig, ServerConfig, parse_config
+from endstop.config.server import IngressConfig, ServerConfig, parse_config
 from endstop.protocol.errors import ConfigError, ReplicaLostError
 from endstop.stages import usage_ledger
 from endstop.stages.engine_loader import ReplicaResources

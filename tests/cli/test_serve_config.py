@@ -43,4 +43,4 @@ def test_empty_http_options_mean_the_defaults(read):
 def test_an_override_for_no_deployment_lists_the_real_ones(read):
     config = read(APPLICATION + "    deployments: [{name: post}]\n")
     with pytest.raises(ConfigError, match=r"for post, but .* registry, model-org-model"):
-        config.check_overrides(config.localise())
+        config.check_ray_keys(config.localise())

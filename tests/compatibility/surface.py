@@ -2,7 +2,7 @@
 
 import endstop
 from endstop import metrics
-from endstop.config import ServerConfig, parse_config
+from endstop.config.server import ServerConfig, parse_config
 from endstop_cli.main import main
 
 _MODEL_REPORT = {"role": "model", "replica": "a", "model": "b", "kv": {"free": 0, "cached": 0, "used": 0}}

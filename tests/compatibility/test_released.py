@@ -10,7 +10,7 @@ import pytest
 from ray.serve._private.build_app import build_app
 
 from endstop.api.app import create_app
-from endstop.config import IngressConfig
+from endstop.config.server import IngressConfig
 from endstop.registry.disk import DiskCache
 from endstop_cli.batch.journal import open_journal
 from endstop_cli.batch.runner import BatchRunner, HttpResponse

@@ -9,7 +9,7 @@ import pytest
 from ray import serve
 from ray._common.constants import HEAD_NODE_RESOURCE_NAME
 from ray.serve import context, scripts
-from ray.serve._private import replica, router
+from ray.serve._private import application_state, replica, router
 from ray.serve._private.replica_result import ReplicaResult
 from ray.serve.handle import DeploymentBroadcastResponse
 from ray.serve.request_router import RequestRouter, RunningReplica
@@ -39,7 +39,8 @@ STILL_THERE = {
     OVERRIDDEN: lambda: OVERRIDDEN in vars(RequestRouter) and f"self.{OVERRIDDEN}(" in inspect.getsource(RequestRouter),
     "_choose_replica_for_request": lambda: "._choose_replica_for_request(" in inspect.getsource(router.AsyncioRouter),
     "__serve_build_asgi_app__": lambda: replica.SERVE_BUILD_ASGI_APP_METHOD == "__serve_build_asgi_app__",
-    "head node": lambda: ray_internals.HEAD_NODE_RESOURCE == HEAD_NODE_RESOURCE_NAME,
+    "head node": lambda: list(ray_internals.HEAD_NODE) == [HEAD_NODE_RESOURCE_NAME],
+    "_deployment_config": lambda: "._deployment_config," in inspect.getsource(application_state),
     "serve run": lambda: any("--non-blocking" in each.secondary_opts for each in scripts.cli.commands["run"].params),
 }
 

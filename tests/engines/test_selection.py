@@ -1,6 +1,6 @@
 import pytest
 
-from endstop.config import ModelConfig
+from endstop.config.model import ModelConfig
 from endstop.engines.selection import choose_engine
 from endstop.protocol.errors import ConfigError
 

@@ -8,7 +8,8 @@ import numpy as np
 import pytest_asyncio
 import transformers
 
-from endstop.config import ModelConfig, ServerConfig
+from endstop.config.model import ModelConfig
+from endstop.config.server import ServerConfig
 from endstop.engines.guide_cache import GuideCache
 from endstop.engines.native.batch import Span
 from endstop.engines.native.generation import Generation

@@ -6,7 +6,7 @@ import pytest
 from pydantic import BaseModel
 
 from endstop.api.app import create_app
-from endstop.config import IngressConfig
+from endstop.config.server import IngressConfig
 from tests.toolbox import SCHEMAS
 
 pytestmark = pytest.mark.asyncio(loop_scope="package")

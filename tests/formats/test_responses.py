@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from endstop.api.app import create_app
-from endstop.config import IngressConfig
+from endstop.config.server import IngressConfig
 from endstop.protocol.errors import RequestError
 from tests.toolbox import TOOLS
 

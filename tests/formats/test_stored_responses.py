@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from endstop.api.app import create_app
-from endstop.config import parse_config
+from endstop.config.server import parse_config
 from endstop.stages.response_store import FILE_NAME, ResponseStore
 
 pytestmark = pytest.mark.asyncio(loop_scope="package")

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from endstop.config import parse_config
+from endstop.config.server import parse_config
 from graphs.placement import Placement, fit_together, place_models
 
 

@@ -6,7 +6,8 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from endstop.config import AdapterConfig, parse_config
+from endstop.config.model import AdapterConfig
+from endstop.config.server import parse_config
 from endstop.models import adapters
 from endstop.protocol.errors import ConfigError
 from tests.adapters import save_adapter

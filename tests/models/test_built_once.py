@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import transformers
 
-from endstop.config import ModelConfig
+from endstop.config.model import ModelConfig
 from endstop.models.checkpoint import Checkpoint
 from endstop.models.images.processor import find_processor
 from endstop.models.recipes import ArchitectureRecipe, load_model_info

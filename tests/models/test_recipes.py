@@ -4,7 +4,7 @@ import shutil
 import pytest
 import transformers
 
-from endstop.config import ModelConfig
+from endstop.config.model import ModelConfig
 from endstop.models.architecture import resolve_architecture
 from endstop.models.checkpoint import Checkpoint
 from endstop.models.recipes import ArchitectureRecipe, load_model_info

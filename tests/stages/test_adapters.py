@@ -11,7 +11,7 @@ import torch
 
 from endstop import metrics
 from endstop.api.completions.request import CompletionRequest
-from endstop.config import IngressConfig
+from endstop.config.server import IngressConfig
 from endstop.protocol.errors import ConfigError
 from tests.adapters import save_adapter
 from tests.engines.driving import VLLM_ARGS

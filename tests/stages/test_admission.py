@@ -6,7 +6,8 @@ import contextlib
 import psutil
 import pytest
 
-from endstop.config import ModelConfig, ServerConfig
+from endstop.config.model import ModelConfig
+from endstop.config.server import ServerConfig
 from endstop.stages.local import LocalGraph
 from tests.local import client_for
 from tests.toolbox import slow_schema

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from endstop.config import ModelConfig
+from endstop.config.model import ModelConfig
 from endstop.models.recipes import load_model_info
 from endstop.protocol.errors import ConfigError
 from endstop.stages.draft_loader import find_draft

@@ -9,7 +9,8 @@ import pytest_asyncio
 import transformers
 
 from endstop.api.completions.request import CompletionRequest
-from endstop.config import ModelConfig, ServerConfig
+from endstop.config.model import ModelConfig
+from endstop.config.server import ServerConfig
 from endstop.protocol.errors import ReplicaLostError
 from endstop.stages.engine_loader import ReplicaResources
 from endstop.stages.local import LocalGraph

@@ -15,7 +15,7 @@ from endstop.engines.native.vision import ImageEncoder, no_images_error
 from endstop.engines.output_collector import OutputCollector
 from endstop.engines.policy import TokenPolicy
 from endstop.logs import log_failure
-from endstop.protocol.errors import ReplicaLostError, RequestError, no_adapters_error
+from endstop.protocol.errors import ModelChangedError, ReplicaLostError, RequestError
 from endstop.protocol.messages import Adapter, GenerationRequest, PlacedImage, TokenChunk
 
 if TYPE_CHECKING:
@@ -96,7 +96,7 @@ class NativeEngine:
 
     async def _load_adapter(self, adapter: Adapter) -> LoadedAdapter:
         if self._adapters is None:
-            raise no_adapters_error()
+            raise ModelChangedError  # the model has gained its first adapter, so this replica is being replaced
         return await self._adapters.get(adapter)
 
     async def _embed(self, generation: Generation, placed: PlacedImage) -> None:

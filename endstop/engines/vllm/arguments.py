@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from endstop.config import ModelConfig
+from endstop.config.model import ModelConfig
 from endstop.models.architecture import Architecture
 from endstop.protocol.errors import ConfigError
 from endstop.protocol.messages import Adapter
@@ -54,7 +54,7 @@ def vllm_arguments(
         arguments["disable_hybrid_kv_cache_manager"] = True  # or a page would hold only some of the layers
         arguments["max_model_len"] = min(context, config.kv_cache_tokens)
     if adapters:
-        arguments |= _lora_arguments(adapters, config.engine_args.max_loras)
+        arguments |= _lora_arguments(adapters, config)
     arguments |= config.vllm_args
     if architecture.context_overrides:
         arguments["hf_overrides"] = _merged(arguments.get("hf_overrides") or {}, architecture.context_overrides)
@@ -66,12 +66,19 @@ def vllm_arguments(
     return arguments
 
 
-def _lora_arguments(adapters: Sequence[Adapter], max_loras: int) -> dict[str, Any]:
+def max_lora_rank(largest_rank: int) -> int:
+    """Returns the rank that vLLM makes room for as it starts."""
+    return next((rank for rank in _LORA_RANKS if rank >= largest_rank), largest_rank)
+
+
+def _lora_arguments(adapters: Sequence[Adapter], config: ModelConfig) -> dict[str, Any]:
     largest = max(adapters, key=lambda adapter: adapter.rank)
     if largest.rank > _LORA_RANKS[-1]:
         raise ConfigError(f"The adapter {largest.name} has the rank {largest.rank}, and vLLM takes {_LORA_RANKS[-1]}.")
-    max_rank = next(rank for rank in _LORA_RANKS if rank >= largest.rank)
-    return {"enable_lora": True, "max_loras": max_loras, "max_lora_rank": max_rank}
+    max_rank = config.vllm_args.get("max_lora_rank", max_lora_rank(largest.rank))
+    if isinstance(max_rank, int) and max_rank < largest.rank:
+        raise ConfigError(f"The adapter {largest.name} has the rank {largest.rank}, above engine_args.max_lora_rank.")
+    return {"enable_lora": True, "max_loras": config.engine_args.max_loras, "max_lora_rank": max_rank}
 
 
 def _merged(overrides: dict[str, Any], ours: dict[str, Any]) -> dict[str, Any]:

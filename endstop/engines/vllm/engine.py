@@ -18,7 +18,7 @@ from endstop.engines.vllm import internals
 from endstop.engines.vllm.adapters import AdapterCopy, AdapterLoader
 from endstop.engines.vllm.process import VllmProcess
 from endstop.engines.vllm.request_state import RequestPayload, is_paced
-from endstop.protocol.errors import RequestError, no_adapters_error
+from endstop.protocol.errors import ModelChangedError, RequestError
 from endstop.protocol.messages import Adapter, GenerationRequest, TokenChunk, TokenLogprob
 
 _MAX_ENCLOSED_BYTES = 64 << 10  # compiled constraints up to this size go with every request
@@ -61,8 +61,8 @@ class VllmEngine(VllmProcess):
                 return
 
     async def _load_adapter(self, adapter: Adapter) -> AdapterCopy:
-        if self._adapters is None:
-            raise no_adapters_error()
+        if self._adapters is None or adapter.rank > self._backend.max_lora_rank:
+            raise ModelChangedError  # this replica is older than the adapter, and is being replaced
         try:
             return await self._adapters.get(adapter)
         except RequestError:

@@ -113,6 +113,7 @@ class Backend:
         self.max_length: int = config.model_config.max_model_len
         self.max_running: int = scheduling.max_num_seqs
         self.max_loras: int = config.lora_config.max_loras if config.lora_config else 0
+        self.max_lora_rank: int = config.lora_config.max_lora_rank if config.lora_config else 0
         self._path = "async" if scheduling.async_scheduling else "sync"
         self._page_size: int = config.cache_config.block_size
         self._num_pages = max(0, (config.cache_config.num_gpu_blocks or 0) - 1)  # one is a placeholder

@@ -10,7 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from endstop.config import ModelConfig
+from endstop.config.model import ModelConfig
 from endstop.engines.vllm.arguments import vllm_arguments
 from endstop.engines.vllm.startup import gpu_lock
 from endstop.models.recipes import ModelInfo

@@ -11,7 +11,7 @@ import PIL.Image
 from PIL import ExifTags
 from PIL.Image import Transpose
 
-from endstop.config import ImageConfig
+from endstop.config.server import ImageConfig
 from endstop.models.images.sources import ImageError, ImageSource
 from endstop.protocol.errors import RequestError
 from endstop.protocol.messages import Image
@@ -33,7 +33,7 @@ class ImageReader:
     """Fetches and decodes a request's images, within the config's limits."""
 
     def __init__(self, config: ImageConfig) -> None:
-        self._config = config
+        self.config = config
         self._source = ImageSource(config)
         self._decode_slots = asyncio.Semaphore(_MAX_DECODING)
 
@@ -43,7 +43,7 @@ class ImageReader:
         Each image counts `num_copies` times against the pixel limit, once for every copy that will be sent to an
         engine.
         """
-        if len(urls) > (limit := self._config.max_count):
+        if len(urls) > (limit := self.config.max_count):
             message = f"The request has {len(urls)} images, but the limit is {limit}."
             raise RequestError(message, list(urls)[limit], "too_many_images")
         files = await asyncio.gather(*(self._fetch(param, url) for param, url in urls.items()))
@@ -55,7 +55,7 @@ class ImageReader:
             return await self._source.read(url)
 
     def _decode_all(self, files: dict[str, bytes], num_copies: int) -> list[Image]:
-        images, num_left = [], self._config.max_pixels
+        images, num_left = [], self.config.max_pixels
         for param, data in files.items():
             with _blamed_on(param):
                 picture = _open(data)
@@ -64,7 +64,7 @@ class ImageReader:
                     copies = f", once for each of its {num_copies} choices" if num_copies > 1 else ""
                     raise ImageError(
                         f"It has {picture.width} x {picture.height} pixels, but the limit is "
-                        f"{self._config.max_pixels} for all of a request's images{copies}. Scale it down."
+                        f"{self.config.max_pixels} for all of a request's images{copies}. Scale it down."
                     )
                 images.append(_decode(picture))
         return images

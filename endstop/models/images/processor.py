@@ -10,7 +10,7 @@ from typing import Any
 
 import PIL.Image
 
-from endstop.config import ModelConfig
+from endstop.config.model import ModelConfig
 from endstop.models.architecture import describe_load_error
 from endstop.models.recipes import ModelInfo
 from endstop.protocol.errors import ConfigError

@@ -9,7 +9,7 @@ from urllib.parse import unquote_to_bytes
 
 import httpx
 
-from endstop.config import ImageConfig
+from endstop.config.server import ImageConfig
 from endstop.protocol.validation import quote
 
 _MAX_REDIRECTS = 5

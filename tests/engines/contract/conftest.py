@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import pytest_asyncio
 
-from endstop.config import ModelConfig
+from endstop.config.model import ModelConfig
 from endstop.engines.native import loader
 from endstop.stages.engine_loader import ReplicaResources, start_engine
 from tests.engines.driving import VLLM_ARGS

@@ -5,7 +5,8 @@ import contextlib
 
 import pytest
 
-from endstop.config import ModelConfig, ServerConfig
+from endstop.config.model import ModelConfig
+from endstop.config.server import ServerConfig
 from endstop.stages.local import LocalGraph
 from tests.engines.contract.conftest import ENGINES, engine_param, starting
 from tests.guidance.driving import assert_valid

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from endstop.config import ModelConfig
+from endstop.config.model import ModelConfig
 from endstop.engines.vllm.arguments import vllm_arguments
 from endstop.engines.vllm.loader import load_backend
 from endstop.engines.vllm.startup import gpu_lock
@@ -98,7 +98,7 @@ def test_what_vllm_cannot_do_is_said_plainly(model_info, settings, message):
 @pytest.mark.vllm
 def test_the_published_wheel_is_not_let_loose_on_a_cpu():
     code = (
-        "from endstop.config import ModelConfig; from endstop.engines.vllm.loader import load_backend;"
+        "from endstop.config.model import ModelConfig; from endstop.engines.vllm.loader import load_backend;"
         "load_backend(ModelConfig(id='a', engine='vllm', device='cpu'), None, 0)"
     )
     result = subprocess.run([sys.executable, "-c", code], env=os.environ | {"VLLM_ON_CPU": "0"}, capture_output=True)

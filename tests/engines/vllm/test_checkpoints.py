@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from endstop.config import ModelConfig
+from endstop.config.model import ModelConfig
 from endstop.engines.native.loader import NativeOptions, load_engine
 from endstop.engines.vllm.arguments import vllm_arguments
 from endstop.models.architecture import resolve_architecture

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageOps
 
-from endstop.config import ImageConfig
+from endstop.config.server import ImageConfig
 from endstop.models.images.decoding import ImageReader
 from endstop.protocol.errors import RequestError
 from tests.pictures import as_file, data_url, disc

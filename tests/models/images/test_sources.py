@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from endstop.config import ImageConfig
+from endstop.config.server import ImageConfig
 from endstop.models.images.sources import ImageError, ImageSource
 
 

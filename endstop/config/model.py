@@ -1,23 +1,13 @@
-"""The server's config: the Ray Serve application's `args`, validated. docs/configuration.md describes each key."""
+"""One entry of the config's `models`."""
 
 import re
-from collections import Counter
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, field_validator, model_validator
+from pydantic import ConfigDict, Field, JsonValue, model_validator
 
+from endstop.config.fields import BoolOrAuto, Count, CountOrAuto, Scaling, Seconds, Section, digest
 from endstop.protocol.constraints import JsonStyle, OnBudget
-from endstop.protocol.errors import ConfigError
-from endstop.protocol.messages import DEFAULT_TENANT
-from endstop.protocol.validation import describe, one_message
 
-Count = Annotated[int, Field(ge=1)]
-Seconds = Annotated[float, Field(gt=0, le=7 * 86400)]
-Delay = Annotated[float, Field(ge=0, le=7 * 86400)]
-CountOrAuto = Annotated[Count | Literal["auto"], one_message('must be a positive integer or "auto"')]
-BoolOrAuto = Annotated[bool | Literal["auto"], one_message('must be true, false or "auto"')]
-
-MAX_OPEN_REQUESTS = 1 << 16
 _GGUF_FILE = "a GGUF file"
 _NO_DRAFT_MODEL = (None, "ngram", "[ngram]", "ngram_gpu", "suffix")  # as the `model` of a `speculative_config`
 
@@ -40,25 +30,13 @@ _RESERVED_ARGS = {
     **dict.fromkeys(("tokenizer", "skip_tokenizer_init", "generation_config"), "preprocess sees to that"),
     **dict.fromkeys(("scheduler_cls", "ec_transfer_config", "stream_interval"), "Endstop needs it for itself"),
 }
-
-
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
-
-
-class Scaling(_Section):
-    """The replica bounds and the delays that models and stages have in common."""
-
-    min_replicas: Count = 1
-    max_replicas: CountOrAuto = "auto"
-    upscale_delay_s: Delay = 10
-    downscale_delay_s: Delay = 600
-
-    @model_validator(mode="after")
-    def _check_order(self) -> Self:
-        if self.max_replicas != "auto" and self.max_replicas < self.min_replicas:
-            raise ValueError(f"max_replicas is {self.max_replicas}, below min_replicas of {self.min_replicas}")
-        return self
+# A model's replicas never read these, so changing one restarts none.
+_KEYS_READ_ELSEWHERE = {
+    *("chat_template", "tool_format", "reasoning", "json_style", "show_schema", "on_budget", "truncate_inputs"),
+    *("adapters", "autoscaling"),
+}
+# These decide what a request's token ids and images mean.
+_KEYS_OF_REQUESTS = {"id", "revision", "trust_remote_code", "task", "pooling", "processor_args"}
 
 
 class Autoscaling(Scaling):
@@ -68,21 +46,7 @@ class Autoscaling(Scaling):
     target_load: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 0.8
 
 
-class StageAutoscaling(Scaling):
-    """A stage's autoscaling, which follows the number of open requests on each replica."""
-
-    target_requests: Count | None = None
-
-
-class Stages(_Section):
-    """The autoscaling of each stage around the models. The registry has none, since there is one for the cluster."""
-
-    ingress: StageAutoscaling = StageAutoscaling()
-    preprocess: StageAutoscaling = StageAutoscaling()
-    postprocess: StageAutoscaling = StageAutoscaling()
-
-
-class EngineArgs(_Section):
+class EngineArgs(Section):
     """A model's `engine_args`. The first seven fields are the native engine's, and any other key is for vLLM.
 
     The first four go to vLLM too if they are set. If not, it uses its own defaults, but for `max_loras`.
@@ -126,7 +90,7 @@ class EngineArgs(_Section):
         )
 
 
-class AdapterConfig(_Section):
+class AdapterConfig(Section):
     """One entry of a model's `adapters`: a LoRA adapter that PEFT saved."""
 
     name: Annotated[str, Field(min_length=1)]
@@ -135,7 +99,7 @@ class AdapterConfig(_Section):
     check_base: bool = True
 
 
-class ModelConfig(_Section):
+class ModelConfig(Section):
     """One entry of `models`: a checkpoint, and how to run and scale it."""
 
     id: Annotated[str, Field(min_length=1)]
@@ -248,136 +212,20 @@ class ModelConfig(_Section):
 
     @property
     def deployment_name(self) -> str:
-        ascii_name = self.name.encode("ascii", "backslashreplace").decode()
-        return "model-" + re.sub(r"[^A-Za-z0-9._-]", "-", ascii_name)
-
-
-class ImageConfig(_Section):
-    """The hosts that image URLs may name, and the limits on a request's images."""
-
-    allowed_hosts: list[str] = []
-    max_count: Annotated[int, Field(ge=0)] = 16  # this and max_pixels are totals for a request
-    max_pixels: Annotated[int, Field(ge=1, le=89_000_000)] = 52_000_000  # Pillow warns of a bomb past the bound
-    max_download_bytes: Count = 20 << 20
-    timeout_s: Annotated[float, Field(gt=0, le=3600)] = 10
-
-    @field_validator("allowed_hosts")
-    @classmethod
-    def _check_hosts(cls, hosts: list[str]) -> list[str]:
-        for host in hosts:
-            if not re.fullmatch(r"([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\])(:\d+)?", host):
-                raise ValueError(f"{host!r} is not a host or host:port, in ASCII and with no scheme, path or wildcard")
-        return [host.lower() for host in hosts]
-
-
-class ResponsesConfig(_Section):
-    """How long responses can be named by later requests, and the room that they get. No room turns a tier off."""
-
-    disk_bytes: Annotated[int, Field(ge=0)] = 1 << 30  # for `store: true`
-    disk_ttl_s: Annotated[float, Field(gt=0, le=3650 * 86400)] = 30 * 86400
-    memory_bytes: Annotated[int, Field(ge=0)] = 256 << 20  # for a request that leaves `store` out
-    memory_ttl_s: Seconds = 3600
-
-
-class TenantConfig(_Section):
-    """One entry of `tenants`: a team, with its keys, its rights and its limits."""
-
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")]
-    api_key_env: str
-    weight: Annotated[float, Field(ge=1e-3, le=1e6)] = 1
-    tokens_per_minute: Count | None = None
-    max_open_requests: Count | None = None
-    models: list[str] | None = None  # None is all of them
-    admin: bool = False
-
-    @model_validator(mode="after")
-    def _check_names(self) -> Self:
-        if self.name == DEFAULT_TENANT:
-            raise ValueError(f"the name {DEFAULT_TENANT} belongs to the keys in ENDSTOP_API_KEY. Choose another")
-        # The value is not quoted, since it may be a key that was put here by mistake.
-        if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.api_key_env):
-            raise ValueError("api_key_env must be the name of an environment variable, in capitals, and not a key")
-        return self
-
-
-class IngressConfig(_Section):
-    """The top-level keys that the HTTP routes need."""
-
-    max_body_bytes: Count = 8 << 20
-    max_open_requests: Annotated[int, Field(ge=1, le=MAX_OPEN_REQUESTS)] = 2048
-    max_queued_requests: Count = 1024
-    max_resumes: Annotated[int, Field(ge=0)] = 3
-    request_timeout_s: Seconds = 3600
-    reader_timeout_s: Seconds = 60
-    drain_delay_s: Delay = 0
-    drain_timeout_s: Delay = 20
-    cors_origins: list[str] = []
-    require_api_key: bool = False
-    log_requests: bool = False
-    strict_fields: bool = False
-    responses: ResponsesConfig = ResponsesConfig()
-    tenants: list[TenantConfig] = []
-
-    @field_validator("tenants")
-    @classmethod
-    def _check_tenants(cls, tenants: list[TenantConfig]) -> list[TenantConfig]:
-        for name, count in Counter(tenant.name for tenant in tenants).items():
-            if count > 1:
-                raise ValueError(f"{count} have the name {name}. For several keys, put commas between them instead")
-        return tenants
-
-    @field_validator("cors_origins")
-    @classmethod
-    def _check_origins(cls, origins: list[str]) -> list[str]:
-        for origin in origins:
-            if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+", origin):
-                raise ValueError(f"{origin!r} is neither * nor an origin, such as https://example.com with no path")
-        return [origin.lower() for origin in origins]
-
-
-class ServerConfig(IngressConfig):
-    """The whole config."""
-
-    version: Literal[1] = 1
-    cache_dir: str = "~/.cache/endstop"
-    weight_cache_bytes: Annotated[int, Field(ge=0)] = 20 << 30
-    compile_timeout_s: Annotated[float, Field(gt=0, le=3600)] = 10
-    compile_memory_bytes: Annotated[int, Field(ge=1 << 29)] | None = 2 << 30
-    images: ImageConfig = ImageConfig()
-    autoscaling: Stages = Stages()
-    models: Annotated[list[ModelConfig], Field(min_length=1)]
-
-    @field_validator("models")
-    @classmethod
-    def _check_names(cls, models: list[ModelConfig]) -> list[ModelConfig]:
-        name, count = Counter(model.deployment_name for model in models).most_common(1)[0]
-        if count > 1:
-            clashing = " and ".join(repr(model.name) for model in models if model.deployment_name == name)
-            raise ValueError(f"{clashing} would share the deployment {name}; give each a name of its own")
-        return models
-
-    @model_validator(mode="after")
-    def _check_served_names(self) -> Self:
-        names = [model.name for model in self.models]
-        names += [adapter.name for model in self.models for adapter in model.adapters]
-        name, count = Counter(names).most_common(1)[0]
-        if count > 1:
-            raise ValueError(f"{count} models or adapters have the name {name!r}; give each a name of its own")
-        for tenant in self.tenants:
-            for name in tenant.models or ():
-                if name not in names:
-                    raise ValueError(f"the tenant {tenant.name} names {name!r}, but the models are {', '.join(names)}")
-        return self
+        return model_deployment_name(self.name)
 
     @property
-    def deployment_names(self) -> list[str]:
-        return ["ingress", "preprocess", "postprocess", "registry", *(model.deployment_name for model in self.models)]
+    def model_key(self) -> str:
+        """Names what this model's requests mean. Any replica with the same key can take one, or resume it."""
+        return digest(self.model_dump(include=_KEYS_OF_REQUESTS), self.engine_args.hf_overrides)
+
+    @property
+    def engine_key(self) -> str:
+        """Names the settings that an engine starts with. An engine whose key is unchanged need not restart."""
+        is_set = ["page_size" in self.model_fields_set, self.vllm_args]  # if not, vLLM has defaults of its own
+        return digest(self.model_dump(exclude=_KEYS_READ_ELSEWHERE), is_set, bool(self.adapters))
 
 
-def parse_config(args: object) -> ServerConfig:
-    """Returns the validated config. Raises a `ConfigError` that lists every problem."""
-    try:
-        return ServerConfig.model_validate(args)
-    except ValidationError as error:
-        problems = " ".join(describe(problem, "args")[1] for problem in error.errors())
-        raise ConfigError(f"Bad config: {problems}") from None
+def model_deployment_name(model_name: str) -> str:
+    ascii_name = model_name.encode("ascii", "backslashreplace").decode()
+    return "model-" + re.sub(r"[^A-Za-z0-9._-]", "-", ascii_name)

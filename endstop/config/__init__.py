@@ -1,0 +1,1 @@
+"""The config: the Ray Serve application's `args`, validated. docs/configuration.md describes each key."""
