@@ -35,8 +35,8 @@ class Server:
         return httpx.get(f"{self.url}/stats", headers=self.headers, timeout=30, trust_env=False, verify=False).json()
 
     def replicas(self, name: str) -> list[Any]:
-        """The entries in /stats of a model, or of another role."""
-        return [each for each in self.stats()["replicas"] if each.get("model", each["role"]) == name]
+        """The entries in /stats of a model's own replicas, or of another role."""
+        return [each for each in self.stats()["replicas"] if name_of(each) == name]
 
     def await_replicas(self, name: str, count: int) -> None:
         deadline = time.monotonic() + _START_TIMEOUT_S
@@ -67,6 +67,10 @@ class Server:
             with contextlib.suppress(psutil.NoSuchProcess):
                 total += read(process)
         return total
+
+
+def name_of(replica: Any) -> str:
+    return str(replica["model" if replica["role"] == "model" else "role"])
 
 
 def config_file(folder: Path, deployments: Sequence[Any] = (), **args: Any) -> str:

@@ -41,6 +41,7 @@ _REPLACEMENT_POLL_S = 1.0
 class IngressSettings(TypedDict):
     args: dict[str, Any]  # the keys of `IngressConfig`
     min_replicas: dict[str, int]  # for each model
+    prefill_pools: list[str]  # their deployments
 
 
 @serve.ingress()
@@ -53,7 +54,7 @@ class Ingress(Replica, BuildsOwnApp):
         config = IngressConfig.model_validate(settings["args"])
         if keys := keys_from_environment(config):
             logger.info("Requests need one of the %d keys in %s.", len(keys), KEY_VARIABLE)
-        self._graph = RayGraph(handles, settings["min_replicas"])
+        self._graph = RayGraph(handles, settings)
         self._app = app = create_app(self._graph, config, keys, proxy_echoes_request_id=True)
         if is_behind_haproxy():
             app.add_middleware(NoReuseMiddleware)
@@ -65,7 +66,7 @@ class Ingress(Replica, BuildsOwnApp):
 
     async def reconfigure(self, settings: IngressSettings) -> None:
         """Ray calls this after the constructor, and with each new config. If it raised, Ray would end the replica."""
-        self._graph.configure(settings["min_replicas"])
+        self._graph.configure(settings)
         try:
             self._state.configure(IngressConfig.model_validate(settings["args"]))
         except ConfigError as error:
@@ -101,7 +102,7 @@ class _Remote:
 class RayGraph:
     """The `Graph` whose stages are Ray Serve deployments."""
 
-    def __init__(self, handles: dict[str, Handle], min_replicas: dict[str, int]) -> None:
+    def __init__(self, handles: dict[str, Handle], settings: IngressSettings) -> None:
         self.preprocessor: Any = _Remote(handles["preprocess"], "run")
         self.responses: Any = _Remote(handles["registry"], "responses")
         self._stages = {name: handles[name] for name in ("preprocess", "postprocess", "registry")}
@@ -109,11 +110,15 @@ class RayGraph:
         self._postprocess = Receiver(handles["postprocess"], "stream")
         self._models = ModelHandles()
         self._surveys: dict[str, asyncio.Future[Any]] = {}
-        self._have_answered = set(min_replicas)  # a model that is added later is not missed until it has been up
-        self.configure(min_replicas)
+        self._prefill_pools: dict[str, Handle] = {}
+        # A model that is added later is not missed until it has been up.
+        self._have_answered = set(settings["min_replicas"])
+        self.configure(settings)
 
-    def configure(self, min_replicas: dict[str, int]) -> None:
+    def configure(self, settings: IngressSettings) -> None:
+        min_replicas, known = settings["min_replicas"], self._prefill_pools
         self._models.configure(min_replicas.keys())
+        self._prefill_pools = {name: known.get(name) or sibling_handle(name) for name in settings["prefill_pools"]}
         self._always_on = [name for name, count in min_replicas.items() if count > 0]
         self._have_answered &= set(self._always_on)
 
@@ -158,12 +163,13 @@ class RayGraph:
         deadline = time.monotonic() + _REPLACEMENT_TIMEOUT_S
         while time.monotonic() < deadline:
             reports = await self._shared("replacements", survey)
+            reports = [each for each in reports if each["role"] != "prefill"]
             ages = (each["uptime_s"] for each in reports if each.get("model", each["role"]) in roles)
             if sum(age <= time.monotonic() - since for age in ages) >= count:
                 return
 
     async def _ask_everyone(self, method_name: str) -> list[Any]:
-        models = (model.handle for model in self._models.current.values())
+        models = [*(model.handle for model in self._models.current.values()), *self._prefill_pools.values()]
         answers = await _ask([self._own_handle, *self._stages.values(), *models], method_name, _ANSWER_TIMEOUT_S)
         return [answer for each in answers for answer in each]
 

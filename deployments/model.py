@@ -1,4 +1,4 @@
-"""A model's deployment: one engine in each replica."""
+"""A model's deployment, and its prefill pool's: one engine in each replica."""
 
 import asyncio
 import contextlib
@@ -7,17 +7,20 @@ import os
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import ray
 
-from deployments.calls import Failure, Handle, answer
+from deployments.calls import Failure, Handle, answer, answers, call, stream
+from deployments.downloads import fetch_on_every_node
 from deployments.feeds import StreamKey
+from deployments.ray_internals import sibling_handle
 from deployments.registry import connect
-from deployments.replica import StreamingReplica
+from deployments.replica import StreamingReplica, in_background
 from endstop.config.model import ModelConfig
 from endstop.config.server import ServerConfig
+from endstop.models.recipes import load_model_info
 from endstop.protocol.errors import ReplicaLostError, RequestError
 from endstop.protocol.messages import GenerationRequest, PoolingRequest, Vectors
 from endstop.stages.engine_loader import ReplicaResources, start_engine, usable_cores
@@ -29,26 +32,28 @@ _WATCH_PERIOD_S = 1.0
 _RETRY_LOADING_S = 120.0
 
 
+class MachineShare(NamedTuple):
+    gpus: float
+    spans_nodes: bool
+    num_neighbours: int  # how many model replicas, this one included, may come to share the machine's memory
+
+
 class Model(StreamingReplica):
     role = "model"
 
     async def __init__(  # type: ignore[misc]
-        self,
-        config: ModelConfig,
-        version: str,
-        server: ServerConfig,
-        registry: Handle,
-        gpus: float,
-        num_neighbours: int,
+        self, config: ModelConfig, version: str, server: ServerConfig, registry: Handle, share: MachineShare
     ) -> None:
-        """`num_neighbours` is how many model replicas, this one included, may come to share the machine's memory."""
         super().__init__()
         self._name, self._version = config.name, version
         self._gpu_ids = ray.get_runtime_context().get_accelerator_ids().get("GPU", [])
         self._model: ServedModel | RequestError
         try:
-            engine = await start_engine(config, connect(registry), _resources(server, gpus, num_neighbours))
-            self._model = ServedModel(config, engine)
+            if share.spans_nodes:
+                await fetch_on_every_node(await load_model_info(connect(registry), config))
+            engine = await start_engine(config, connect(registry), _resources(server, share))
+            pool = config.prefill_pool if self.role == "model" else None
+            self._model = ServedModel(config, engine, _RemotePrefillPool(pool.deployment_name) if pool else None)
             self._watchdog = asyncio.create_task(self._exit_if_hung(self._model))
         except Exception as error:
             if config.autoscaling.min_replicas > 0:
@@ -109,12 +114,44 @@ class Model(StreamingReplica):
             await asyncio.to_thread(model.engine.close)
 
 
-def _resources(server: ServerConfig, gpus: float, num_neighbours: int) -> ReplicaResources:
+class Prefill(Model):
+    """A replica of a model's prefill pool. The model's own replicas call it."""
+
+    role = "prefill"
+
+    async def prefill(self, request: GenerationRequest) -> AsyncGenerator[Any, None]:
+        if isinstance(self._model, RequestError):
+            yield self._model
+            return
+        async with aclosing(answers(self._model.prefill(request))) as messages:
+            async for message in messages:
+                yield message
+
+
+class _RemotePrefillPool:
+    def __init__(self, deployment_name: str) -> None:
+        self._handle = sibling_handle(deployment_name)
+        self._prefill = self._handle.options(method_name="prefill", stream=True)
+
+    def prefill(self, request: GenerationRequest) -> AsyncGenerator[Any, None]:
+        return stream(self._prefill, request)
+
+    async def wake(self) -> None:
+        with contextlib.suppress(ReplicaLostError, RequestError):
+            await in_background(call(self._handle.max_length))
+
+
+def _resources(server: ServerConfig, share: MachineShare) -> ReplicaResources:
     """Ray's figures for the node respect a container's limits, as the system's own do not."""
     node_id = ray.get_runtime_context().get_node_id()
     totals = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == node_id)
     memory_bytes = totals.get("memory") or psutil.virtual_memory().available
-    cores = usable_cores(totals.get("CPU"))
     return ReplicaResources(
-        cores, int(memory_bytes / num_neighbours), gpus, server.cache_dir, server.weight_cache_bytes
+        cores=usable_cores(totals.get("CPU")),
+        memory_bytes=int(memory_bytes / share.num_neighbours),
+        gpus=share.gpus,
+        cache_dir=server.cache_dir,
+        weight_cache_bytes=server.weight_cache_bytes,
+        address=ray.util.get_node_ip_address(),
+        spans_nodes=share.spans_nodes,
     )

@@ -27,6 +27,7 @@ EARLY_CLOSES = _counter("early_closes", "Guided choices that were closed to fit 
 MASK_FALLBACKS = _counter("mask_fallbacks", "Guided choices whose masks llguidance could not give in full.", "model")
 CHOICES = _counter("choices", "Choices that have finished.", "model", "finish_reason")
 ADAPTER_LOADS = _counter("adapter_loads", "Times that a LoRA adapter was read from its files.")
+PREFILLS = _counter("prefills", "Long prompts, by what the prefill pool did with them.", "outcome")
 TENANT_TOKENS = _counter("tenant_tokens", "Tokens of prompts, and of output.", "tenant", "model", "kind")
 OPEN = Gauge(
     "open_requests", "Requests between their first byte and their last.", ("method",), "endstop", registry=_REGISTRY
@@ -45,7 +46,12 @@ _FROM_REPORTS: list[tuple[str, type[GaugeMetricFamily | CounterMetricFamily], st
     ("load", GaugeMetricFamily, "load", "The demand on the batch or on the KV pool, whichever is greater. 1 is full."),
     ("preemptions", CounterMetricFamily, "preemptions", "Times that a sequence gave up its pages."),
     ("prompt_tokens", CounterMetricFamily, "prompt_tokens", "Tokens of the prompts and inputs taken."),
-    ("cached_tokens", CounterMetricFamily, "prefix_hit_tokens", "Prompt tokens that were in the prefix cache."),
+    (
+        "cached_tokens",
+        CounterMetricFamily,
+        "prefix_hit_tokens",
+        "Prompt tokens that were in the prefix cache or store.",
+    ),
     ("generated_tokens", CounterMetricFamily, "generated_tokens", "Tokens generated."),
 ]
 
@@ -99,6 +105,11 @@ def _metrics_from_report(report: Report) -> Iterator[Metric]:
         for state in ("free", "cached", "used"):
             pages.add_metric([state], report["kv"][state])
         yield pages
+    if report.get("kv_store"):
+        stored = CounterMetricFamily("endstop_kv_store_pages", "Files of the KV store.", labels=["outcome"])
+        for outcome, count in report["kv_store"].items():
+            stored.add_metric([outcome], count)
+        yield stored
     if "counts" in report:
         for outcome in ("builds", "hits", "disk_hits"):
             entries = CounterMetricFamily(f"endstop_registry_{outcome}", "Since the registry started.", labels=["kind"])

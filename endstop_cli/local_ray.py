@@ -87,7 +87,7 @@ def check_gpus(server: ServerConfig, resources: dict[str, float]) -> None:
     from graphs.placement import ACCELERATOR_PREFIX, fit_together, place_models
 
     num_gpus = resources.get("GPU", 0)
-    placements = place_models(server.models, num_gpus)
+    placements = place_models(server.pools, num_gpus)
     if not fit_together(placements.values(), num_gpus):
         needs = ", ".join(
             f"{name}: {max(1, it.min_replicas)} x {it.gpus:g}" for name, it in placements.items() if it.gpus

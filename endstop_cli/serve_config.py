@@ -120,6 +120,8 @@ class ServeConfig:
             for adapter in model.get("adapters", ()):
                 if names_folder(adapter["id"]):
                     adapter["id"] = str(local_path(adapter["id"]))
+            if parsed.kv_store:
+                model["kv_store"]["dir"] = str(local_path(parsed.kv_store.dir))
             if (template := model.get("chat_template")) and "{" not in template:
                 model["chat_template"] = str(local_path(template))
         for tenant in self._args.get("tenants", ()):

@@ -44,7 +44,7 @@ def render(stats: Stats, before: Stats | None) -> RenderableType:
             models.add_row(*_model_cells(each, earlier.get(each["replica"], {})))
         else:
             uptime = Text(each["error"], "red") if "error" in each else _duration(each["uptime_s"])
-            others.add_row(Text(each.get("model", each["role"])), each["replica"], each["node"][:8], uptime)
+            others.add_row(Text(_name_of(each)), each["replica"], each["node"][:8], uptime)
     registry = _table("Registry", "Builds", "Hits", "Disk hits")
     for kind, counts in stats["registry"].items():
         registry.add_row(kind, *(str(counts[name]) for name in ("builds", "hits", "disk_hits")))
@@ -64,6 +64,11 @@ def _fetch(client: httpx.Client, url: str) -> Stats:
     return stats
 
 
+def _name_of(replica: Stats) -> str:
+    name = str(replica.get("model", replica["role"]))
+    return f"{name} (prefill)" if replica["role"] == "prefill" else name
+
+
 def _table(*headings: str) -> Table:
     return Table(*headings, box=None, header_style="bold", pad_edge=False)
 
@@ -76,7 +81,7 @@ def _model_cells(now: Stats, then: Stats) -> list[RenderableType]:
     hit_rate = f"{now['cached_tokens'] / now['prompt_tokens']:.0%}" if has_kv_pool and now["prompt_tokens"] else ""
     num_tokens = increase("generated_tokens" if has_kv_pool else "prompt_tokens")
     return [
-        Text(now["model"], overflow="fold"),
+        Text(_name_of(now), overflow="fold"),
         now["replica"],
         str(now["running"]),
         str(now["waiting"]),

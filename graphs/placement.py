@@ -1,7 +1,7 @@
 """Decides how many replicas each model gets, and which GPU resources each asks of Ray."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -19,6 +19,7 @@ class Placement:
     accelerator_type: str | None
     min_replicas: int
     max_replicas: int
+    spans_nodes: bool = False
 
     @property
     def one(self) -> Self:
@@ -29,14 +30,19 @@ class Placement:
     def bundles(self) -> list[dict[str, float]]:
         """The placement group bundles of a model that is split over GPUs, or none for any other model.
 
-        Its workers are the replica's child processes, so one bundle has every GPU.
+        On one node its workers are the replica's child processes, so one bundle has every GPU. Across nodes they are
+        Ray actors, with a bundle each.
         """
         marker = {ACCELERATOR_PREFIX + self.accelerator_type: _ACCELERATOR_AMOUNT} if self.accelerator_type else {}
+        if self.spans_nodes:
+            return [{"GPU": 1, **marker} for _ in range(int(self.gpus))]
         return [{"GPU": self.gpus, **marker}] if self.gpus > 1 else []
 
 
-def place_models(models: list[ModelConfig], cluster_gpus: float) -> dict[str, Placement]:
-    """Returns each model's placement, by name.
+def place_models(
+    models: list[ModelConfig], cluster_gpus: float, nodes: Sequence[Mapping[str, float]] = ()
+) -> dict[str, Placement]:
+    """Returns each model's placement, by its `pool_name`. `nodes` has the resources of each node that is up.
 
     Models with no stated need share the GPUs that the others leave, down to fractions of one if those are too few.
     """
@@ -51,7 +57,8 @@ def place_models(models: list[ModelConfig], cluster_gpus: float) -> dict[str, Pl
         if max_replicas == "auto":
             num_that_fit = _num_that_fit(gpus, cluster_gpus) // len(on_gpu) if gpus else 1
             max_replicas = max(1, min_replicas, num_that_fit)
-        placements[model.name] = Placement(gpus, model.accelerator_type, min_replicas, max_replicas)
+        spans_nodes = gpus > 1 and _spans_nodes(model, nodes)
+        placements[model.pool_name] = Placement(gpus, model.accelerator_type, min_replicas, max_replicas, spans_nodes)
     return placements
 
 
@@ -59,6 +66,15 @@ def fit_together(placements: Iterable[Placement], cluster_gpus: float) -> bool:
     """Returns whether the cluster's GPUs can hold every model's first replicas at once."""
     demands = [each.gpus for each in placements for _ in range(max(1, each.min_replicas))]
     return _room_left(demands, cluster_gpus) is not None
+
+
+def _spans_nodes(model: ModelConfig, nodes: Sequence[Mapping[str, float]]) -> bool:
+    """With `auto`, it does if the cluster has nodes with its kind of GPU, and none of them has enough."""
+    if model.multi_node != "auto":
+        return model.multi_node
+    kind = model.accelerator_type and ACCELERATOR_PREFIX + model.accelerator_type
+    most_gpus = max((node.get("GPU", 0) for node in nodes if not kind or kind in node), default=0)
+    return 0 < most_gpus < model.num_workers
 
 
 def _stated_gpus(model: ModelConfig) -> float:

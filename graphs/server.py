@@ -8,14 +8,14 @@ from ray.serve import Application
 from ray.serve.exceptions import RayServeException
 
 from deployments.ingress import Ingress, IngressSettings
-from deployments.model import Model
+from deployments.model import MachineShare, Model, Prefill
 from deployments.postprocess import Postprocess
 from deployments.preflight import check_on_head
 from deployments.preprocess import Preprocess, PreprocessSettings
 from deployments.ray_internals import HEAD_NODE, has_replicas, with_version
 from deployments.registry import Registry
 from endstop.config.fields import digest
-from endstop.config.model import ModelConfig
+from endstop.config.model import ModelConfig, PrefillPoolConfig
 from endstop.config.server import (
     MAX_OPEN_REQUESTS,
     REGISTRY_KEYS,
@@ -62,31 +62,34 @@ def build(args: dict[str, Any]) -> Application:
 
 
 def _application(config: ServerConfig) -> Application:
-    cluster_gpus = free_gpus = 0.0
-    if ray.is_initialized():
-        cluster_gpus, free_gpus = (it.get("GPU", 0) for it in (ray.cluster_resources(), ray.available_resources()))
-    placements = place_models(config.models, cluster_gpus)
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]] if ray.is_initialized() else []
+    cluster_gpus = sum(node.get("GPU", 0) for node in nodes)
+    free_gpus = ray.available_resources().get("GPU", 0) if cluster_gpus else 0
+    placements = place_models(config.pools, cluster_gpus, nodes)
     num_on_cpus = sum(placement.max_replicas for placement in placements.values() if not placement.gpus)
 
     registry_version = digest(config.model_dump(include=REGISTRY_KEYS))
     registry = _deployment(Registry, "registry", registry_version, config, {"resources": HEAD_NODE}).bind(config)
     handles, versions = {"registry": registry}, {}
-    for model in config.models:
-        placement = placements[model.name]
-        version = digest(engine_version(model, config, bool(placement.gpus)), placement.gpus)
+    for model in config.pools:
+        placement = placements[model.pool_name]
+        share = MachineShare(placement.gpus, placement.spans_nodes, max(1, num_on_cpus))
+        version = digest(engine_version(model, config, bool(share.gpus)), share.gpus, share.spans_nodes)
         can_surge = placement.gpus <= free_gpus and fit_together([*placements.values(), placement.one], cluster_gpus)
         deployment = _model_deployment(model, version, config, placement, can_surge or not placement.gpus)
-        versions[model.name] = version
-        handles[model.deployment_name] = deployment.bind(
-            model, version, config, registry, placement.gpus, max(1, num_on_cpus)
-        )
+        handles[model.deployment_name] = deployment.bind(model, version, config, registry, share)
+        if not isinstance(model, PrefillPoolConfig):
+            versions[model.name] = version
 
     preprocess = PreprocessSettings(args=_given(config, {"models", "images"}), versions=versions)
     handles["preprocess"] = _stage(Preprocess, preprocess, config).bind(preprocess, registry)
     checkpoints = {model.name: (model.id, model.revision, model.trust_remote_code) for model in config.models}
     handles["postprocess"] = _stage(Postprocess, checkpoints, config).bind(checkpoints, registry)
-    min_replicas = {model.name: model.autoscaling.min_replicas for model in config.models}
-    ingress = IngressSettings(args=_given(config, set(IngressConfig.model_fields)), min_replicas=min_replicas)
+    ingress = IngressSettings(
+        args=_given(config, set(IngressConfig.model_fields)),
+        min_replicas={model.name: model.autoscaling.min_replicas for model in config.models},
+        prefill_pools=[pool.deployment_name for pool in config.pools if isinstance(pool, PrefillPoolConfig)],
+    )
     # Ingress holds all that a resume needs, so it must outlive any worker node.
     application: Application = _stage(Ingress, ingress, config, {"resources": HEAD_NODE}).bind(ingress, handles)
     return application
@@ -117,12 +120,14 @@ def _model_deployment(
     if placement.min_replicas == 0:
         # Its first replica starts after the deployment is up, and one failure would make Ray give up on it for good.
         options["max_constructor_retry_count"] = 20
-    actor: dict[str, Any] = {"num_gpus": placement.gpus}
+    actor: dict[str, Any] = {"num_gpus": 0 if placement.spans_nodes else placement.gpus}
     if placement.accelerator_type:
         actor["accelerator_type"] = placement.accelerator_type
     if placement.bundles:
-        options |= {"placement_group_bundles": placement.bundles, "placement_group_strategy": "STRICT_PACK"}
-    return _deployment(Model, model.deployment_name, version, config, actor, **options)
+        strategy = "PACK" if placement.spans_nodes else "STRICT_PACK"
+        options |= {"placement_group_bundles": placement.bundles, "placement_group_strategy": strategy}
+    cls = Prefill if isinstance(model, PrefillPoolConfig) else Model
+    return _deployment(cls, model.deployment_name, version, config, actor, **options)
 
 
 def _deployment(
@@ -132,7 +137,7 @@ def _deployment(
     if cls is not Ingress:  # HAProxy or Ray's proxy chooses among the ingress replicas
         options["request_router_config"] = {
             "request_router_class": Router,
-            "request_routing_stats_period_s": 2 if cls is Model else 3600,
+            "request_routing_stats_period_s": 2 if issubclass(cls, Model) else 3600,
             "max_backoff_s": 0.05,
         }
     deployment = serve.deployment(

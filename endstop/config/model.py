@@ -8,6 +8,7 @@ from pydantic import ConfigDict, Field, JsonValue, model_validator
 from endstop.config.fields import BoolOrAuto, Count, CountOrAuto, Scaling, Seconds, Section, digest
 from endstop.protocol.constraints import JsonStyle, OnBudget
 
+PREFILL_NEEDS_STORE = "on the native engine, prefill hands its pages over through a kv_store. Give the model one"
 _GGUF_FILE = "a GGUF file"
 _NO_DRAFT_MODEL = (None, "ngram", "[ngram]", "ngram_gpu", "suffix")  # as the `model` of a `speculative_config`
 
@@ -30,10 +31,10 @@ _RESERVED_ARGS = {
     **dict.fromkeys(("tokenizer", "skip_tokenizer_init", "generation_config"), "preprocess sees to that"),
     **dict.fromkeys(("scheduler_cls", "ec_transfer_config", "stream_interval"), "Endstop needs it for itself"),
 }
-# A model's replicas never read these, so changing one restarts none.
+# Changing these restarts none of a model's replicas, but as far as `engine_key` says.
 _KEYS_READ_ELSEWHERE = {
     *("chat_template", "tool_format", "reasoning", "json_style", "show_schema", "on_budget", "truncate_inputs"),
-    *("adapters", "autoscaling"),
+    *("adapters", "autoscaling", "prefill"),
 }
 # These decide what a request's token ids and images mean.
 _KEYS_OF_REQUESTS = {"id", "revision", "trust_remote_code", "task", "pooling", "processor_args"}
@@ -99,6 +100,23 @@ class AdapterConfig(Section):
     check_base: bool = True
 
 
+class KVStoreConfig(Section):
+    """A model's `kv_store`: where its KV pages are kept beyond the pool."""
+
+    dir: Annotated[str, Field(min_length=1)]
+    max_bytes: Annotated[int, Field(ge=1 << 20)] = 20 << 30
+    memory_bytes: Annotated[int, Field(ge=0)] = 4 << 30
+
+
+class PrefillConfig(Section):
+    """A model's `prefill`: a second pool of replicas, which computes long prompts for the first."""
+
+    min_prompt_tokens: Count = 512
+    max_open_requests: Count = 4
+    max_num_batched_tokens: Count | None = None
+    autoscaling: Autoscaling = Autoscaling()
+
+
 class ModelConfig(Section):
     """One entry of `models`: a checkpoint, and how to run and scale it."""
 
@@ -128,7 +146,10 @@ class ModelConfig(Section):
     gpus: Annotated[float, Field(ge=0.01, allow_inf_nan=False)] | None = None
     accelerator_type: Annotated[str, Field(min_length=1)] | None = None
     tensor_parallel_size: Count = 1
+    multi_node: BoolOrAuto = "auto"
     step_timeout_s: Seconds = 120
+    kv_store: KVStoreConfig | None = None
+    prefill: PrefillConfig | None = None
     adapters: list[AdapterConfig] = []
     engine_args: EngineArgs = EngineArgs()
     autoscaling: Autoscaling = Autoscaling()
@@ -162,6 +183,20 @@ class ModelConfig(Section):
         is_native = self.engine == "native" or (self.engine == "auto" and not self.takes_gpu(True))
         if is_native and (need := self.vllm_only_setting):
             raise ValueError(f"the native engine does not know {need}. Check its spelling, or set engine to vllm")
+        if self.prefill and not self.kv_store and is_native:
+            raise ValueError(PREFILL_NEEDS_STORE)
+        return self
+
+    @model_validator(mode="after")
+    def _check_sharing(self) -> Self:
+        for key in ("kv_store", "prefill"):
+            if getattr(self, key) and not self.prefix_cache:
+                raise ValueError(f"{key} shares pages, which prefix_cache: false forbids")
+            for own in ("kv_transfer_config", "kv_offloading_size"):
+                if getattr(self, key) and own in self.vllm_args:
+                    raise ValueError(f"{key} sets up vLLM's connectors, and so does engine_args.{own}. Give one")
+        if self.multi_node is True and self.num_workers == 1:
+            raise ValueError("multi_node is true, but the model is not split. Set tensor_parallel_size")
         return self
 
     @property
@@ -215,6 +250,22 @@ class ModelConfig(Section):
         return model_deployment_name(self.name)
 
     @property
+    def pool_name(self) -> str:
+        """What messages call these replicas."""
+        return self.name
+
+    @property
+    def prefill_pool(self) -> "PrefillPoolConfig | None":
+        if self.prefill is None:
+            return None
+        given = self.model_dump(exclude_unset=True)
+        engine_args = given.get("engine_args", {}) | {"max_num_seqs": self.prefill.max_open_requests}
+        if self.prefill.max_num_batched_tokens:
+            engine_args["max_num_batched_tokens"] = self.prefill.max_num_batched_tokens
+        changes = {"engine_args": engine_args, "autoscaling": self.prefill.autoscaling}
+        return PrefillPoolConfig.model_validate(given | changes)
+
+    @property
     def model_key(self) -> str:
         """Names what this model's requests mean. Any replica with the same key can take one, or resume it."""
         return digest(self.model_dump(include=_KEYS_OF_REQUESTS), self.engine_args.hf_overrides)
@@ -223,7 +274,20 @@ class ModelConfig(Section):
     def engine_key(self) -> str:
         """Names the settings that an engine starts with. An engine whose key is unchanged need not restart."""
         is_set = ["page_size" in self.model_fields_set, self.vllm_args]  # if not, vLLM has defaults of its own
-        return digest(self.model_dump(exclude=_KEYS_READ_ELSEWHERE), is_set, bool(self.adapters))
+        threshold = self.prefill and self.prefill.min_prompt_tokens
+        return digest(self.model_dump(exclude=_KEYS_READ_ELSEWHERE), is_set, bool(self.adapters), threshold)
+
+
+class PrefillPoolConfig(ModelConfig):
+    """A model's config as its prefill replicas have it."""
+
+    @property
+    def deployment_name(self) -> str:
+        return "prefill-" + super().deployment_name.removeprefix("model-")
+
+    @property
+    def pool_name(self) -> str:
+        return f"{self.name} (prefill)"
 
 
 def model_deployment_name(model_name: str) -> str:

@@ -155,8 +155,13 @@ class ServerConfig(IngressConfig):
         return self
 
     @property
+    def pools(self) -> list[ModelConfig]:
+        """The config of each deployment that runs a model: every model's own, and its prefill pool's."""
+        return [pool for model in self.models for pool in (model, model.prefill_pool) if pool]
+
+    @property
     def deployment_names(self) -> list[str]:
-        return ["ingress", "preprocess", "postprocess", "registry", *(model.deployment_name for model in self.models)]
+        return ["ingress", "preprocess", "postprocess", "registry", *(pool.deployment_name for pool in self.pools)]
 
 
 def parse_config(args: object) -> ServerConfig:

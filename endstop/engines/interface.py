@@ -1,10 +1,11 @@
 """What the model deployment asks of an engine."""
 
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol
 
-from endstop.protocol.messages import GenerationRequest, PoolingRequest, TokenChunk, Vectors
+from endstop.protocol.messages import GenerationRequest, Handover, PoolingRequest, TokenChunk, Vectors
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +35,17 @@ class EngineStats:
     preemptions: int
     generated_tokens: int
     steps: int
+    kv_store: dict[str, int] = field(default_factory=dict)  # pages by outcome, if it has a store
+
+
+@dataclass(frozen=True, slots=True)
+class KVStoreOptions:
+    """A model's `kv_store`."""
+
+    dir: Path
+    max_bytes: int
+    memory_bytes: int
+    namespace: str  # stands for the weights, and for every setting that changes a page
 
 
 class EngineBase(Protocol):
@@ -61,6 +73,12 @@ class Engine(EngineBase, Protocol):
 
     def generate(self, request: GenerationRequest) -> AsyncGenerator[TokenChunk, None]:
         """Yields chunks up to one with a finish reason. Closing the generator aborts the request."""
+
+    async def count_known_tokens(self, request: GenerationRequest) -> int:
+        """Returns how many of the request's first tokens it would probably not have to compute."""
+
+    async def prefill(self, request: GenerationRequest) -> Handover:
+        """Computes a prompt for another replica, and returns once that one can get the pages."""
 
 
 class Pooler(EngineBase, Protocol):

@@ -52,6 +52,8 @@ async def load_model_info(registry: RegistryClient, config: ModelConfig) -> Mode
     architecture = await registry.get(ArchitectureRecipe(checkpoint, draft, config.task, config.pooling, overrides))
     if config.adapters and (architecture.task != "generate" or architecture.takes_images):
         raise ConfigError(f"{config.name} has adapters, but those are only for models that generate from text alone.")
+    if (config.kv_store or config.prefill) and architecture.task != "generate":
+        raise ConfigError(f"{config.name} has kv_store or prefill, but those are only for models that generate.")
     return ModelInfo(
         checkpoint=replace(checkpoint, revision=architecture.commit),
         draft=draft and replace(draft, revision=architecture.draft_commit),

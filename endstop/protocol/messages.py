@@ -7,7 +7,7 @@ from those alone. So any replica can take up a request that another one began.
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -91,6 +91,16 @@ class Adapter(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
+class Handover:
+    """A prefill replica's word that a prompt's pages are ready."""
+
+    num_cached_tokens: int  # that it did not have to compute
+    transfer: Mapping[str, Any] | None = (
+        None  # where vLLM's connector finds them. The native engine's are in the store.
+    )
+
+
+@dataclass(frozen=True, slots=True)
 class GenerationRequest:
     """One sequence for an engine to continue."""
 
@@ -115,6 +125,7 @@ class GenerationRequest:
     reply_format: ReplyFormat | None = None  # None if the reply is all content
     field_names: Mapping[str, str] = field(default_factory=dict)  # as in `GenerationInput`
     prediction_ids: tuple[int, ...] = field(default=(), repr=False)  # for drafts; they never change the reply
+    handover: Handover | None = None
 
     @property
     def tools(self) -> tuple[Tool, ...]:

@@ -9,10 +9,10 @@ from functools import partial
 import psutil
 
 from endstop.config.fields import digest
-from endstop.config.model import ModelConfig
+from endstop.config.model import PREFILL_NEEDS_STORE, ModelConfig
 from endstop.config.server import ServerConfig
 from endstop.engines.guide_cache import FetchCompiled, GuideCache
-from endstop.engines.interface import Engine, Pooler
+from endstop.engines.interface import Engine, KVStoreOptions, Pooler
 from endstop.engines.native.speculation.draft_checkpoint import DraftCheckpoint
 from endstop.engines.selection import choose_engine, is_vllm_installed
 from endstop.engines.vllm.arguments import max_lora_rank
@@ -23,8 +23,10 @@ from endstop.models.images.processor import find_processor
 from endstop.models.recipes import ModelInfo, load_model_info
 from endstop.models.tokenizers.loading import load_tokenizer_info
 from endstop.protocol.constraints import Constraint
+from endstop.protocol.errors import ConfigError
 from endstop.registry.client import RegistryClient
 from endstop.stages.draft_loader import find_draft
+from endstop.stages.page_namespace import page_namespace
 from endstop.stages.registry import ConstraintRecipe
 
 logger = logging.getLogger(__name__)
@@ -41,6 +43,8 @@ class ReplicaResources:
     gpus: float
     cache_dir: str | None = None  # where it may keep packed weights, which all models' replicas share
     weight_cache_bytes: int = 0
+    address: str = "127.0.0.1"  # by which other nodes reach this one
+    spans_nodes: bool = False  # its GPUs are then the bundles of its placement group
 
 
 def usable_cores(limit: float | None = None) -> int:
@@ -76,7 +80,7 @@ def import_engine_libraries() -> None:
 
 async def start_engine(config: ModelConfig, registry: RegistryClient, resources: ReplicaResources) -> Engine | Pooler:
     choice = choose_engine(config, has_gpu=resources.gpus > 0, has_vllm=is_vllm_installed())
-    logger.info("%s gets the %s engine, because %s.", config.name, choice.engine, choice.reason)
+    logger.info("%s gets the %s engine, because %s.", config.pool_name, choice.engine, choice.reason)
     model = await load_model_info(registry, config)
 
     async def fetch_compiled(constraint: Constraint) -> CompilerOutput:
@@ -88,6 +92,12 @@ async def start_engine(config: ModelConfig, registry: RegistryClient, resources:
     return await asyncio.to_thread(_start_native, config, model, draft, fetch_compiled, resources)
 
 
+def _store_options(config: ModelConfig, model: ModelInfo) -> KVStoreOptions | None:
+    if (store := config.kv_store) is None:
+        return None
+    return KVStoreOptions(local_path(store.dir), store.max_bytes, store.memory_bytes, page_namespace(config, model))
+
+
 def _start_native(
     config: ModelConfig,
     model: ModelInfo,
@@ -97,6 +107,8 @@ def _start_native(
 ) -> Engine | Pooler:
     from endstop.engines.native.loader import NativeOptions, load_engine, load_pooler
 
+    if config.prefill and not config.kv_store:
+        raise ConfigError(f"{config.name} cannot start: {PREFILL_NEEDS_STORE}.")
     device = "auto" if resources.gpus else "cpu"
     options = NativeOptions(
         device="cuda" if config.needs_gpu else device,
@@ -113,6 +125,7 @@ def _start_native(
         max_model_len=config.max_model_len,
         has_adapters=bool(model.adapters),
         draft=draft,
+        kv_store=_store_options(config, model),
         **config.engine_args.model_dump(exclude_unset=True, exclude={"speculative_config"}),
     )
     folder, architecture = model.checkpoint.weights_folder(), model.architecture
@@ -129,7 +142,9 @@ def _start_vllm(
 ) -> Engine | Pooler:
     from endstop.engines.vllm.loader import load_backend
 
-    backend = load_backend(config, model, resources.gpus)  # before vLLM is imported, for the sake of its checks
+    # Before vLLM is imported, for the sake of its checks.
+    store = _store_options(config, model)
+    backend = load_backend(config, model, resources.gpus, store, resources.address, resources.spans_nodes)
 
     from endstop.engines.vllm.engine import VllmEngine
     from endstop.engines.vllm.pooler import VllmPooler

@@ -13,15 +13,19 @@ from endstop.config.model import ModelConfig
 from endstop.engines.interface import Engine, Pooler
 from endstop.protocol.errors import ModelChangedError, ReplicaLostError, ReplicaUnreadyError
 from endstop.protocol.messages import GenerationRequest, PoolingRequest, TokenChunk, Vectors
+from endstop.stages.prefill import PrefillClient, PrefillPool, Progress, with_heartbeats
 from endstop.stages.prefix_keys import RecentPrefixes
 
 
 class ServedModel:
     """An engine in service. Preprocess sends it only requests of its own task, to generate or to pool."""
 
-    def __init__(self, config: ModelConfig, engine: Engine | Pooler) -> None:
+    def __init__(self, config: ModelConfig, engine: Engine | Pooler, prefill_pool: PrefillPool | None = None) -> None:
         self.name, self.model_key = config.name, config.model_key
         self.engine = engine
+        self._generator: Engine | PrefillClient = cast(Engine, engine)
+        if prefill_pool and config.prefill:
+            self._generator = PrefillClient(cast(Engine, engine), prefill_pool, config.prefill.min_prompt_tokens)
         self.is_hung = False
         stats = engine.stats()
         self.prefixes = RecentPrefixes(stats.kv.total * stats.page_size)
@@ -39,10 +43,8 @@ class ServedModel:
         start, first_time, has_fallen_back = time.monotonic(), None, False
         with self._admitted(request.model_key), ExitStack() as spans:
             queue_span = spans.enter_context(tracing.begin("queue", request.traceparent, _about(request)))
-            self.prefixes.add(request.prefix_keys)
-            if request.adapter:
-                self.adapters[request.adapter.digest] = None
-            async with aclosing(cast(Engine, self.engine).generate(request)) as chunks:
+            self._remember(request)
+            async with aclosing(self._generator.generate(request)) as chunks:
                 async for chunk in chunks:
                     if first_time is None:
                         first_time = time.monotonic()
@@ -57,6 +59,17 @@ class ServedModel:
                     if chunk.finish_reason:
                         metrics.STAGE_TIME.labels("decode").observe(time.monotonic() - first_time)
                     yield chunk
+
+    async def prefill(self, request: GenerationRequest) -> AsyncGenerator[Progress, None]:
+        """Computes a prompt for a decoding replica. It keeps no queue, since that replica could start at once."""
+        if self._num_open >= self.engine.max_running:
+            yield "busy"
+            return
+        with self._admitted(request.model_key):
+            self._remember(request)
+            async with aclosing(with_heartbeats(cast(Engine, self.engine).prefill(request))) as messages:
+                async for message in messages:
+                    yield message
 
     async def pool(self, request: PoolingRequest) -> Vectors:
         with (
@@ -91,6 +104,11 @@ class ServedModel:
         self.is_hung |= now - self._progress[1] > self.step_timeout_s
         if self.is_hung:
             raise ReplicaLostError(f"The engine has not ended a step in {self.step_timeout_s:g} s.")
+
+    def _remember(self, request: GenerationRequest) -> None:
+        self.prefixes.add(request.prefix_keys)
+        if request.adapter:
+            self.adapters[request.adapter.digest] = None
 
     def _load(self) -> float:
         """Returns 1 for a full batch or pool. A waiting sequence is taken to need as many pages as a running one."""

@@ -15,6 +15,7 @@ ROOT = HERE.parents[1]
 NEEDS_CUDA = ("torch", "nv", "pynv", "flashinfer", "tilelang", "quack", "tokenspeed", "humming")
 GPU_LOADERS = ("fastsafetensors", "instanttensor")
 NEEDS_TRITON = ("xgrammar", "compressed-tensors")  # to be installed, though not to be imported
+NIXL = ("nixl==1.5.2", "nixl-cu12==1.5.2")  # it moves pages between CPUs too
 
 
 def pip(*arguments):
@@ -31,6 +32,7 @@ def main(main_python):
     wanted = [line for line in metadata.requires("vllm") if not line.lower().startswith(NEEDS_CUDA + GPU_LOADERS)]
     wanted = [line for line in wanted if "extra ==" not in line]
     pip("--no-deps", "--editable", str(HERE), *(line for line in wanted if line.startswith(NEEDS_TRITON)))
+    pip("--no-deps", *NIXL)
     rest = [line for line in wanted if not line.startswith(NEEDS_TRITON)]
     pip("--no-warn-conflicts", "--constraint", str(ROOT / "constraints.txt"), "loguru", *rest)
 

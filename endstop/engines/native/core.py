@@ -2,7 +2,7 @@
 
 import logging
 import time
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from torch import Tensor
 
@@ -21,6 +21,9 @@ from endstop.logs import log_failure
 from endstop.protocol.errors import RequestError
 from endstop.protocol.messages import TokenChunk
 
+if TYPE_CHECKING:
+    from endstop.engines.native.kv.tiered import TieredCache
+
 logger = logging.getLogger(__name__)
 
 _Drawn = dict[Generation, int | RequestError]  # a token from the device sampler, or why none could be asked for
@@ -38,14 +41,19 @@ class EngineCore:
         max_running: int,
         speculator: Speculator | None = None,
         device_sampler: DeviceSampler | None = None,
+        store: "TieredCache | None" = None,
     ) -> None:
-        """With a `device_sampler`, the runner must be a `DeviceRunner`. Without one, rows are sampled on the host."""
+        """With a `device_sampler`, the runner must be a `DeviceRunner`. Without one, rows are sampled on the host.
+
+        A `store` takes the place of the plain prefix cache.
+        """
         self.max_running = max_running
         self._runner = runner
         self._lazy_runner = runner if isinstance(runner, LazyRunner) else None
         self._device_sampler = device_sampler
         self._pool = pool
-        self._cache = RadixCache(pool) if prefix_cache else ChunkCache(pool)
+        self.store = store
+        self._cache = store or (RadixCache(pool) if prefix_cache else ChunkCache(pool))
         self._scheduler = Scheduler(self._cache, max_step_tokens, max_running)
         self._max_step_tokens = max_step_tokens
         self._speculator = speculator
@@ -66,6 +74,9 @@ class EngineCore:
         A generation whose result is an error or has a finish reason has been removed from the engine.
         """
         spans = self._scheduler.schedule()
+        if self.store and not spans:
+            self.store.wait_for_load()
+            return []
         if self._speculator:
             drafts = self._speculator.draft(spans, self._max_step_tokens)
             spans = [self._scheduler.with_draft(span, draft) for span, draft in zip(spans, drafts, strict=True)]
@@ -73,6 +84,8 @@ class EngineCore:
         logits, drawn = self._run(spans)
         model_s = time.perf_counter() - start
         self._num_steps += 1
+        if self.store and any(span.end - span.start >= self._pool.page_size for span in spans):
+            self.store.record_prefill(sum(span.end - span.start for span in spans), model_s)
         results = []
         for span in spans:
             generation, num_rows = cast(Generation, span.sequence), len(span.logit_positions)
@@ -108,10 +121,13 @@ class EngineCore:
             preemptions=self._scheduler.num_preemptions,
             generated_tokens=self._num_generated_tokens,
             steps=self._num_steps,
+            kv_store=self.store.store_counts() if self.store else {},
         )
 
     def close(self) -> None:
         self._runner.close()
+        if self.store:
+            self.store.close()
         if self._speculator:
             self._speculator.close()
 

@@ -1,5 +1,7 @@
 """The native engine: a core on a thread of its own, behind the `Engine` protocol."""
 
+import asyncio
+import contextlib
 import logging
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable
@@ -11,12 +13,13 @@ from endstop.engines.limits import check_request, fit_budget
 from endstop.engines.native.adapters import LoadedAdapter
 from endstop.engines.native.core import EngineCore, is_last
 from endstop.engines.native.generation import Generation
+from endstop.engines.native.sequence import Sequence
 from endstop.engines.native.vision import ImageEncoder, no_images_error
 from endstop.engines.output_collector import OutputCollector
 from endstop.engines.policy import TokenPolicy
 from endstop.logs import log_failure
 from endstop.protocol.errors import ModelChangedError, ReplicaLostError, RequestError
-from endstop.protocol.messages import Adapter, GenerationRequest, PlacedImage, TokenChunk
+from endstop.protocol.messages import Adapter, GenerationRequest, Handover, PlacedImage, TokenChunk
 
 if TYPE_CHECKING:
     from endstop.engines.adapter_cache import AdapterCache
@@ -29,6 +32,7 @@ NewPolicy = Callable[[GenerationRequest], Awaitable[TokenPolicy]]
 # The target rate over all streams. Relaying this many chunks costs the server some 6% of a core, which the model may
 # need, so with many streams each one's chunks come less often.
 _CHUNKS_PER_S = 64
+_FLUSH_TIMEOUT_S = 10.0
 
 # (generation, collector) adds a request, (generation, None) aborts it, and None stops the engine's thread.
 _Command = tuple[Generation, OutputCollector | None] | None
@@ -73,12 +77,26 @@ class NativeEngine:
         collector = OutputCollector(request.chunk_interval_s)
         for placed in request.images:
             await self._embed(generation, placed)
+        if self._core.store:
+            num_known = request.handover and len(generation.token_ids)
+            generation.num_stored_tokens = num_known or await self._core.store.count_known_tokens(generation)
         self._commands.put((generation, collector))
         try:
             async for chunk in collector.read():
                 yield chunk
         finally:
             self._commands.put((generation, None))
+
+    async def count_known_tokens(self, request: GenerationRequest) -> int:
+        return await self._core.store.count_known_tokens(self._marked(request)) if self._core.store else 0
+
+    async def prefill(self, request: GenerationRequest) -> Handover:
+        chunks = [chunk async for chunk in self.generate(request)]
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_FLUSH_TIMEOUT_S):
+                if self._core.store and await self._core.store.flush(self._marked(request)):
+                    return Handover(chunks[0].num_cached_tokens)
+        raise RequestError("Its KV store is failing, slow, or too small for a prompt.", code="unavailable", status=503)
 
     def stats(self) -> EngineStats:
         return self._stats
@@ -93,6 +111,14 @@ class NativeEngine:
         self._core.close()
         if self._vision:
             self._vision.close()
+
+    def _marked(self, request: GenerationRequest) -> Sequence:
+        """Returns a sequence with the ids that the prefix cache goes by, and nothing else."""
+        sequence = Sequence(request)
+        for placed in request.images:
+            if self._vision:
+                sequence.mark_image(placed, self._vision.token_id)
+        return sequence
 
     async def _load_adapter(self, adapter: Adapter) -> LoadedAdapter:
         if self._adapters is None:

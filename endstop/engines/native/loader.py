@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import torch
 
+from endstop.engines.interface import KVStoreOptions
 from endstop.engines.native.core import EngineCore
 from endstop.engines.native.device_sampler import DeviceSampler
 from endstop.engines.native.engine import NativeEngine, NewPolicy
@@ -35,6 +36,7 @@ logger = logging.getLogger(__name__)
 _CUDA_POOL_SHARE = 0.8  # of the GPU memory that the weights leave; the rest is for activations
 _STEP_TOKENS = {"cpu": 256, "cuda": 2048}
 _BATCH_SAMPLING_DEVICES = ("cuda",)  # on a CPU there is no copy to save, and a greedy row can often skip its mask
+_HOST_TIER_DEVICES = ("cuda",)  # on a CPU, the same memory would do more good in the pool
 _POOLING_STEP_TOKENS = {"cpu": 2048, "cuda": 16384}  # on a CPU, larger activations fall out of the caches
 
 
@@ -63,6 +65,7 @@ class NativeOptions:
     prompt_lookup: bool | str = "auto"
     max_chunk_interval_s: float = 0.25
     draft: DraftCheckpoint | None = None
+    kv_store: KVStoreOptions | None = None
 
 
 def load_engine(
@@ -136,11 +139,24 @@ def load_engine(
         )
     speculator = Speculator(looks_up, draft_model) if looks_up or draft_model else None
     sampler = DeviceSampler(vocabulary_size) if device.type in _BATCH_SAMPLING_DEVICES else None
-    core = EngineCore(runner, pool, options.prefix_cache, max_step_tokens, options.max_num_seqs, speculator, sampler)
+    store = _open_store(options.kv_store, runner, pool) if options.kv_store else None
+    core = EngineCore(
+        runner, pool, options.prefix_cache, max_step_tokens, options.max_num_seqs, speculator, sampler, store
+    )
     encoder = ImageEncoder(vision, process_images) if vision and process_images else None
     interval_s = options.max_chunk_interval_s if device.type == "cpu" else 0
     max_length = min(context_length, num_tokens)
     return NativeEngine(core, vocabulary_size, max_length, new_policy, encoder, interval_s, adapters)
+
+
+def _open_store(options: KVStoreOptions, runner: Runner, pool: PageAllocator) -> Any:
+    # Only a store needs these libraries.
+    from endstop.engines.native.kv.tiered import TieredCache, Tiers
+    from endstop.engines.page_folder import PageFolder
+
+    namespace = repr((options.namespace, "native", runner.path, pool.device.type, pool.layout, pool.page_size))
+    host_bytes = options.memory_bytes if pool.device.type in _HOST_TIER_DEVICES else 0
+    return TieredCache(pool, Tiers(PageFolder(options.dir, options.max_bytes), host_bytes, namespace))
 
 
 def _context_length(architecture: Architecture, options: NativeOptions) -> int:

@@ -36,15 +36,22 @@ class Scheduler:
     def schedule(self, may_rest: bool = True) -> list[Span]:
         """Returns the next step's spans, with KV pages allocated for all of them.
 
-        Sequences that are resting, for having a slow guide, are left out unless there is nothing else to do.
+        Sequences whose pages are being loaded are left out, so there may be no spans. Those that are resting, for
+        having a slow guide, are left out unless there is nothing else to do.
         """
         self._make_way()
         spans: list[Span] = []
         budget, index, now = self._max_step_tokens, 0, time.monotonic()
-        while budget and (index < len(self.running) or self._admit_next()):
+        num_awaited = 0  # tokens that are being loaded. They may yet have to be computed, so they hold newcomers back.
+        while budget and (index < len(self.running) or (budget > num_awaited and self._admit_next())):
             sequence = self.running[index]
+            if self._cache.is_loading(sequence):
+                num_awaited, index = num_awaited + sequence.num_pending_tokens, index + 1
+                continue
             start = sequence.num_computed_tokens
             end = start + min(sequence.num_pending_tokens, budget)
+            if sequence.num_cached_tokens is None:
+                sequence.num_cached_tokens = min(start, len(sequence.request.prompt_ids))
             if may_rest and sequence.rests_until > now:
                 index += 1
             elif self._cache.grow(sequence, end):
@@ -87,9 +94,9 @@ class Scheduler:
         if not self._has_room(sequence) or any(self._cache.will_provide(leader, sequence) for leader in self.running):
             self._cache.release(sequence)
             return False
-        if sequence.num_cached_tokens is None:
-            sequence.num_cached_tokens = min(sequence.num_computed_tokens, len(sequence.request.prompt_ids))
-            sequence.start_time = time.time() if sequence.request.traceparent else None
+        if sequence.request.traceparent and sequence.start_time is None:
+            sequence.start_time = time.time()
+        self._cache.start(sequence)
         self.waiting.start(sequence)
         self.running.append(sequence)
         return True

@@ -16,21 +16,27 @@ class Sequence:
         self.adapter: LoadedAdapter | None = None
         self.pages: list[int] = []
         self.num_computed_tokens = 0
-        self.num_cached_tokens: int | None = None  # the prompt's prefix cache hit, set at the first admission
-        self.start_time: float | None = None  # the Unix time of that admission, if the request is traced
+        self.page_keys: list[bytes] = []  # by which a store knows its first pages
+        self.num_stored_tokens = 0  # as many as it is worth asking a store for
+        self.num_cached_tokens: int | None = None  # of the prompt: those that its first step did not have to compute
+        self.start_time: float | None = None  # the Unix time at which it was first admitted, if the request is traced
         self.prompt_logprobs: list[TokenLogprob] = []
         self.embeddings: dict[int, NDArray[np.float32]] = {}  # the embeddings of image tokens, by position
 
-    def embed(self, placed: PlacedImage, token_id: int, features: NDArray[np.float32]) -> None:
-        """Puts an image's `features` at its placeholder tokens, those with `token_id`.
+    def mark_image(self, placed: PlacedImage, token_id: int) -> list[int]:
+        """Returns the positions of an image's placeholder tokens, those with `token_id`.
 
-        The placeholders get negative ids made from the image's digest, so the prefix cache tells it from any other
-        image.
+        They get negative ids made from the image's digest, so the prefix cache tells it from any other image.
         """
         ids = [~int.from_bytes(placed.image.digest[start : start + 7]) for start in (0, 7, 14, 21)]
         positions = [position for position in range(placed.start, placed.end) if self.token_ids[position] == token_id]
-        for index, (position, row) in enumerate(zip(positions, features, strict=True)):
-            self.token_ids[position], self.embeddings[position] = ids[index % len(ids)], row
+        for index, position in enumerate(positions):
+            self.token_ids[position] = ids[index % len(ids)]
+        return positions
+
+    def embed(self, placed: PlacedImage, token_id: int, features: NDArray[np.float32]) -> None:
+        """Marks an image, and puts its `features` at its placeholder tokens."""
+        self.embeddings.update(zip(self.mark_image(placed, token_id), features, strict=True))
 
     @property
     def rests_until(self) -> float:

@@ -14,37 +14,63 @@ from endstop.engines.adapter_cache import AdapterCache
 from endstop.engines.guide_cache import FetchCompiled, GuideCacheMissError
 from endstop.engines.limits import check_request, fit_budget
 from endstop.engines.output_collector import OutputCollector
-from endstop.engines.vllm import internals
 from endstop.engines.vllm.adapters import AdapterCopy, AdapterLoader
+from endstop.engines.vllm.internals.backend import MAX_LOGIT_BIASES, Backend
+from endstop.engines.vllm.internals.outputs import extra_args, read_chunk
 from endstop.engines.vllm.process import VllmProcess
 from endstop.engines.vllm.request_state import RequestPayload, is_paced
+from endstop.engines.vllm.seen_prompts import SeenPrompts
 from endstop.protocol.errors import ModelChangedError, RequestError
-from endstop.protocol.messages import Adapter, GenerationRequest, TokenChunk, TokenLogprob
+from endstop.protocol.messages import Adapter, GenerationRequest, Handover, TokenChunk, TokenLogprob
 
 _MAX_ENCLOSED_BYTES = 64 << 10  # compiled constraints up to this size go with every request
 _MAX_PENALTY = 1e9  # vLLM's float32 logits would overflow on a far larger one, and end every request
 
 
 class VllmEngine(VllmProcess):
-    def __init__(self, backend: internals.Backend, vocabulary_size: int, fetch_compiled: FetchCompiled) -> None:
+    def __init__(self, backend: Backend, vocabulary_size: int, fetch_compiled: FetchCompiled) -> None:
         super().__init__(backend, vocabulary_size)
         self._fetch_compiled = fetch_compiled
         self._adapters = AdapterCache(AdapterLoader(backend.llm), backend.max_loras) if backend.max_loras else None
+        self._seen: SeenPrompts | None = None
 
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[TokenChunk, None]:
         self.check_health()
         request = fit_budget(request, self.max_length)
         check_request(request, self.max_length, self._vocabulary_size, min_output_tokens=1)  # even to score a prompt
-        if (count := len(request.sampling.logit_bias)) > internals.MAX_LOGIT_BIASES:
-            message = f"logit_bias has {count} entries, but vLLM takes at most {internals.MAX_LOGIT_BIASES}."
+        if (count := len(request.sampling.logit_bias)) > MAX_LOGIT_BIASES:
+            message = f"logit_bias has {count} entries, but vLLM takes at most {MAX_LOGIT_BIASES}."
             raise RequestError(message, "logit_bias")
+        if self._seen:
+            self._seen.add(request)
         chunks = self._chunks(request)
         async with aclosing(chunks if is_paced(request) else _paced(chunks, request.chunk_interval_s)) as paced:
             async for chunk in paced:
                 yield chunk
 
+    async def count_known_tokens(self, request: GenerationRequest) -> int:
+        """vLLM does not tell. This goes by the prompts that the replica has had since it was first asked."""
+        stats = self.stats()
+        self._seen = self._seen or SeenPrompts(stats.kv.total * stats.page_size)
+        return self._seen.count_known_tokens(request)
+
+    async def prefill(self, request: GenerationRequest) -> Handover:
+        """The connector holds the pages until the caller has fetched them, or until their lease runs out."""
+        self.check_health()
+        asked = Handover(0, {"do_remote_decode": True})
+        # It hands over a prompt's pages alone, so a resumed request's output is left to the caller.
+        request = replace(request, output_ids=(), sampling=replace(request.sampling, max_tokens=1), handover=asked)
+        check_request(request, self.max_length, self._vocabulary_size)
+        chunk, transfer = [result async for result in self._results(request)][-1]
+        return Handover(chunk.num_cached_tokens, transfer)
+
     async def _chunks(self, request: GenerationRequest) -> AsyncGenerator[TokenChunk, None]:
-        """Yields a chunk for each of vLLM's outputs. If it is closed, vLLM aborts the request."""
+        async with aclosing(self._results(request)) as results:
+            async for chunk, _ in results:
+                yield chunk
+
+    async def _results(self, request: GenerationRequest) -> AsyncGenerator[tuple[TokenChunk, Any], None]:
+        """Yields each of vLLM's outputs as a chunk, with its connector's word. Closing it aborts the request."""
         compiled = {each: await self._fetch_compiled(each) for each in request.constraints}
         is_small = sum(each.num_bytes for each in compiled.values()) <= _MAX_ENCLOSED_BYTES
         bare = replace(request, prompt_ids=(), images=(), prefix_keys=(), prediction_ids=())
@@ -57,7 +83,7 @@ class VllmEngine(VllmProcess):
                 outputs = self._backend.llm.generate(prompt, params, request.request_id, lora_request=lora)
                 async with aclosing(outputs):
                     async for output in outputs:
-                        yield self._read(output, request)
+                        yield self._read(output, request), output.kv_transfer_params
                 return
 
     async def _load_adapter(self, adapter: Adapter) -> AdapterCopy:
@@ -71,7 +97,7 @@ class VllmEngine(VllmProcess):
 
     def _read(self, output: Any, request: GenerationRequest) -> TokenChunk:
         completion, num_cached = output.outputs[0], output.num_cached_tokens or 0
-        if chunk := internals.read_chunk(output):
+        if chunk := read_chunk(output):
             chunk = replace(chunk, num_cached_tokens=num_cached)
         else:
             chunk = TokenChunk(tuple(completion.token_ids), num_cached_tokens=num_cached)
@@ -139,6 +165,6 @@ def _sampling_params(request: GenerationRequest, payload: RequestPayload) -> vll
         prompt_logprobs=None if request.output_ids else sampling.prompt_logprobs,
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,
-        extra_args=internals.extra_args(payload),
+        extra_args=extra_args(payload),
         skip_clone=True,
     )

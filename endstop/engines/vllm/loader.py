@@ -11,37 +11,51 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from endstop.config.model import ModelConfig
+from endstop.engines.interface import KVStoreOptions
 from endstop.engines.vllm.arguments import vllm_arguments
+from endstop.engines.vllm.connectors import kv_transfer_config, prepare_nixl
 from endstop.engines.vllm.startup import gpu_lock
 from endstop.models.recipes import ModelInfo
 from endstop.protocol.errors import ConfigError
 
 if TYPE_CHECKING:
-    from endstop.engines.vllm.internals import Backend
+    from endstop.engines.vllm.internals.backend import Backend
 
 logger = logging.getLogger(__name__)
 
 VERSION = "0.35.0"
 _QUIET = {
     "VLLM_NO_USAGE_STATS": "1",
-    # A replica's workers share one machine. Unless told so, vLLM looks for its address by opening a route to 8.8.8.8.
-    "VLLM_HOST_IP": "127.0.0.1",
-    **({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}),
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # a replica has threads, so it must not fork
 }
 
 
-def load_backend(config: ModelConfig, model_info: ModelInfo, gpus: float) -> "Backend":
+def load_backend(
+    config: ModelConfig,
+    model_info: ModelInfo,
+    gpus: float,
+    store: KVStoreOptions | None = None,
+    address: str = "127.0.0.1",
+    spans_nodes: bool = False,
+) -> "Backend":
+    """`address` is the one by which the cluster's other nodes reach this one."""
     if (found := version("vllm").partition("+")[0]) != VERSION:
         raise ConfigError(
             f"vLLM {found} is installed, but Endstop works inside vLLM {VERSION} alone. "
             f"Run pip install vllm=={VERSION}, or set engine to native."
         )
-    os.environ.update(_QUIET | dict(os.environ))
+    # Unless it is told its address, vLLM looks for one by opening a route to 8.8.8.8.
+    network = {"VLLM_HOST_IP": address if spans_nodes else "127.0.0.1"}
+    if network["VLLM_HOST_IP"] == "127.0.0.1" and sys.platform == "linux":
+        network["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ.update(_QUIET | network | dict(os.environ))
+    if config.prefill:
+        prepare_nixl(address)
     try:
         from vllm import AsyncEngineArgs
+        from vllm.config import KVTransferConfig
 
-        from endstop.engines.vllm.internals import Backend, device_type, log_errors
+        from endstop.engines.vllm.internals.backend import Backend, device_type, log_errors
     except Exception as error:
         raise ConfigError(f"vLLM cannot be imported: {error!r}. Reinstall it, or set engine to native.") from error
 
@@ -50,7 +64,11 @@ def load_backend(config: ModelConfig, model_info: ModelInfo, gpus: float) -> "Ba
     folder = model_info.checkpoint.weights_folder()
     draft_folder = model_info.draft.weights_folder() if model_info.draft else None
     arguments = vllm_arguments(config, model_info.architecture, folder, draft_folder, gpus, model_info.adapters)
-    with tempfile.TemporaryDirectory(prefix="endstop-vllm-") as scratch, gpu_lock(gpus):
+    if connectors := kv_transfer_config(config, store, is_on_cpu=device_type() == "cpu"):
+        arguments["kv_transfer_config"] = KVTransferConfig(**connectors)
+    if spans_nodes:
+        arguments["distributed_executor_backend"] = "ray"
+    with tempfile.TemporaryDirectory(prefix="endstop-vllm-") as scratch, gpu_lock(0 if spans_nodes else gpus):
         errors = None
         try:
             errors = log_errors(args := AsyncEngineArgs(**arguments), Path(scratch))

@@ -7,7 +7,8 @@ import vllm
 
 from endstop.engines.fair_queue import FairGate
 from endstop.engines.limits import check_inputs
-from endstop.engines.vllm import internals
+from endstop.engines.vllm.internals.backend import Backend
+from endstop.engines.vllm.internals.outputs import token_types
 from endstop.engines.vllm.process import VllmProcess
 from endstop.models.pooling import Embedder
 from endstop.protocol.messages import EncodedInput, PoolingRequest, Vectors
@@ -16,7 +17,7 @@ _BATCHES_IN_FLIGHT = 2  # vLLM takes its inputs as they come, so the rest wait h
 
 
 class VllmPooler(VllmProcess):
-    def __init__(self, backend: internals.Backend, vocabulary_size: int, embedder: Embedder | None) -> None:
+    def __init__(self, backend: Backend, vocabulary_size: int, embedder: Embedder | None) -> None:
         super().__init__(backend, vocabulary_size)
         self._embedder = embedder
         self._gate = FairGate(lambda: _BATCHES_IN_FLIGHT * self.max_running)
@@ -38,7 +39,7 @@ class VllmPooler(VllmProcess):
         params = vllm.PoolingParams(
             task="embed" if self._embedder else "classify",
             use_activation=bool(self._embedder and self._embedder.is_normalised),
-            extra_kwargs=internals.token_types(given.type_ids),
+            extra_kwargs=token_types(given.type_ids),
         )
         ticket = await self._gate.enter(request.share, len(given.token_ids))
         try:

@@ -9,14 +9,14 @@ from vllm.exceptions import VLLMClientError
 
 from endstop.engines.guide_cache import GuideCacheMissError
 from endstop.engines.interface import EngineStats
-from endstop.engines.vllm import internals
+from endstop.engines.vllm.internals.backend import Backend
 from endstop.models.images.processor import as_picture
 from endstop.protocol.errors import ReplicaLostError, RequestError
 from endstop.protocol.messages import PlacedImage
 
 
 class VllmProcess:
-    def __init__(self, backend: internals.Backend, vocabulary_size: int) -> None:
+    def __init__(self, backend: Backend, vocabulary_size: int) -> None:
         self._vocabulary_size = vocabulary_size
         self.max_length = backend.max_length
         self.max_running = backend.max_running

@@ -40,7 +40,7 @@ class RequestState:
         self._policy: TokenPolicy
         self._error: Exception | None = None
         self._has_refused = self._has_seen_surplus_id = False
-        self.is_over = False
+        self.has_started = self.is_over = False
         self._interval_s = payload.request.chunk_interval_s if is_paced(payload.request) else 0
         self._last_delivery = -math.inf  # a monotonic time
         self._is_traced = bool(payload.request.traceparent)
@@ -60,6 +60,7 @@ class RequestState:
 
     def note_start(self) -> None:
         """Call it when the request is first scheduled."""
+        self.has_started = True
         if self._is_traced:
             self._is_traced, self._start_time = False, time.time()
 

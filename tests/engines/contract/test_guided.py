@@ -115,7 +115,7 @@ async def test_an_unguided_reply_is_unchanged_and_has_every_segment_again_after_
 async def test_outputs_that_vllm_joins_for_a_slow_reader_keep_all_their_results():
     from vllm import CompletionOutput, RequestOutput
 
-    from endstop.engines.vllm import internals
+    from endstop.engines.vllm.internals.outputs import add_output_keeping_results, read_chunk
 
     def output(token_id, *pointers):
         results = {"endstop": [pickle.dumps(TokenChunk((token_id,), closed_at=pointers))]} if pointers else None
@@ -124,8 +124,8 @@ async def test_outputs_that_vllm_joins_for_a_slow_reader_keep_all_their_results(
 
     joined = output(5, "/a")
     for later in (output(6), output(7, "/b"), output(8)):
-        internals._add_output_keeping_results(joined, later, aggregate=True)
-    assert internals.read_chunk(joined) == TokenChunk((5, 6, 7, 8), closed_at=("/a", "/b"))
+        add_output_keeping_results(joined, later, aggregate=True)
+    assert read_chunk(joined) == TokenChunk((5, 6, 7, 8), closed_at=("/a", "/b"))
 
 
 async def test_truncation_cuts_off(engine):

@@ -31,7 +31,7 @@ def scheduler(tmp_path, tiny_vocabulary):
     from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
     from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup, ManagerConfig
 
-    from endstop.engines.vllm import internals
+    from endstop.engines.vllm.internals.scheduler import SchedulerFactory
 
     folder = save_checkpoint(tmp_path, tiny_model("llama", vocab_size=WIDTH, head_dim=32))
     arguments = AsyncEngineArgs(str(folder), skip_tokenizer_init=True, block_size=32, async_scheduling=False)
@@ -45,7 +45,7 @@ def scheduler(tmp_path, tiny_vocabulary):
     config.cache_config.num_gpu_blocks = 100
     manager = ManagerConfig(FullAttentionManager, FullAttentionManager.Params())
     spec = AttentionSpec(block_size=32, num_kv_heads=1, head_size=32, dtype=torch.float32)
-    return internals._SchedulerFactory(Scheduler, tiny_vocabulary, folder)(
+    return SchedulerFactory(Scheduler, tiny_vocabulary, folder)(
         vllm_config=config,
         kv_cache_config=KVCacheConfig(100, [], [KVCacheGroup({"layer": spec}, manager, 32)]),
         structured_output_manager=None,

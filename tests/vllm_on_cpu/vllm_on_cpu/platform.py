@@ -10,6 +10,7 @@ from vllm_on_cpu import kernels
 
 class Platform(CpuPlatform):
     simple_compile_backend = "eager"  # or the sampler would call a C++ compiler
+    ray_device_key = "GPU"  # vLLM's Ray executor places workers by it. The tests' nodes have pretend ones.
 
     @classmethod
     def import_kernels(cls):

@@ -57,6 +57,13 @@ class KVCache(ABC):
         sequence.pages = []
         sequence.num_computed_tokens = 0
 
+    def start(self, sequence: Sequence) -> None:  # noqa: B027
+        """Records that a sequence that was just attached joins the batch. A store may begin to load its next pages."""
+
+    def is_loading(self, sequence: Sequence) -> bool:
+        """Returns whether the sequence must sit this step out. Once it need not, what was loaded counts as computed."""
+        return False
+
     @property
     @abstractmethod
     def num_cached_pages(self) -> int:

@@ -11,12 +11,16 @@ _Edge = tuple[int | str | None, ...]  # a page's tokens; the first page's come a
 
 
 @dataclass(eq=False, slots=True)
-class _Node:
+class Node:
+    """One shared page."""
+
     page: int
     edge: _Edge
-    siblings: dict[_Edge, "_Node"]  # the parent's children, this node among them
-    children: dict[_Edge, "_Node"] = field(default_factory=dict)
+    siblings: dict[_Edge, "Node"]  # the parent's children, this node among them
+    children: dict[_Edge, "Node"] = field(default_factory=dict)
     num_holders: int = 0
+    is_evicted: bool = False  # set before the page is given to another
+    epoch: int = 0  # in which it was last saved, if there is a store
 
 
 class RadixCache(KVCache):
@@ -28,9 +32,9 @@ class RadixCache(KVCache):
 
     def __init__(self, allocator: PageAllocator) -> None:
         super().__init__(allocator)
-        self._roots: dict[_Edge, _Node] = {}
-        self._paths: dict[Sequence, list[_Node]] = {}
-        self._idle: OrderedDict[_Node, None] = OrderedDict()  # least recently used first
+        self._roots: dict[_Edge, Node] = {}
+        self._paths: dict[Sequence, list[Node]] = {}
+        self._idle: OrderedDict[Node, None] = OrderedDict()  # least recently used first
 
     @property
     def num_cached_pages(self) -> int:
@@ -38,10 +42,7 @@ class RadixCache(KVCache):
 
     def attach(self, sequence: Sequence) -> None:
         path = self._paths[sequence] = []
-        for index in range(sequence.num_skippable_tokens // self.page_size):
-            node = self._children(path).get(self._edge(sequence, index))
-            if node is None:
-                break
+        for node in self._match(sequence):
             self._hold(node, path)
         sequence.pages = [node.page for node in path]
         sequence.num_computed_tokens = len(path) * self.page_size
@@ -54,7 +55,7 @@ class RadixCache(KVCache):
                 self._allocator.free([sequence.pages[index]])
                 sequence.pages[index] = node.page
             else:
-                node = siblings[edge] = _Node(sequence.pages[index], edge, siblings)
+                node = siblings[edge] = Node(sequence.pages[index], edge, siblings)
             self._hold(node, path)
 
     def will_provide(self, leader: Sequence, follower: Sequence) -> bool:
@@ -76,15 +77,25 @@ class RadixCache(KVCache):
     def _evict(self, count: int) -> None:
         for _ in range(count):
             node, _ = self._idle.popitem(last=False)
+            node.is_evicted = True
             del node.siblings[node.edge]
             self._allocator.free([node.page])
 
-    def _hold(self, node: _Node, path: list[_Node]) -> None:
+    def _match(self, sequence: Sequence) -> list[Node]:
+        """Returns the nodes of the sequence's longest cached prefix. It changes nothing."""
+        path: list[Node] = []
+        for index in range(sequence.num_skippable_tokens // self.page_size):
+            if (node := self._children(path).get(self._edge(sequence, index))) is None:
+                break
+            path.append(node)
+        return path
+
+    def _hold(self, node: Node, path: list[Node]) -> None:
         self._idle.pop(node, None)
         node.num_holders += 1
         path.append(node)
 
-    def _children(self, path: list[_Node]) -> dict[_Edge, _Node]:
+    def _children(self, path: list[Node]) -> dict[_Edge, Node]:
         return path[-1].children if path else self._roots
 
     def _edge(self, sequence: Sequence, page_index: int) -> _Edge:

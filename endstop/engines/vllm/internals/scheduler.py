@@ -1,168 +1,38 @@
-"""Every use of what vLLM does not promise to keep. pyproject.toml pins the version, and `make test-vllm` tests it.
+"""Our code in vLLM's engine process: a layer over its scheduler.
 
-Our code enters vLLM's engine process as a layer over its scheduler. Masks take vLLM's own path for structured output,
-which overlaps with the forward pass. A token that its policy refuses is dropped before the scheduler sees it, and the
-request is preempted. That discards the steps in flight and tells the workers the true tokens, and with the prefix cache
-it costs only the last page.
+Masks take vLLM's own path for structured output, which overlaps with the forward pass. A token that its policy refuses
+is dropped before the scheduler sees it, and the request is preempted. That discards the steps in flight and tells the
+workers the true tokens, and with the prefix cache it costs only the last page.
 
 Tokens leave the engine process in chunks, since vLLM spends more on passing an output on than on scheduling it.
-
-Our results and counters travel in the fields of encoder-cache connectors, which the config therefore forbids.
 """
 
 import pickle
 import time
 from collections import Counter
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from vllm import AsyncEngineArgs, RequestOutput
-from vllm.config import LoggingConfig
-from vllm.logger import DEFAULT_LOGGING_CONFIG
-from vllm.platforms import current_platform
 from vllm.sampling_params import StructuredOutputsParams
-from vllm.usage.usage_lib import UsageContext
-from vllm.v1.engine.async_llm import AsyncLLM
-from vllm.v1.metrics.loggers import StatLoggerBase
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output.request import StructuredOutputRequest
 
 from endstop.engines.guide_cache import GuideCache
-from endstop.engines.interface import EngineStats, KVStats
 from endstop.engines.vllm.chunk_timer import ChunkTimer
+from endstop.engines.vllm.internals.outputs import KEY, STORE_COUNTS
 from endstop.engines.vllm.request_queue import FairRequestQueue
 from endstop.engines.vllm.request_state import Delivery, RequestPayload, RequestState
-from endstop.engines.vllm.startup import ErrorLog
 from endstop.guidance.vocabulary import Vocabulary
 from endstop.models.tokenizers.loading import load_tokenizer_info
 from endstop.protocol.bitmask import Bitmask, num_words
 from endstop.protocol.messages import TokenChunk
 
-MAX_LOGIT_BIASES = 1024  # vLLM's workers raise past this, which would end every request
-_KEY = "endstop"
-
-
-def device_type() -> str:
-    """Returns vLLM's kind of device, or "" where it finds nothing that it can run on."""
-    return str(current_platform.device_type)
-
-
-def log_errors(args: AsyncEngineArgs, folder: Path) -> ErrorLog:
-    """Has vLLM copy its errors to a log in `folder`. The log stays empty if the user has set up vLLM's logging."""
-    errors, default = ErrorLog(folder, DEFAULT_LOGGING_CONFIG), LoggingConfig()
-    if args.logging_config is None and default.configure_logging and not default.pylogging_config_file:
-        args.logging_config = LoggingConfig(pylogging_config_file=str(errors.config_file))
-    return errors
-
-
-def extra_args(payload: RequestPayload) -> dict[str, Any]:
-    return {_KEY: pickle.dumps(payload)}
-
-
-def token_types(type_ids: tuple[int, ...]) -> dict[str, Any] | None:
-    """Returns a pooling request's `extra_kwargs`. vLLM takes the one range of tokens that have type 1."""
-    if 1 not in type_ids:
-        return None
-    return {"compressed_token_type_ids": (type_ids.index(1), type_ids.index(1) + type_ids.count(1))}
-
-
-def read_chunk(output: RequestOutput) -> TokenChunk | None:
-    """Returns what the request's policy made of this output's tokens, or raises the error that ended the request.
-
-    Returns None for tokens of which there is nothing more to say.
-    """
-    results = [pickle.loads(data) for data in (output.ec_transfer_params or {}).get(_KEY, ())]
-    if not results:
-        return None
-    if isinstance(results[-1], Exception):
-        raise results[-1]
-    token_ids = tuple(output.outputs[0].token_ids)
-    # vLLM can end a request only on a token. If the last result took none, that token is no part of the reply.
-    return replace(TokenChunk.join(results), token_ids=token_ids if results[-1].token_ids else token_ids[:-1])
-
-
-_add_output = RequestOutput.add
-
-
-def _add_output_keeping_results(self: RequestOutput, following: RequestOutput, aggregate: bool) -> None:
-    """Replaces `RequestOutput.add`, which joins the outputs for a slow reader and keeps only the last one's results."""
-    results = [data for output in (self, following) for data in (output.ec_transfer_params or {}).get(_KEY, ())]
-    _add_output(self, following, aggregate)
-    if results:
-        self.ec_transfer_params = {_KEY: results}
-
-
-class Backend:
-    """A running vLLM. Making one blocks until the model is loaded."""
-
-    def __init__(
-        self, args: AsyncEngineArgs, vocabulary: Vocabulary, tokenizer_folder: Path, max_chunk_interval_s: float
-    ) -> None:
-        config = args.create_engine_config(UsageContext.OPENAI_API_SERVER)  # for the batch sizes of `vllm serve`
-        scheduling = config.scheduler_config
-        if config.model_config.runner_type == "generate":
-            scheduling.scheduler_cls = _SchedulerFactory(
-                scheduling.get_scheduler_cls(), vocabulary, tokenizer_folder, max_chunk_interval_s
-            )
-        RequestOutput.add = _add_output_keeping_results
-        self._counters = counters = _Counters()
-        self.llm = AsyncLLM.from_vllm_config(config, stat_loggers=[lambda *_: counters], disable_log_stats=True)
-        self.max_length: int = config.model_config.max_model_len
-        self.max_running: int = scheduling.max_num_seqs
-        self.max_loras: int = config.lora_config.max_loras if config.lora_config else 0
-        self.max_lora_rank: int = config.lora_config.max_lora_rank if config.lora_config else 0
-        self._path = "async" if scheduling.async_scheduling else "sync"
-        self._page_size: int = config.cache_config.block_size
-        self._num_pages = max(0, (config.cache_config.num_gpu_blocks or 0) - 1)  # one is a placeholder
-
-    async def render(self, prompt: dict[str, Any]) -> Any:
-        """Runs vLLM's own processor on a prompt with images, off the event loop."""
-        return (await self.llm.renderer.render_cmpl_async([prompt]))[0]
-
-    def stats(self) -> EngineStats:
-        counters, total = self._counters, self._num_pages
-        used = round(counters.kv_usage * total)
-        # vLLM counts the pages that hold a prefix, in use or not. Of those in use, all do but each request's last.
-        cached = min(total - used, max(0, counters.hashed_pages - max(0, used - counters.running)))
-        return EngineStats(
-            engine="vllm",
-            device=device_type(),
-            path=self._path,
-            running=counters.running,
-            # The counters come with each step, so they lack a request whose first step has not ended.
-            waiting=max(counters.waiting, self.llm.output_processor.get_num_unfinished_requests() - counters.running),
-            kv=KVStats(total, total - used - cached, cached, used),
-            page_size=self._page_size,
-            preemptions=counters.preemptions,
-            generated_tokens=counters.generated_tokens,
-            steps=counters.steps,
-        )
-
-
-class _Counters(StatLoggerBase):  # type: ignore[misc]
-    def __init__(self) -> None:
-        self.running = self.waiting = self.hashed_pages = self.preemptions = self.generated_tokens = self.steps = 0
-        self.kv_usage = 0.0
-
-    def record(self, scheduler_stats: Any, iteration_stats: Any, **_: Any) -> None:
-        ours = scheduler_stats and (scheduler_stats.ec_connector_stats or {}).get(_KEY)
-        if ours:
-            self.hashed_pages, self.preemptions, self.generated_tokens, self.steps = ours
-        elif iteration_stats:  # a pooling model has vLLM's own scheduler
-            self.steps += 1
-        if stats := scheduler_stats:
-            self.running, self.kv_usage = stats.num_running_reqs, stats.kv_cache_usage
-            self.waiting = stats.num_waiting_reqs + stats.num_skipped_waiting_reqs
-
-    def log_engine_initialized(self) -> None:
-        """The loader has a line of its own."""
-
 
 @dataclass(frozen=True, eq=False)
-class _SchedulerFactory:
+class SchedulerFactory:
     """Stands in for a scheduler class, and is pickled with the config into the engine process."""
 
     base: type  # the one that vLLM would have used
@@ -223,7 +93,7 @@ class _GuidedScheduler(_Scheduler):  # type: ignore[misc]
 
     def add_request(self, request: Request) -> None:
         # The payload is taken out, or it would be sent on to every worker.
-        payload: RequestPayload = pickle.loads(request.sampling_params.extra_args.pop(_KEY))
+        payload: RequestPayload = pickle.loads(request.sampling_params.extra_args.pop(KEY))
         state = self._states[request.request_id] = RequestState(payload, self._guides)
         self.waiting.expect(request, payload.request.share)
         if payload.request.output_ids:
@@ -253,6 +123,13 @@ class _GuidedScheduler(_Scheduler):  # type: ignore[misc]
         head = fair.peek() if fair and has_budget else None
         self._left_out = head if head and head not in held and self._is_ready(head) else None
         return step
+
+    def _handle_blocked_waiting_request(self, request: Request) -> bool:
+        """After a connector's load, vLLM would take a resumed request for one that its workers already know."""
+        is_ready: bool = super()._handle_blocked_waiting_request(request)
+        if request.status == RequestStatus.PREEMPTED and not self._states[request.request_id].has_started:
+            request.status = RequestStatus.WAITING
+        return is_ready
 
     def _is_ready(self, request: Request) -> bool:
         """Returns whether a waiting request lacks nothing but room."""
@@ -323,7 +200,8 @@ class _GuidedScheduler(_Scheduler):  # type: ignore[misc]
     def make_stats(self, *args: Any, **kwargs: Any) -> Any:
         stats = super().make_stats(*args, **kwargs)
         num_hashed = len(self.kv_cache_manager.block_pool.cached_block_hash_to_block)
-        stats.ec_connector_stats = {_KEY: (num_hashed, self._num_preemptions, self._num_tokens, self._num_steps)}
+        counts = num_hashed, self._num_preemptions, self._num_tokens, self._num_steps, dict(STORE_COUNTS)
+        stats.ec_connector_stats = {KEY: counts}
         return stats
 
     def _sample_again(self, request: Request) -> None:
@@ -352,7 +230,7 @@ def _deliver(output: Any, deliveries: dict[str, Delivery]) -> bool:
         output.new_token_ids = list(delivery.token_ids) or output.new_token_ids
         if not (delivery.finish_reason or delivery.closed_at or delivery.segments or delivery.start_time):
             return True
-    output.ec_transfer_params = {_KEY: [pickle.dumps(delivery)]}
+    output.ec_transfer_params = {KEY: [pickle.dumps(delivery)]}
     return True
 
 
