@@ -34,6 +34,7 @@ logger = logging.getLogger("endstop")
 
 _ANSWER_TIMEOUT_S = 2.0
 _HEALTH_TIMEOUT_S = 8.0  # a busy replica is still a healthy one
+_RECONFIGURING_S = 3.0
 _REPLACEMENT_TIMEOUT_S = 60.0  # the cluster may have no room for one
 _REPLACEMENT_POLL_S = 1.0
 
@@ -130,16 +131,11 @@ class RayGraph:
 
     async def unavailable(self) -> list[str]:
         async def survey() -> list[str]:
-            stages, models = ["preprocess", "postprocess"], self._always_on  # warm requests do not need the registry
-            handles = [*(self._stages[name] for name in stages), *(self._models[name].handle for name in models)]
-            reports = await _ask(handles, "stats", _HEALTH_TIMEOUT_S)
-            missing = [name for name, answers in zip(stages, reports, strict=False) if not answers]
-            for name, answers in zip(models, reports[len(stages) :], strict=True):
-                if answers:
-                    self._have_answered.add(name)
-                elif name in self._have_answered:
-                    missing.append(model_deployment_name(name))
-            return missing
+            stages = ["preprocess", "postprocess"]  # warm requests do not need the registry
+            checks = {name: _answers_in_time(self._stages[name]) for name in stages}
+            checks |= {model_deployment_name(name): self._is_model_in_order(name) for name in self._always_on}
+            results = await asyncio.gather(*checks.values())
+            return [name for name, is_up in zip(checks, results, strict=True) if not is_up]
 
         return await self._shared("health", survey)
 
@@ -168,9 +164,18 @@ class RayGraph:
             if sum(age <= time.monotonic() - since for age in ages) >= count:
                 return
 
+    async def _is_model_in_order(self, name: str) -> bool:
+        if (model := self._models.current.get(name)) is None:
+            return True
+        is_up = await _answers_in_time(model.handle, may_wait=name in self._have_answered)
+        if is_up and name in self._always_on:  # a new config may have come meanwhile
+            self._have_answered.add(name)
+        return is_up or name not in self._have_answered
+
     async def _ask_everyone(self, method_name: str) -> list[Any]:
         models = [*(model.handle for model in self._models.current.values()), *self._prefill_pools.values()]
-        answers = await _ask([self._own_handle, *self._stages.values(), *models], method_name, _ANSWER_TIMEOUT_S)
+        handles = [self._own_handle, *self._stages.values(), *models]
+        answers = await asyncio.gather(*(ask_every_replica(each, method_name, _ANSWER_TIMEOUT_S) for each in handles))
         return [answer for each in answers for answer in each]
 
     async def _shared(self, name: str, survey: Callable[[], Coroutine[Any, Any, T]]) -> T:
@@ -181,5 +186,11 @@ class RayGraph:
         return result
 
 
-async def _ask(handles: list[Handle], method_name: str, timeout_s: float) -> list[list[Any]]:
-    return await asyncio.gather(*(ask_every_replica(handle, method_name, timeout_s) for handle in handles))
+async def _answers_in_time(handle: Handle, may_wait: bool = True) -> bool:
+    """Returns whether any replica answers. Ray leaves one out for a moment while it gives it a new config."""
+    deadline = time.monotonic() + (_RECONFIGURING_S if may_wait else 0)
+    while not await ask_every_replica(handle, "stats", _HEALTH_TIMEOUT_S):
+        if time.monotonic() > deadline:
+            return False
+        await asyncio.sleep(_RECONFIGURING_S / 10)
+    return True

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import psutil
 import ray
+from ray import serve
 
-from deployments.calls import Failure, Handle, answer, answers, call, stream
+from deployments.calls import Failure, Handle, answer, answers, ask_every_replica, call, stream
 from deployments.downloads import fetch_on_every_node
 from deployments.feeds import StreamKey
 from deployments.ray_internals import sibling_handle
@@ -29,6 +30,7 @@ from endstop.stages.served_model import ServedModel
 logger = logging.getLogger("endstop")
 
 _WATCH_PERIOD_S = 1.0
+_ANSWER_TIMEOUT_S = 10.0
 _RETRY_LOADING_S = 120.0
 
 
@@ -56,7 +58,7 @@ class Model(StreamingReplica):
             self._model = ServedModel(config, engine, _RemotePrefillPool(pool.deployment_name) if pool else None)
             self._watchdog = asyncio.create_task(self._exit_if_hung(self._model))
         except Exception as error:
-            if config.autoscaling.min_replicas > 0:
+            if config.autoscaling.min_replicas > 0 or await self._replaces_working_replica():
                 raise
             # A request woke this replica. If it died, Ray would leave that request waiting for another, for ever.
             message = f"The model {config.name} cannot be loaded: {error}"
@@ -96,6 +98,12 @@ class Model(StreamingReplica):
             self._model.check_health()
         elif time.monotonic() - self._failed_at > _RETRY_LOADING_S:  # the cause may have passed
             raise self._model
+
+    async def _replaces_working_replica(self) -> bool:
+        """If it does, a failure must be Ray's to see, so that Ray keeps the old one."""
+        handle = sibling_handle(serve.get_replica_context().deployment)
+        reports = await ask_every_replica(handle, "stats", _ANSWER_TIMEOUT_S)
+        return any(report["version"] != self._version and "error" not in report for report in reports)
 
     async def _exit_if_hung(self, model: ServedModel) -> None:
         """Only the end of the process frees a hung engine's requests. Ray would wait for them, and while a replica

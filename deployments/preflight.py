@@ -10,9 +10,8 @@ from endstop.api.access import Keyring, keys_from_environment
 from endstop.config.server import ServerConfig
 from endstop.models.checkpoint import Checkpoint
 from endstop.models.light_imports import block_torch_import
-from endstop.models.recipes import load_model_info
 from endstop.protocol.errors import ConfigError
-from endstop.stages.preprocess import ModelState
+from endstop.stages.preprocess import ModelState, needs_torch
 from endstop.stages.registry import open_registry
 
 
@@ -34,7 +33,7 @@ def _find_fault(config: ServerConfig) -> str | None:
 async def _read_models(config: ServerConfig) -> None:
     """What this builds goes to the registry's folder, where the running registry finds it."""
     with contextlib.closing(open_registry(config)) as registry:
-        if not any([(await load_model_info(registry.client, model)).needs_torch for model in config.models]):
+        if not needs_torch(config.models):
             block_torch_import()  # which is why no other task may have this process afterwards
         for model in config.models:
             await ModelState.load(model, registry.client)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from typing import Any, TypedDict
 
 from deployments.calls import Handle, answer, ask_every_replica
@@ -11,7 +12,6 @@ from deployments.replica import Replica, in_background
 from endstop.config.model import ModelConfig
 from endstop.config.server import ServerConfig, parse_config
 from endstop.models.light_imports import block_torch_import
-from endstop.models.recipes import load_model_info
 from endstop.protocol.errors import ConfigError, ReplicaLostError, RequestError
 from endstop.stages.preprocess import ModelState, Preprocessor
 
@@ -19,12 +19,14 @@ logger = logging.getLogger("endstop")
 
 _POLL_S = 0.5
 _ANSWER_TIMEOUT_S = 5.0
+_SILENCE_S = 5.0
 _RETRY_S = 10.0
 
 
 class PreprocessSettings(TypedDict):
     args: dict[str, Any]  # the config's `models` and `images`
     versions: dict[str, str]  # of each model's replicas
+    needs_torch: bool  # a change restarts preprocess, since torch cannot be let in later
 
 
 class Preprocess(Replica):
@@ -37,10 +39,8 @@ class Preprocess(Replica):
         self._handles = ModelHandles()
         self._handles.configure(settings["versions"].keys())
         self._changeovers: list[asyncio.Task[None]] = []
-        self._must_restart = False
         config = parse_config(settings["args"])
-        self._has_torch = any([(await load_model_info(self._registry, each)).needs_torch for each in config.models])
-        if not self._has_torch:
+        if not settings["needs_torch"]:
             block_torch_import()
         self._stage = await Preprocessor.load(
             config, self._registry, lambda name: self._handles[name].call("max_length")
@@ -63,11 +63,7 @@ class Preprocess(Replica):
 
     async def is_settled(self) -> bool:
         """Returns whether every model's requests follow the latest config."""
-        return all(task.done() for task in self._changeovers) and not self._must_restart
-
-    async def check_health(self) -> None:
-        if self._must_restart:
-            raise ConfigError("A new model needs torch, which this replica has kept out. A new one will take over.")
+        return all(task.done() for task in self._changeovers)
 
     async def _change_over(self, config: ServerConfig, model: ModelConfig) -> None:
         """Follows a model's replicas as Ray replaces them, and prepares requests for the side that has more.
@@ -75,30 +71,28 @@ class Preprocess(Replica):
         So a new model appears once it can answer, and one that fails to start leaves the old one in service.
         """
         old = self._stage.models.get(model.name)
-        if (new := old if old and old.config == model else await self._load(model)) is None:
-            return
+        new = old if old and old.config == model else await self._load(model)
+        last_answer = time.monotonic()
         while True:
             reports = await ask_every_replica(self._handles[model.name].handle, "stats", _ANSWER_TIMEOUT_S)
             num_new = sum(report["version"] == self._settings["versions"][model.name] for report in reports)
             num_old = len(reports) - num_new
-            is_over = not num_old and (num_new > 0 or model.autoscaling.min_replicas == 0)
-            if is_over:
+            last_answer = time.monotonic() if reports else last_answer
+            # A replica is silent for a moment while Ray reconfigures it.
+            has_none = not reports and (old in (None, new) or time.monotonic() - last_answer > _SILENCE_S)
+            if (num_new and not num_old) or (has_none and model.autoscaling.min_replicas == 0):
                 new.reset_max_length()
                 self._serve(config, {model.name: new})
                 return
-            if reports and old:
-                self._serve(config, {model.name: new if num_new >= num_old else old})
-            elif old or num_new:
+            if num_old > num_new and old:
+                self._serve(config, {model.name: old})
+            elif num_new or (has_none and old):
                 self._serve(config, {model.name: new})
             await asyncio.sleep(_POLL_S)
 
-    async def _load(self, model: ModelConfig) -> ModelState | None:
-        """Returns None if only a new process can load it."""
+    async def _load(self, model: ModelConfig) -> ModelState:
         while True:
             try:
-                if (await load_model_info(self._registry, model)).needs_torch and not self._has_torch:
-                    self._must_restart = True
-                    return None
                 return await ModelState.load(model, self._registry)
             except (ConfigError, ReplicaLostError, RequestError) as error:
                 logger.error("The new config of %s cannot be applied yet. %s", model.name, error)

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable
 
 import click
 import ray
@@ -12,6 +11,7 @@ from ray import serve
 
 from deployments.calls import ask_every_replica
 from deployments.ray_internals import serve_deploy
+from endstop.api.access import check_stays_closed, keys_from_environment
 from endstop.config.server import ServerConfig
 from endstop.models.checkpoint import fetch_models
 from endstop.protocol.errors import ConfigError
@@ -27,39 +27,30 @@ class Application:
     def __init__(self, config: ServeConfig, server: ServerConfig) -> None:
         self._name = config.application_name
         self._config, self._server = config, server  # the last that ran
+        self._pending: tuple[ServeConfig, ServerConfig] | None = None  # one that Ray is still working on
         self._has_run = False
 
-    def wait_until_running(self, gives_up: Callable[[], bool] = lambda: False) -> bool:
-        """Returns False if it gave up first. Raises `ConfigError` if Ray has."""
-        while not gives_up():
-            application = serve.status().applications.get(self._name)
-            if application and application.status == "RUNNING" and (not self._has_run or self._is_settled()):
-                self._has_run = True
-                logging.getLogger("ray.serve").setLevel(logging.WARNING)  # it would announce each handle's router
-                return True
-            if application and application.status == "DEPLOY_FAILED":
-                messages = [application.message, *(each.message for each in application.deployments.values())]
-                raise start_failure("\n".join(messages))
+    def wait_until_running(self) -> None:
+        """Raises `ConfigError` if Ray gives up."""
+        while not self._is_running():
             time.sleep(_POLL_S)
-        return False
+        self._has_run = True
+        logging.getLogger("ray.serve").setLevel(logging.WARNING)  # it would announce each handle's router
 
-    def reload(self, source: ConfigSource) -> None:
-        """Applies the config file again, and says how that went. If it fails, the last config that ran is put back."""
-        click.echo("Reading the config again.")
+    def follow(self, source: ConfigSource) -> None:
+        """Deploys the config file if it was asked to, and says how that ends. Call it again and again."""
+        if source.is_reload_wanted:
+            click.echo("Reading the config again.")
+            try:
+                self._deploy(*source.read())
+            except Exception as error:  # whatever the file holds, the server must go on
+                report_refusal(error)
         try:
-            config, server = source.read()
-            config.check_ray_keys(server)
-            check_gpus(server, ray.cluster_resources())
-            fetch_models(server)
+            if self._pending and self._is_running() and self._is_settled():
+                (self._config, self._server), self._pending = self._pending, None
+                report_success(self._server)
         except ConfigError as error:
-            report_refusal(error)
-            return
-        try:
-            serve_deploy(config.document)
-            if self.wait_until_running(lambda: source.is_reload_wanted):
-                self._config, self._server = config, server
-                report_success(server)
-        except ConfigError as error:
+            self._pending = None
             serve_deploy(self._config.document)
             report_refusal(error)
 
@@ -76,6 +67,21 @@ class Application:
             async with asyncio.timeout(self._server.drain_delay_s + self._server.drain_timeout_s):
                 while set(await ask_every_replica(ingress, "drain", _ANSWER_TIMEOUT_S)) != {True}:  # noqa: ASYNC110
                     await asyncio.sleep(_POLL_S)
+
+    def _deploy(self, config: ServeConfig, server: ServerConfig) -> None:
+        config.check_ray_keys(server)
+        check_stays_closed(self._server, server, has_own_keys=bool(keys_from_environment()))
+        check_gpus(server, ray.cluster_resources())
+        fetch_models(server)
+        serve_deploy(config.document)
+        self._pending = config, server
+
+    def _is_running(self) -> bool:
+        application = serve.status().applications.get(self._name)
+        if application and application.status == "DEPLOY_FAILED":
+            messages = [application.message, *(each.message for each in application.deployments.values())]
+            raise start_failure("\n".join(messages))
+        return application is not None and application.status == "RUNNING"
 
     def _is_settled(self) -> bool:
         preprocess = serve.get_deployment_handle("preprocess", self._name)

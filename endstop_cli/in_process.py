@@ -98,8 +98,9 @@ async def _reload_when_asked(source: ConfigSource, graph: LocalGraph, state: Ing
             try:
                 _, server = await asyncio.to_thread(source.read)
                 await asyncio.to_thread(fetch_models, server)
+                apply_to_ingress = state.prepare(server)
                 await graph.configure(server)
-                state.configure(server)
+                apply_to_ingress()
             except Exception as error:  # whatever a new model raises, the old ones must go on
                 report_refusal(error)
             else:

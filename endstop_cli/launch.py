@@ -73,8 +73,7 @@ def _run(path: Path, source: ConfigSource, config: ServeConfig, server: ServerCo
             announce(config, server)
             while is_alive():
                 time.sleep(_POLL_S)
-                if source.is_reload_wanted:
-                    application.reload(source)
+                application.follow(source)
         except (KeyboardInterrupt, click.Abort):
             click.echo("Shutting down.")
             application.drain()

@@ -87,12 +87,17 @@ class ServeConfig:
 
     def check_ray_keys(self, server: ServerConfig) -> None:
         """Raises `ConfigError` for a fault outside `args`, such as an override for a deployment that does not exist."""
+        from ray.runtime_env import RuntimeEnv
         from ray.serve.schema import ServeDeploySchema
 
         try:
             ServeDeploySchema.model_validate(self.document, extra="forbid")
         except ValidationError as error:
             raise ConfigError(f"Bad config: {describe(error.errors()[0], 'the file')[1]}") from None
+        try:
+            RuntimeEnv(**self._application.get("runtime_env") or {})
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"Bad config: the application's runtime_env: {error}") from None
         for deployment in self._application.get("deployments") or ():
             if deployment["name"] not in server.deployment_names:
                 raise ConfigError(
@@ -123,7 +128,7 @@ class ServeConfig:
             if parsed.kv_store:
                 model["kv_store"]["dir"] = str(local_path(parsed.kv_store.dir))
             if (template := model.get("chat_template")) and "{" not in template:
-                model["chat_template"] = str(local_path(template))
+                model["chat_template"] = _template_text(local_path(template))
         for tenant in self._args.get("tenants", ()):
             if tenant.get("api_key_file"):
                 tenant["api_key_file"] = str(local_path(tenant["api_key_file"]))
@@ -137,6 +142,15 @@ def _built_in() -> Path:
     """Returns the default config's path: inside this package in a wheel, and at the root in a checkout."""
     packaged = Path(str(resources.files("endstop_cli") / "serve_config.yaml"))
     return packaged if packaged.exists() else packaged.parents[1] / "serve_config.yaml"
+
+
+def _template_text(path: Path) -> str:
+    """Returns a template file's text, so that editing the file changes the config. A bad file is left to preprocess."""
+    try:
+        text = path.read_text("utf-8-sig")
+    except (OSError, UnicodeError):
+        return str(path)
+    return text if "{" in text else str(path)
 
 
 def _merged(base: Any, changes: Any) -> Any:

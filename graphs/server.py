@@ -26,6 +26,7 @@ from endstop.config.server import (
 from endstop.protocol.errors import ConfigError
 from endstop.registry.recipe import code_fingerprint
 from endstop.stages.engine_loader import engine_version
+from endstop.stages.preprocess import needs_torch
 from graphs.autoscaling import LoadPolicy, scaling_options
 from graphs.placement import Placement, fit_together, place_models
 from graphs.routing import Router
@@ -81,8 +82,9 @@ def _application(config: ServerConfig) -> Application:
         if not isinstance(model, PrefillPoolConfig):
             versions[model.name] = version
 
-    preprocess = PreprocessSettings(args=_given(config, {"models", "images"}), versions=versions)
-    handles["preprocess"] = _stage(Preprocess, preprocess, config).bind(preprocess, registry)
+    has_torch = not ray.is_initialized() or needs_torch(config.models)  # with no cluster, nothing is fetched
+    preprocess = PreprocessSettings(args=_given(config, {"models", "images"}), versions=versions, needs_torch=has_torch)
+    handles["preprocess"] = _stage(Preprocess, preprocess, config, version=str(has_torch)).bind(preprocess, registry)
     checkpoints = {model.name: (model.id, model.revision, model.trust_remote_code) for model in config.models}
     handles["postprocess"] = _stage(Postprocess, checkpoints, config).bind(checkpoints, registry)
     ingress = IngressSettings(
@@ -99,13 +101,15 @@ def _given(config: ServerConfig, keys: set[str]) -> dict[str, Any]:
     return config.model_dump(mode="json", include=keys, exclude_unset=True)
 
 
-def _stage(cls: Any, settings: Any, config: ServerConfig, actor: dict[str, Any] | None = None) -> Any:
+def _stage(
+    cls: Any, settings: Any, config: ServerConfig, actor: dict[str, Any] | None = None, version: str = ""
+) -> Any:
     scaling = getattr(config.autoscaling, cls.role)
     max_replicas = scaling.min_replicas if scaling.max_replicas == "auto" else scaling.max_replicas
     target = scaling.target_requests or _TARGET_REQUESTS[cls.role]
     options = scaling_options(scaling, max_replicas, target_ongoing_requests=target)
     return _deployment(
-        cls, cls.role, "", config, actor, user_config=settings, max_surge_percent=_SURGE_PERCENT, **options
+        cls, cls.role, version, config, actor, user_config=settings, max_surge_percent=_SURGE_PERCENT, **options
     )
 
 
@@ -143,7 +147,7 @@ def _deployment(
     deployment = serve.deployment(
         cls,
         name=name,
-        ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": dict(_ENVIRONMENT)}, **(actor or {})},
+        ray_actor_options={"num_cpus": 0, "runtime_env": _runtime_env(), **(actor or {})},
         max_ongoing_requests=_MAX_ONGOING_REQUESTS,
         health_check_period_s=1,
         health_check_timeout_s=10,
@@ -153,3 +157,9 @@ def _deployment(
         **options,
     )
     return with_version(deployment, digest(code_fingerprint(), version))
+
+
+def _runtime_env() -> dict[str, Any]:
+    """Returns the application's, with our variables. Ray passes it on only to a deployment that has none of its own."""
+    given = dict(ray.get_runtime_context().runtime_env) if ray.is_initialized() else {}
+    return given | {"env_vars": _ENVIRONMENT | given.get("env_vars", {})}

@@ -35,13 +35,14 @@ def keys_from_environment(config: IngressConfig | None = None) -> list[str]:
 class Keyring:
     """Knows the caller for each key. It holds only their digests, so a lookup's time says nothing of the keys."""
 
-    def __init__(self, keys: Sequence[str], tenants: Sequence[TenantConfig]) -> None:
-        """Reads the tenants' keys. Raises `ConfigError` if one has none, or has another's."""
+    def __init__(self, keys: Sequence[str], tenants: Sequence[TenantConfig], previous: "Keyring | None" = None) -> None:
+        """Reads the tenants' keys. Raises `ConfigError` if one has another's, or has none, even in `previous`."""
         self._callers = {digest: Caller(_DEFAULT, digest) for digest in map(_digest, keys)}
         self.operator = next(iter(self._callers.values()), Caller(_DEFAULT, ""))  # for calls from inside the cluster
+        self.faults: list[str] = []  # of the tenants that have kept their previous keys
         for tenant in tenants:
-            for key in _keys_of(tenant):
-                other = self._callers.setdefault(_digest(key), Caller(tenant, f"tenant:{tenant.name}")).tenant
+            for digest in self._digests_of(tenant, previous):
+                other = self._callers.setdefault(digest, Caller(tenant, f"tenant:{tenant.name}")).tenant
                 if other is not tenant:
                     raise ConfigError(
                         f"The tenants {other.name} and {tenant.name} have the same key, in {other.key_source} and "
@@ -60,6 +61,22 @@ class Keyring:
         fault = "The API key is wrong." if any(keys) else "An API key is required."
         message = f"{fault} Send the header Authorization: Bearer KEY, or x-api-key: KEY."
         raise RequestError(message, code="invalid_api_key", status=401)
+
+    def _digests_of(self, tenant: TenantConfig, previous: "Keyring | None") -> list[str]:
+        try:
+            return list(map(_digest, _keys_of(tenant)))
+        except ConfigError as error:
+            callers = previous._callers if previous else {}
+            if not (kept := [digest for digest, caller in callers.items() if caller.tenant.name == tenant.name]):
+                raise
+            self.faults.append(f"{error} It keeps the keys that it had.")
+            return kept
+
+
+def check_stays_closed(old: IngressConfig, new: IngressConfig, has_own_keys: bool) -> None:
+    """Raises `ConfigError` if a new config would let everyone in, and does not say that it means to."""
+    if old.tenants and not (new.tenants or has_own_keys or "require_api_key" in new.model_fields_set):
+        raise ConfigError("With no tenant left, anyone could call the server. If so, set require_api_key to false.")
 
 
 def _keys_of(tenant: TenantConfig) -> list[str]:

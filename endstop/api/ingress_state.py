@@ -3,10 +3,11 @@
 import asyncio
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from endstop import tracing
-from endstop.api.access import Keyring
+from endstop.api.access import Keyring, check_stays_closed
 from endstop.api.limiter import Limiter
 from endstop.api.quotas import Quotas
 from endstop.config.server import IngressConfig
@@ -19,6 +20,9 @@ _KEY_FILE_PERIOD_S = 2.0
 
 
 class IngressState:
+    config: IngressConfig
+    keyring: Keyring
+
     def __init__(self, config: IngressConfig, api_keys: Sequence[str]) -> None:
         """Raises `ConfigError` if a tenant's keys are missing."""
         tracing.get_tracer()  # a bad variable is reported now, and not at the first request
@@ -29,31 +33,32 @@ class IngressState:
         self.queues = Limiter("the queue for this model is full")
         self._api_keys = api_keys
         self._drain_time: float | None = None
-        self.configure(config)
+        self._apply(config, Keyring(api_keys, config.tenants))
 
     def configure(self, config: IngressConfig) -> None:
         """Applies a config to every later request. If it raises `ConfigError`, nothing has changed."""
-        self.keyring = Keyring(self._api_keys, config.tenants)
-        self.config = config
-        self.quotas.configure(config.tenants)
-        has_default_tenant = bool(self._api_keys) or not config.tenants
-        total_weight = sum(tenant.weight for tenant in config.tenants) + (1 if has_default_tenant else 0)
-        self.open_requests.set_limit(config.max_open_requests, total_weight)
-        self.body_bytes.set_limit(_LARGEST_BODIES_AT_ONCE * config.max_body_bytes, total_weight)
-        self.queues.set_limit(config.max_queued_requests, total_weight)
+        self.prepare(config)()
+
+    def prepare(self, config: IngressConfig) -> Callable[[], None]:
+        """Raises `ConfigError` for a config that cannot be applied. Else returns what applies it, which cannot fail."""
+        check_stays_closed(self.config, config, has_own_keys=bool(self._api_keys))
+        return partial(self._apply, config, Keyring(self._api_keys, config.tenants, self.keyring))
 
     async def follow_key_files(self) -> None:
         """Reads the tenants' key files again and again, so that a key can be rotated with no new config."""
-        last_fault = None
+        known_faults: list[str] = []
         while True:
             await asyncio.sleep(_KEY_FILE_PERIOD_S)
             if not any(tenant.api_key_file for tenant in self.config.tenants):
                 continue
             try:
-                self.keyring, last_fault = Keyring(self._api_keys, self.config.tenants), None
+                self.keyring = Keyring(self._api_keys, self.config.tenants, self.keyring)
+                faults = self.keyring.faults
             except ConfigError as error:
-                if str(error) != last_fault:
-                    logger.warning("%s The keys stay as they were.", last_fault := str(error))
+                faults = [f"{error} All keys stay as they were."]
+            for fault in set(faults) - set(known_faults):
+                logger.warning(fault)
+            known_faults = faults
 
     @property
     def is_draining(self) -> bool:
@@ -67,6 +72,16 @@ class IngressState:
     def check_open(self) -> None:
         if self._is_closed:
             raise RequestError("The server is shutting down.", code="unavailable", status=503)
+
+    def _apply(self, config: IngressConfig, keyring: Keyring) -> None:
+        self.keyring = keyring
+        self.config = config
+        self.quotas.configure(config.tenants)
+        has_default_tenant = bool(self._api_keys) or not config.tenants
+        total_weight = sum(tenant.weight for tenant in config.tenants) + (1 if has_default_tenant else 0)
+        self.open_requests.set_limit(config.max_open_requests, total_weight)
+        self.body_bytes.set_limit(_LARGEST_BODIES_AT_ONCE * config.max_body_bytes, total_weight)
+        self.queues.set_limit(config.max_queued_requests, total_weight)
 
     @property
     def _is_closed(self) -> bool:

@@ -102,6 +102,7 @@ class Quotas:
         self._quotas: dict[str, Quota] = {}
 
     def configure(self, tenants: list[TenantConfig]) -> None:
+        self._quotas = {tenant.name: self.of(tenant) for tenant in tenants}
         for tenant in tenants:
             self.of(tenant).configure(tenant)
 
@@ -119,14 +120,15 @@ class Quotas:
 
     async def exchange_once(self, exchange: Exchange) -> None:
         """While the ledger is away, this replica holds each tenant to the whole of its limits by itself."""
-        report = {name: quota.report() for name, quota in self._quotas.items() if quota.is_limited}
+        limited = {name: quota for name, quota in self._quotas.items() if quota.is_limited}
+        report = {name: quota.report() for name, quota in limited.items()}
         try:
             standings = await asyncio.wait_for(exchange(report), _EXCHANGE_TIMEOUT_S)
         except (ReplicaLostError, RequestError, TimeoutError):
-            report = {name: self._quotas[name].report() for name in report}
+            report = {name: quota.report() for name, quota in limited.items()}
             standings = {name: Standing(0, usage.level) for name, usage in report.items()}
         for name, standing in standings.items():
-            self._quotas[name].settle(report[name], standing)
+            limited[name].settle(report[name], standing)
 
 
 def _limit_headers(unit: str, limit: int, num_left: int, reset_s: float) -> dict[str, str]:

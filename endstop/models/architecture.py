@@ -85,7 +85,7 @@ def _architecture_for(folder: Path, config: Any, task: str, pooling: str | None)
     task = _infer_task(folder, config, generator) if task == "auto" else task
     if pooling and task != "embed":
         raise ConfigError(f"pooling is {pooling}, but that is for embeddings, and the model's task is {task}.")
-    takes_images = hasattr(config, "vision_config") and task in ("generate", "embed") and _has_processor(folder)
+    takes_images = hasattr(config, "vision_config") and task in ("generate", "embed") and has_processor(folder)
     if task == "generate":
         if generator is None:
             raise ConfigError(f"The checkpoint is a {_saved_class(config)}, not a decoder that generates text.")
@@ -170,7 +170,7 @@ def _headless_class(config: Any) -> str:
     return name
 
 
-def _has_processor(folder: Path) -> bool:
+def has_processor(folder: Path) -> bool:
     return any((folder / name).exists() for name in ("preprocessor_config.json", "processor_config.json"))
 
 

@@ -39,11 +39,6 @@ class ModelInfo:
     vocabulary: Vocabulary
     adapters: tuple[Adapter, ...] = ()
 
-    @property
-    def needs_torch(self) -> bool:
-        """Whether even preparing its requests may import torch."""
-        return self.architecture.takes_images or self.checkpoint.trusts_code
-
 
 async def load_model_info(registry: RegistryClient, config: ModelConfig) -> ModelInfo:
     """Returns the model's `ModelInfo`. The registry builds any part of it that is not cached."""

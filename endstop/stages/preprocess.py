@@ -1,6 +1,7 @@
 """The preprocess stage: it finds a request's model, tokenises the request, and refuses what the model cannot take."""
 
 import asyncio
+import contextlib
 import copy
 import logging
 import time
@@ -11,6 +12,8 @@ from typing import Self
 from endstop import metrics, tracing
 from endstop.config.model import ModelConfig
 from endstop.config.server import ImageConfig, ServerConfig
+from endstop.models.architecture import has_processor
+from endstop.models.checkpoint import Checkpoint
 from endstop.models.images.decoding import ImageReader
 from endstop.models.recipes import ModelInfo, load_model_info
 from endstop.protocol.errors import BudgetError, RequestError, WrongTaskError
@@ -27,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 AskMaxLength = Callable[[str], Awaitable[int]]  # asks a replica of the named model for its longest request
 
+_ASK_TIMEOUT_S = 5.0
 _LEAST_ROOM = 256  # tokens that a shown schema must leave to a reply with no max_tokens
 
 
@@ -182,9 +186,16 @@ class Preprocessor:
     async def _max_length(self, model: ModelState, may_wake: bool = False) -> int:
         """Returns the model's longest request. Only `may_wake` asks a model that is scaled to zero."""
         if not model.is_length_final and (may_wake or model.config.autoscaling.min_replicas > 0):
-            model.max_length = await self._ask_max_length(model.config.name)
-            model.is_length_final = True
+            with contextlib.suppress(TimeoutError):  # a model that is still loading must not hold up the list of all
+                async with asyncio.timeout(None if may_wake else _ASK_TIMEOUT_S):
+                    model.max_length = await self._ask_max_length(model.config.name)
+                    model.is_length_final = True
         return model.max_length
+
+
+def needs_torch(models: list[ModelConfig]) -> bool:
+    """Returns whether preparing these models' requests may import torch. It fetches their configs if need be."""
+    return any(each.trust_remote_code or has_processor(Checkpoint.of(each).metadata_folder()) for each in models)
 
 
 def _listed(names: Iterable[str]) -> str:

@@ -44,3 +44,15 @@ def test_an_override_for_no_deployment_lists_the_real_ones(read):
     config = read(APPLICATION + "    deployments: [{name: post}]\n")
     with pytest.raises(ConfigError, match=r"for post, but .* registry, model-org-model"):
         config.check_ray_keys(config.localise())
+
+
+def test_a_runtime_env_that_ray_would_raise_on_is_refused_first(read):
+    config = read(APPLICATION + "    runtime_env: {env_vars: {X: 1}}\n")
+    with pytest.raises(ConfigError, match="the application's runtime_env"):
+        config.check_ray_keys(config.localise())
+
+
+def test_a_template_file_is_part_of_the_config(read, tmp_path):
+    (tmp_path / "chat.jinja").write_text("{{ messages }}")
+    (model,) = read(APPLICATION + f"          chat_template: {tmp_path}/chat.jinja\n").localise().models
+    assert model.chat_template == "{{ messages }}"

@@ -1,6 +1,9 @@
 """One real Ray graph for this folder, started as a user would: by an installed wheel, with no checkout."""
 
+from pathlib import Path
+
 import pytest
+import yaml
 
 from benchmarks.server import SMALL_MODEL, config_file, running
 from endstop_cli.environment import free_ports
@@ -20,6 +23,10 @@ def server(small_folder, real_folders, tmp_path_factory):
         {"id": POOLING_MODELS["embedder"], "name": "embedder"},
     ]
     config = config_file(folder, models=[model | {"threads": 1} for model in models], compile_timeout_s=3)
+    document = yaml.safe_load(Path(config).read_text())
+    application = document["applications"][0]
+    application["runtime_env"]["env_vars"] = application["runtime_env"]["env_vars"] | {"OF_THE_APPLICATION": "1"}
+    Path(config).write_text(yaml.safe_dump(document))
     command = [install("wheel", folder), "serve", "--config", config, "--port", str(port), "--cache-dir", "cache"]
     with running(command, port, folder / "log", cwd=folder) as server:
         yield server

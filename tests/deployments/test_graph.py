@@ -97,3 +97,8 @@ def test_the_tuned_path_is_in_use(server):
 def test_ray_has_a_private_home(server):
     (dashboard,) = (it for it in server.process.children(recursive=True) if "dashboard.py" in " ".join(it.cmdline()))
     assert Path(dashboard.environ()["HOME"]).name.startswith("endstop-")
+
+
+def test_the_applications_runtime_env_reaches_every_replica(server):
+    replicas = server.stats()["replicas"]
+    assert {psutil.Process(each["pid"]).environ().get("OF_THE_APPLICATION") for each in replicas} == {"1"}

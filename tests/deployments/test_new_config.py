@@ -44,6 +44,7 @@ def asking(http, model):
         while not is_over.wait(0.2):
             reply = http.post("/v1/completions", json=BODY | {"model": model}).json()
             replies.append(reply.get("error") or reply["choices"][0]["token_ids"])
+            assert http.get("/health").status_code == 200
 
     with ThreadPoolExecutor() as pool:
         work = pool.submit(keep_asking)

@@ -173,5 +173,9 @@ async def test_tenants_limits_and_origins_apply_at_once_and_key_files_are_follow
         await asyncio.sleep(0.2)
         assert [(await server.ask("a", key)).status_code for key in ("one", "four")] == [401, 429]
     following.cancel()
-    with pytest.raises(ConfigError, match="The tenant team has no key, since its api_key_file is empty"):
-        await server.change({"a": {}}, tenants=[team])
+    with pytest.raises(ConfigError, match="The tenant new has no key, since its api_key_file is empty"):
+        await server.change({"a": {}}, tenants=[team | {"name": "new"}])
+    with pytest.raises(ConfigError, match="anyone could call the server"):
+        await server.change({"a": {}})
+    await server.change({"a": {}}, require_api_key=False)
+    assert (await server.ask("a")).status_code == 200

@@ -82,8 +82,11 @@ class VllmEngine(VllmProcess):
                 params = _sampling_params(request, RequestPayload(bare, enclosed))
                 outputs = self._backend.llm.generate(prompt, params, request.request_id, lora_request=lora)
                 async with aclosing(outputs):
+                    num_cached = 0
                     async for output in outputs:
-                        yield self._read(output, request), output.kv_transfer_params
+                        chunk = self._read(output, request, num_cached)
+                        num_cached = chunk.num_cached_tokens
+                        yield chunk, output.kv_transfer_params
                 return
 
     async def _load_adapter(self, adapter: Adapter) -> AdapterCopy:
@@ -95,10 +98,11 @@ class VllmEngine(VllmProcess):
             self.check_health()  # if vLLM has died, another replica can take the request
             raise
 
-    def _read(self, output: Any, request: GenerationRequest) -> TokenChunk:
-        completion, num_cached = output.outputs[0], output.num_cached_tokens or 0
+    def _read(self, output: Any, request: GenerationRequest, num_cached: int) -> TokenChunk:
+        """Only a request's first output says how many tokens were cached. `num_cached` is that, for the later ones."""
+        completion = output.outputs[0]
         if chunk := read_chunk(output):
-            chunk = replace(chunk, num_cached_tokens=num_cached)
+            chunk = replace(chunk, num_cached_tokens=chunk.num_cached_tokens or num_cached)
         else:
             chunk = TokenChunk(tuple(completion.token_ids), num_cached_tokens=num_cached)
         if output.finished and not chunk.finish_reason:

@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 import tempfile
+import weakref
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -68,14 +69,18 @@ def load_backend(
         arguments["kv_transfer_config"] = KVTransferConfig(**connectors)
     if spans_nodes:
         arguments["distributed_executor_backend"] = "ray"
-    with tempfile.TemporaryDirectory(prefix="endstop-vllm-") as scratch, gpu_lock(0 if spans_nodes else gpus):
+    scratch = tempfile.TemporaryDirectory(prefix="endstop-vllm-")
+    with gpu_lock(0 if spans_nodes else gpus):
         errors = None
         try:
-            errors = log_errors(args := AsyncEngineArgs(**arguments), Path(scratch))
+            args = AsyncEngineArgs(**arguments)
+            errors = None if spans_nodes else log_errors(args, Path(scratch.name))  # other nodes lack the folder
             backend = Backend(args, model_info.vocabulary, folder, config.engine_args.max_chunk_interval_s)
         except Exception as error:
             cause = (errors and errors.cause()) or " ".join(str(error).split())
+            scratch.cleanup()
             raise ConfigError(f"vLLM could not start {config.name}: {cause}") from error
+    weakref.finalize(backend, scratch.cleanup)  # vLLM opens the log again for a later error, and would die without it
     stats = backend.stats()
     logger.info(
         "%s runs on %s, in vLLM %s with its %s scheduler. Its KV pool has %d pages of %d tokens.",

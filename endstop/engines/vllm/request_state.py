@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from typing import Any
 
 from endstop.engines.guide_cache import GuideCache
 from endstop.engines.policy import TokenPolicy
@@ -44,7 +45,7 @@ class RequestState:
         self._interval_s = payload.request.chunk_interval_s if is_paced(payload.request) else 0
         self._last_delivery = -math.inf  # a monotonic time
         self._is_traced = bool(payload.request.traceparent)
-        self._start_time: float | None = None  # until it has been delivered
+        self._start_fields: dict[str, Any] = {}  # for the first chunk
         guides.new_policy(payload.request, payload.compiled).add_done_callback(self._start)
 
     @property
@@ -58,11 +59,14 @@ class RequestState:
             return False
         return self._policy.is_guided or self._has_seen_surplus_id or (self._has_refused and self._policy.is_restricted)
 
-    def note_start(self) -> None:
-        """Call it when the request is first scheduled."""
-        self.has_started = True
-        if self._is_traced:
-            self._is_traced, self._start_time = False, time.time()
+    def note_start(self, num_cached_tokens: int) -> None:
+        """Call it when the request is scheduled as a new one. vLLM's own count of cached tokens omits a resume's."""
+        if not self.has_started:
+            self.has_started = True
+            self._start_fields = {
+                "num_cached_tokens": num_cached_tokens,
+                "start_time": time.time() if self._is_traced else None,
+            }
 
     def write_masks(self, rows: Bitmask, draft_ids: Sequence[int]) -> int:
         """Writes the next token's mask, and then the mask after each draft token, as far as the drafts would pass.
@@ -124,8 +128,8 @@ class RequestState:
         return count, None
 
     def _pop_chunk(self) -> TokenChunk:
-        chunk, start_time, self._start_time = self._policy.pop_chunk(), self._start_time, None
-        return replace(chunk, start_time=start_time) if start_time else chunk
+        chunk, fields, self._start_fields = self._policy.pop_chunk(), self._start_fields, {}
+        return replace(chunk, **fields) if fields else chunk
 
     def _fail(self, error: Exception) -> None:
         self._error, self.is_over = error, True

@@ -89,8 +89,8 @@ async def stored_by(engine, generation, store):
     """Has an engine serve a request by itself, and returns the files that it writes for the prompt."""
     before, deadline = set(store.glob("*/*/" + "?" * 64)), time.monotonic() + 60
     await complete(engine, generation)
-    while len(written := set(store.glob("*/*/" + "?" * 64)) - before) < 3 and time.monotonic() < deadline:
-        await complete(engine, request([5], 1))  # vLLM moves pages only while it steps
+    while len(written := set(store.glob("*/*/" + "?" * 64)) - before) < 3 and time.monotonic() < deadline:  # noqa: ASYNC110
+        await asyncio.sleep(0.05)
     return written
 
 
@@ -141,7 +141,9 @@ async def test_a_long_prompt_is_computed_by_the_pool_and_then_counts_as_cached(
 async def test_a_guide_and_a_seed_give_the_same_reply_through_the_pool(pools, text_of):
     decoder, pool, _ = pools
     schema = {"type": "array", "items": {"type": "integer"}, "minItems": 3}
-    guided = replace(request(new_prompt(), 30, temperature=1, seed=3), constraint=Constraint.of("schema", schema, "schema"))
+    guided = replace(
+        request(new_prompt(), 30, temperature=1, seed=3), constraint=Constraint.of("schema", schema, "schema")
+    )
     num_asked = pool.num_asked
     handed_over = await complete(decoder, guided)
     alone = await complete(decoder.engine, replace(guided, cache_salt="other"))

@@ -41,7 +41,8 @@ def read_chunk(output: RequestOutput) -> TokenChunk | None:
         raise results[-1]
     token_ids = tuple(output.outputs[0].token_ids)
     # vLLM can end a request only on a token. If the last result took none, that token is no part of the reply.
-    return replace(TokenChunk.join(results), token_ids=token_ids if results[-1].token_ids else token_ids[:-1])
+    token_ids = token_ids if results[-1].token_ids else token_ids[:-1]
+    return replace(TokenChunk.join(results), token_ids=token_ids, num_cached_tokens=results[0].num_cached_tokens)
 
 
 _add_output = RequestOutput.add

@@ -118,7 +118,7 @@ class _GuidedScheduler(_Scheduler):  # type: ignore[misc]
         for request_id, num_tokens in step.num_scheduled_tokens.items():
             fair.charge(self.requests[request_id], num_tokens)
         for new in step.scheduled_new_reqs:
-            self._states[new.req_id].note_start()
+            self._states[new.req_id].note_start(min(new.num_computed_tokens, len(new.prompt_token_ids)))
         has_budget = step.total_num_scheduled_tokens < self.max_num_scheduled_tokens
         head = fair.peek() if fair and has_budget else None
         self._left_out = head if head and head not in held and self._is_ready(head) else None
@@ -228,7 +228,8 @@ def _deliver(output: Any, deliveries: dict[str, Delivery]) -> bool:
         return output.finish_reason is not None or output.request_id not in deliveries
     if isinstance(delivery, TokenChunk):
         output.new_token_ids = list(delivery.token_ids) or output.new_token_ids
-        if not (delivery.finish_reason or delivery.closed_at or delivery.segments or delivery.start_time):
+        is_first = delivery.start_time or delivery.num_cached_tokens
+        if not (is_first or delivery.finish_reason or delivery.closed_at or delivery.segments):
             return True
     output.ec_transfer_params = {KEY: [pickle.dumps(delivery)]}
     return True
