@@ -90,13 +90,13 @@ async def _throughput(session: aiohttp.ClientSession, rounds: int) -> None:
     prefixes = [_tokens(_PREFIX_TOKENS) for _ in range(_NUM_PREFIXES)]
     for model in ("plain", "stored"):
         await _requests_per_s(session, model, prefixes)
-    workloads = {
-        "shared prefixes": lambda: [random.choice(prefixes) + _tokens(16) for _ in range(16)],
-        "no reuse": lambda: [_tokens(_PREFIX_TOKENS + 16) for _ in range(8)],
+    workloads = {  # a few percent show only over many short turns
+        "shared prefixes": (lambda: [random.choice(prefixes) + _tokens(16) for _ in range(16)], 2 * rounds),
+        "no reuse": (lambda: [_tokens(_PREFIX_TOKENS + 16) for _ in range(2)], 12 * rounds),
     }
-    for name, new_prompts in workloads.items():
+    for name, (new_prompts, num_turns) in workloads.items():
         ratios = []
-        for turn in range(2 * rounds):
+        for turn in range(num_turns):
             prompts, order = new_prompts(), ("plain", "stored") if turn % 2 else ("stored", "plain")
             rates = {}
             for model in order:
@@ -146,8 +146,9 @@ async def _beside_long_prompts(session: aiohttp.ClientSession, model: str, secon
     for task in readers:
         task.cancel()
     print(
-        f"{model}: p99 gap {1000 * p99:.0f} ms, longest {1000 * max(gaps):.0f} ms, {len(gaps) / elapsed_s:.1f} streamed "
-        f"tokens/s, {len(waits) * _LONG_TOKENS / elapsed_s:.0f} prompt tokens/s, first token in {median(waits):.2f} s"
+        f"{model}: p99 gap {1000 * p99:.0f} ms, longest {1000 * max(gaps):.0f} ms, {len(gaps) / elapsed_s:.1f} "
+        f"streamed tokens/s, {len(waits) * _LONG_TOKENS / elapsed_s:.0f} prompt tokens/s, "
+        f"first token in {median(waits):.2f} s"
     )
     return p99
 
@@ -176,7 +177,8 @@ async def _serving(folder: Path, shared: Any, models: dict[str, Any]) -> AsyncIt
 
 async def main(args: argparse.Namespace, folder: Path) -> None:
     parts = args.parts or ["store", "resume", "prefill"]
-    shared, store = {"id": args.model, "engine_args": {"prompt_lookup": False}}, {"kv_store": {"dir": str(folder)}}
+    shared: Any = {"id": args.model, "engine_args": {"prompt_lookup": False}}
+    store: Any = {"kv_store": {"dir": str(folder)}}
     if "store" in parts:
         models = {"plain": {}, "stored": store}
         async with _serving(folder, shared | {"kv_cache_tokens": _POOL_TOKENS}, models) as (session, server):

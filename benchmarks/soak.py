@@ -1,6 +1,7 @@
 """Mixed load on two models. A replica of some role is killed every 30 s, and the config changes every minute.
 
-Exits 1 on any bad reply, or if a change restarts a replica of the model that no change touches.
+One model has a KV store and a prefill pool. Exits 1 on any bad reply, or if
+a change restarts a replica of the model that no change touches.
 
 python -m benchmarks.soak
 """
@@ -26,9 +27,10 @@ import jsonschema
 import psutil
 
 from benchmarks.load import Body
-from benchmarks.server import SMALL_MODEL, Server, config_file, endstop_serve
+from benchmarks.server import SMALL_MODEL, Server, config_file, endstop_serve, name_of
+from endstop.engines.page_folder import OUTCOMES
 
-_ROLES = ("m", "preprocess", "postprocess", "registry")
+_ROLES = ("m", "prefill", "preprocess", "postprocess", "registry")
 _PROMPTS = ("Dear diary,", "The best thing about winter is", "A recipe for soup:", "Once upon a time")
 
 
@@ -42,7 +44,8 @@ def _repeatable_bodies() -> list[Body]:
         {"seed": 1, "n": 2, "ignore_eos": True},
         {"seed": 2, "guided_json": _schema(60)},
     ]
-    return [{"model": "m", "prompt": prompt, "max_tokens": 48} | kind for prompt in _PROMPTS for kind in kinds]
+    prompts = [*_PROMPTS, *(f"Chapter {number}. " + "It was a dark night. " * 20 for number in range(4))]
+    return [{"model": "m", "prompt": prompt, "max_tokens": 48} | kind for prompt in prompts for kind in kinds]
 
 
 async def _texts(session: aiohttp.ClientSession, body: Body, abandons: bool = False) -> list[str]:
@@ -83,6 +86,7 @@ async def _client(session: aiohttp.ClientSession, known: list[tuple[Body, list[s
                 jsonschema.validate(json.loads(text), schema)
                 outcome = "valid"
             else:
+                body |= {"cache_salt": str(random.randrange(8))}  # more prefixes than the pools and the store hold
                 outcome = "unchanged" if await _texts(session, body) == expected else "BAD: changed"
         except (TimeoutError, ValueError, aiohttp.ClientError, jsonschema.ValidationError) as error:
             outcome = f"BAD: {error!r:.200}"
@@ -100,7 +104,7 @@ def _kill_in_turn(server: Server, end: float, period_s: float) -> set[int]:
         replicas = server.stats()["replicas"]
         (ingress,) = (psutil.Process(each["pid"]) for each in replicas if each["role"] == "ingress")
         memory = f"all {server.memory_gib('pss'):.2f} GiB, ingress {ingress.memory_info().rss >> 20} MiB"
-        if victims := [each for each in replicas if each.get("model", each["role"]) == role]:
+        if victims := [each for each in replicas if name_of(each) == role]:
             killed.add(pid := max(victims, key=lambda each: each["uptime_s"])["pid"])
             psutil.Process(pid).kill()
             print(
@@ -157,21 +161,23 @@ async def _soak(server: Server, folder: Path, config: dict[str, Any], args: argp
     return sum(tallies, restarted)
 
 
-def main(args: argparse.Namespace) -> None:
+def main(args: argparse.Namespace, folder: Path) -> None:
     os.environ.update(ENDSTOP_API_KEY="soak", SOAK_TEAM_KEY="team")
-    model = {"id": SMALL_MODEL, "kv_cache_tokens": 2048, "threads": 1}
+    model: dict[str, Any] = {"id": SMALL_MODEL, "kv_cache_tokens": 2048, "threads": 1}
     untouched = model | {"name": "m", "autoscaling": {"min_replicas": 2, "max_replicas": 2}}
+    untouched |= {"kv_store": {"dir": str(folder), "max_bytes": 100 << 20}, "prefill": {"min_prompt_tokens": 64}}
     config = {"models": [untouched, model | {"name": "changing"}]}
-    with (
-        tempfile.TemporaryDirectory() as path,
-        endstop_serve(Path(path), "--config", config_file(Path(path), **config)) as server,
-    ):
+    with endstop_serve(folder, "--config", config_file(folder, **config)) as server:
         server.await_replicas("m", 2)
-        tally = asyncio.run(_soak(server, Path(path), config, args))
+        tally = asyncio.run(_soak(server, folder, config, args))
+        time.sleep(5)  # for the abandoned streams to end
         server.await_replicas("m", 2)
         num_used = sum(each["kv"]["used"] for each in server.stats()["replicas"] if "kv" in each)
         print(dict(tally), f"resumes: {server.metric('endstop_resumes_total'):.0f}, pages in use: {num_used}")
         print("configs:", dict(Counter(re.findall(r"The new config is (\w+)", server.log.read_text()))))
+        print("pages:", {each: server.metric("endstop_kv_store_pages_total", outcome=each) for each in OUTCOMES})
+        outcomes = ("handed_over", "busy", "empty", "failed")
+        print("prefills:", {each: server.metric("endstop_prefills_total", outcome=each) for each in outcomes})
         if args.log:
             shutil.copy(server.log, args.log)
     raise SystemExit(bool(num_used or any(outcome.startswith("BAD") for outcome in tally)))
@@ -184,4 +190,5 @@ if __name__ == "__main__":
     parser.add_argument("--change-every", type=float, default=60, help="seconds")
     parser.add_argument("--log", type=Path, help="where to keep the server's log")
     parser.add_argument("--clients", type=int, default=8)
-    main(parser.parse_args())
+    with tempfile.TemporaryDirectory() as path:
+        main(parser.parse_args(), Path(path))

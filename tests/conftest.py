@@ -43,6 +43,8 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and os.environ.get("SLOW") != "1":
+        pytest.skip("takes minutes: set SLOW=1")
     if item.get_closest_marker("triton") and not find_spec("triton"):
         pytest.skip("needs Triton")
     is_interpreted = item.get_closest_marker("triton") and os.environ.get("TRITON_INTERPRET") == "1"

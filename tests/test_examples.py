@@ -22,7 +22,7 @@ def load(name):
     return yaml.safe_load((ROOT / "examples/gpu" / name).read_text())
 
 
-def launcher_example():
+def launcher_example(application=None):
     cluster = load("cluster.yaml")
     validate_config(prepare_config(cluster))  # as `ray up` does
     registry, _, image = cluster["docker"]["image"].partition("/")
@@ -30,7 +30,11 @@ def launcher_example():
     assert all(node["node_config"]["ImageId"] for node in cluster["available_node_types"].values())
     (source,) = cluster["file_mounts"].values()
     nodes = [(node["resources"], node.get("max_workers", 0)) for node in cluster["available_node_types"].values()]
-    return yaml.safe_load((ROOT / source).read_text()), nodes, {image}
+    return application or yaml.safe_load((ROOT / source).read_text()), nodes, {image}
+
+
+def multi_node_example():
+    return launcher_example(load("multi_node.yaml"))
 
 
 def kuberay_example():
@@ -48,16 +52,18 @@ def kuberay_example():
     return yaml.safe_load(spec["serveConfigV2"]), nodes, {container["image"] for container in containers}
 
 
-@pytest.mark.parametrize("example", [launcher_example, kuberay_example])
+@pytest.mark.parametrize("example", [launcher_example, kuberay_example, multi_node_example])
 def test_an_example_suits_ray_and_us_and_its_nodes_can_hold_its_replicas(example):
     document, nodes, images = example()
     (application,) = ServeDeploySchema.model_validate(document, extra="forbid").applications
     assert application.args["require_api_key"]
-    for placement in place_models(parse_config(application.args).models, cluster_gpus=0).values():
+    for placement in place_models(parse_config(application.args).pools, cluster_gpus=0).values():
         assert placement.accelerator_type in vars(accelerators).values()
         suitable = [
             (each["GPU"], count) for each, count in nodes if f"accelerator_type:{placement.accelerator_type}" in each
         ]
+        if placement.spans_nodes:
+            suitable = [(sum(gpus * count for gpus, count in suitable), 1)]
         assert sum(gpus // placement.gpus * count for gpus, count in suitable) >= placement.max_replicas > 1
     assert images == set(re.findall(r"docker build .* -t (\S+)", DOCKERFILE))
 

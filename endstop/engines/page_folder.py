@@ -1,15 +1,18 @@
 """The folder of a `kv_store`: one file for each KV page, named by its key. Any number of replicas may share it.
 
-A file is a version line, an XXH3-128 of the key and the page, and the page. Beside the files, `usage` holds an upper
-bound on their total size. A writer raises it under a lock before it writes, which is how `max_bytes` holds for all.
+A file is a version line, an XXH3-128 of the key and the page, the page, and zeros up to a whole disk block.
+Beside the files, `usage` holds an upper bound on their total size. A writer raises it under a lock before it writes,
+which is how `max_bytes` holds for all.
 """
 
 import contextlib
 import errno
 import fcntl
 import logging
+import mmap
 import os
 import re
+import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -27,6 +30,7 @@ OUTCOMES = ("read", "written", "damaged", "failed")
 
 _VERSION_LINE = f"endstop-kv {FORMAT_VERSION}\n".encode()
 _HEADER_BYTES = len(_VERSION_LINE) + 16
+_BLOCK_BYTES = 4096
 _OWN_NAME = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]+\.partial)?")
 _KEPT_SHARE = 0.9  # of `max_bytes`, after making room. Finding the oldest files takes a pass over all of them.
 _EPOCH_NS = 10 * 10**9
@@ -52,6 +56,7 @@ class PageFolder:
         self._max_bytes = max_bytes
         self._has_counted = False  # `usage` may be too low after a power cut, so each writer counts once for itself
         self._next_warning = 0.0
+        self._local = threading.local()
 
     def path(self, key: bytes) -> Path:
         return self.root.joinpath(key[:1].hex(), key.hex())
@@ -69,11 +74,11 @@ class PageFolder:
 
     def read(self, key: bytes, page: Page) -> bool:
         """Fills `page`, and returns whether it is sound. A file that is not is deleted, so that it is written again."""
-        header, surplus = bytearray(_HEADER_BYTES), bytearray(1)
+        header, rest = bytearray(_HEADER_BYTES), bytearray(_BLOCK_BYTES)
         with self._surviving("read"), contextlib.suppress(FileNotFoundError):
             with self.path(key).open("rb", buffering=0) as file:
-                num_bytes = os.readv(file.fileno(), [header, page, surplus])
-            if num_bytes == _HEADER_BYTES + len(page) and header == _header(key, page):
+                num_bytes = os.readv(file.fileno(), [header, page, rest])
+            if num_bytes == _file_bytes(page) and header == _header(key, page):
                 self.counts["read"] += 1
                 return True
             self.counts["damaged"] += 1
@@ -83,16 +88,14 @@ class PageFolder:
 
     def write(self, key: bytes, page: Page, used_ns: int) -> bool:
         """Returns whether the page is now in the folder."""
-        path, num_bytes = self.path(key), _HEADER_BYTES + len(page)
+        path, num_bytes = self.path(key), _file_bytes(page)
         partial = path.with_suffix(f".{os.urandom(8).hex()}.partial")
         with self._surviving("write to"):
             if num_bytes > self._max_bytes:
                 raise OSError(f"one page takes {num_bytes} bytes, which is more than max_bytes")
             try:
                 self._reserve(partial, num_bytes)
-                with partial.open("r+b") as file:
-                    file.write(_header(key, page))
-                    file.write(page)
+                self._fill(partial, _header(key, page), page)
                 os.utime(partial, ns=(used_ns, used_ns))
                 partial.replace(path)
             except OSError as error:
@@ -119,6 +122,18 @@ class PageFolder:
             os.pwrite(usage.fileno(), b"%020d" % (total + num_bytes), 0)
             with open(partial, "wb", buffering=0, opener=_open_private) as file:
                 file.truncate(num_bytes)
+
+    def _fill(self, path: Path, header: bytes, page: Page) -> None:
+        """Writes past the system's cache. Most pages are never read, and caching one costs several times the CPU."""
+        if len(getattr(self._local, "blocks", b"")) != _file_bytes(page):
+            self._local.blocks = mmap.mmap(-1, _file_bytes(page))  # aligned, as such a write must be
+        blocks = self._local.blocks
+        blocks[:_HEADER_BYTES], blocks[_HEADER_BYTES : _HEADER_BYTES + len(page)] = header, page
+        with path.open("r+b", buffering=0) as file:
+            with contextlib.suppress(AttributeError, OSError):  # only some systems and filesystems have it
+                fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
+            if file.write(blocks) < len(blocks):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def _evict(self, max_bytes: int) -> int:
         """Deletes the files used longest ago until the rest fit, and returns their size."""
@@ -156,6 +171,10 @@ class PageFolder:
         if time.monotonic() >= self._next_warning:
             self._next_warning = time.monotonic() + _WARNING_PERIOD_S
             logger.warning(message)
+
+
+def _file_bytes(page: Page) -> int:
+    return -(-(_HEADER_BYTES + len(page)) // _BLOCK_BYTES) * _BLOCK_BYTES
 
 
 def _header(key: bytes, page: Page) -> bytes:

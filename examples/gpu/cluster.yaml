@@ -5,7 +5,7 @@
 #   ray up examples/gpu/cluster.yaml
 #   ray exec examples/gpu/cluster.yaml 'serve deploy /etc/endstop/serve_config.yaml'
 cluster_name: endstop
-max_workers: 6
+max_workers: 8
 idle_timeout_minutes: 10
 
 provider:
@@ -55,7 +55,7 @@ available_node_types:
       BlockDeviceMappings: *disk
   l40s:
     min_workers: 0
-    max_workers: 2
+    max_workers: 4
     resources: {"GPU": 4, "accelerator_type:L40S": 1}
     node_config:
       InstanceType: g6e.12xlarge

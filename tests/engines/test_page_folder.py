@@ -10,7 +10,7 @@ import pytest
 from endstop.engines import page_folder
 from endstop.engines.page_folder import PageFolder, use_time
 
-SIZE = 5000
+SIZE = 8000  # a file is then 8,192 bytes
 
 
 def key(number):

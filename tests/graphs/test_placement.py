@@ -33,6 +33,30 @@ def test_gpus_and_most_replicas(models, cluster_gpus, expected):
     assert [(each.gpus, each.max_replicas) for each in place_models(config.models, cluster_gpus).values()] == expected
 
 
+L4, H100 = {"GPU": 8, "accelerator_type:L4": 1}, {"GPU": 4, "accelerator_type:H100": 1}
+
+
+@pytest.mark.parametrize(
+    ("keys", "nodes", "spans"),
+    [
+        ({}, [H100, H100], True),
+        ({}, [H100, L4], False),
+        ({"accelerator_type": "H100"}, [H100, L4], True),
+        ({}, [{"CPU": 8}], False),
+        ({"multi_node": True}, [], True),
+        ({"multi_node": False}, [H100, H100], False),
+    ],
+)
+def test_a_model_spans_nodes_if_none_can_hold_it(keys, nodes, spans):
+    model = {"id": "m", "tensor_parallel_size": 4, "engine_args": {"pipeline_parallel_size": 2}, "prefill": {}} | keys
+    placements = place_models(parse_config({"models": [model]}).pools, 16, nodes)
+    bundles = [1] * 8 if spans else [8]
+    assert {name: [each["GPU"] for each in it.bundles] for name, it in placements.items()} == {
+        "m": bundles,
+        "m (prefill)": bundles,
+    }
+
+
 @pytest.mark.parametrize(("shares", "fits"), [([0.6, 0.6, 0.4, 0.4], True), ([0.6] * 3, False), ([2, 0.1], False)])
 def test_a_fraction_does_not_straddle_two_gpus(shares, fits):
     assert fit_together([Placement(share, None, 1, 1) for share in shares], 2) == fits

@@ -6,8 +6,10 @@ import json
 import random
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import jsonschema
+import psutil
 import pytest
 import pytest_asyncio
 
@@ -164,3 +166,8 @@ async def test_the_decoding_replica_does_the_work_if_the_pool_does_not(pools, gr
     assert (await idle_stats(decoder.engine)).kv.used == 0
     pool.fault = None
     await asyncio.sleep(0.1)  # for the call that wakes the pool to end
+
+
+async def test_no_file_in_shared_memory_would_outlive_a_killed_engine(pools):
+    mapped = [each.path for child in psutil.Process().children() for each in child.memory_maps()]
+    assert [path for path in mapped if "vllm_offload" in path and Path(path).exists()] == []  # noqa: ASYNC240

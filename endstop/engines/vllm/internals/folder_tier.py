@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm.platforms import current_platform
+from vllm.v1.kv_offload.cpu.shared_offload_region import SHM_PATH
 from vllm.v1.kv_offload.tiering.fs import manager
 
 from endstop.engines.page_folder import PageFolder, current_epoch, use_time
@@ -30,6 +31,9 @@ class FolderTier(manager.FileSystemTierManager):  # type: ignore[misc]
         self._scope = hashlib.sha256(scope.encode()).digest()
         self.file_mapper.get_file_name = self._file_name
         manager.batch_store_block, manager.batch_load_block = self._store, self._load
+        # Every process has mapped the host tier by now. Left there, its file would outlive an engine that is killed.
+        for path in Path(SHM_PATH).glob(f"vllm_offload_{offloading_spec.config.engine_id}.mmap*"):
+            path.unlink(missing_ok=True)
 
     def _file_name(self, key: bytes) -> str:
         return str(self._folder.path(hashlib.sha256(self._scope + key).digest()))
