@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, JsonValue, model_validator
+from pydantic import ConfigDict, Field, JsonValue, field_validator, model_validator
 
 from endstop.config.fields import BoolOrAuto, Count, CountOrAuto, Scaling, Seconds, Section, digest
 from endstop.protocol.constraints import JsonStyle, OnBudget
@@ -107,6 +107,13 @@ class KVStoreConfig(Section):
     max_bytes: Annotated[int, Field(ge=1 << 20)] = 20 << 30
     memory_bytes: Annotated[int, Field(ge=0)] = 4 << 30
 
+    @field_validator("dir")
+    @classmethod
+    def _check_dir(cls, path: str) -> str:
+        if "://" in path or path.startswith("$"):
+            raise ValueError(f"{path!r} must be a folder's path, and no URL or variable. Mount the storage")
+        return path
+
 
 class PrefillConfig(Section):
     """A model's `prefill`: a second pool of replicas, which computes long prompts for the first."""
@@ -195,6 +202,8 @@ class ModelConfig(Section):
             for own in ("kv_transfer_config", "kv_offloading_size"):
                 if getattr(self, key) and own in self.vllm_args:
                     raise ValueError(f"{key} sets up vLLM's connectors, and so does engine_args.{own}. Give one")
+        if self.multi_node is True and self.single_node_setting:
+            raise ValueError(f"multi_node is true, but a model with {self.single_node_setting} must be on one node")
         if self.multi_node is True and self.num_workers == 1:
             raise ValueError("multi_node is true, but the model is not split. Set tensor_parallel_size")
         return self
@@ -233,6 +242,11 @@ class ModelConfig(Section):
             shared.append("speculative_config")
         foreign = (key for key in self.vllm_args if key not in shared)
         return next((f"engine_args.{key}" for key in foreign), None)
+
+    @property
+    def single_node_setting(self) -> str | None:
+        """The first setting for which vLLM's workers must share a machine, or None."""
+        return next((key for key in ("kv_store", "adapters") if getattr(self, key)), None)
 
     @property
     def cpu_only_setting(self) -> str | None:

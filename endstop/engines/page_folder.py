@@ -15,7 +15,7 @@ import re
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,7 @@ _BLOCK_BYTES = 4096
 _OWN_NAME = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]+\.partial)?")
 _KEPT_SHARE = 0.9  # of `max_bytes`, after making room. Finding the oldest files takes a pass over all of them.
 _EPOCH_NS = 10 * 10**9
-_WARNING_PERIOD_S = 60
+_PERIOD_S = 60
 
 
 def current_epoch() -> int:
@@ -55,7 +55,7 @@ class PageFolder:
         self.counts = Counter(dict.fromkeys(OUTCOMES, 0))
         self._max_bytes = max_bytes
         self._has_counted = False  # `usage` may be too low after a power cut, so each writer counts once for itself
-        self._next_warning = 0.0
+        self._next_times: dict[str, float] = {}
         self._local = threading.local()
 
     def path(self, key: bytes) -> Path:
@@ -72,8 +72,12 @@ class PageFolder:
             return False
         return True
 
-    def read(self, key: bytes, page: Page) -> bool:
-        """Fills `page`, and returns whether it is sound. A file that is not is deleted, so that it is written again."""
+    def read(self, key: bytes, page: Page, later_keys: Iterable[bytes] = ()) -> bool:
+        """Fills `page`, and returns whether it is sound.
+
+        If the file is not, it is deleted, so that it is written again. So are those of the sequence's `later_keys`,
+        which nobody could reach to check.
+        """
         header, rest = bytearray(_HEADER_BYTES), bytearray(_BLOCK_BYTES)
         with self._surviving("read"), contextlib.suppress(FileNotFoundError):
             with self.path(key).open("rb", buffering=0) as file:
@@ -82,8 +86,10 @@ class PageFolder:
                 self.counts["read"] += 1
                 return True
             self.counts["damaged"] += 1
-            self._warn(f"The page {self.path(key)} is damaged, and will be computed again.")
-            self.path(key).unlink()
+            if self._is_due("damage"):
+                logger.warning("The page %s is damaged, and will be computed again.", self.path(key))
+            for each in (key, *later_keys):
+                self.path(each).unlink(missing_ok=True)
         return False
 
     def write(self, key: bytes, page: Page, used_ns: int) -> bool:
@@ -100,12 +106,17 @@ class PageFolder:
                 partial.replace(path)
             except OSError as error:
                 partial.unlink(missing_ok=True)
-                if error.errno in (errno.ENOSPC, errno.EDQUOT):  # or else the folder would keep its old pages for ever
-                    self._evict(int(_KEPT_SHARE * self._evict(self._max_bytes)))
+                if error.errno in (errno.ENOSPC, errno.EDQUOT) and self._is_due("making room"):
+                    self._evict(int(_KEPT_SHARE * self._evict(self._max_bytes)))  # or it would keep old pages for ever
                 raise
             self.counts["written"] += 1
             return True
         return False
+
+    def trim(self) -> None:
+        """Applies `max_bytes` now, and not at the next write."""
+        with self._surviving("write to"):
+            self._evict(self._max_bytes)
 
     def _reserve(self, partial: Path, num_bytes: int) -> None:
         """Makes room, and creates the file at its full size, so that whoever counts the folder next counts it too."""
@@ -163,14 +174,15 @@ class PageFolder:
             yield
         except OSError as error:
             self.counts["failed"] += 1
-            self._warn(
-                f"Cannot {action} the KV store in {self.root}: {error.strerror or error}. That costs only speed."
-            )
+            if self._is_due(action):
+                cause = error.strerror or error
+                logger.warning("Cannot %s the KV store in %s: %s. That costs only speed.", action, self.root, cause)
 
-    def _warn(self, message: str) -> None:
-        if time.monotonic() >= self._next_warning:
-            self._next_warning = time.monotonic() + _WARNING_PERIOD_S
-            logger.warning(message)
+    def _is_due(self, event: str) -> bool:
+        """Returns True at most once in a period, for each kind of event."""
+        if is_due := time.monotonic() >= self._next_times.get(event, 0):
+            self._next_times[event] = time.monotonic() + _PERIOD_S
+        return is_due
 
 
 def _file_bytes(page: Page) -> int:

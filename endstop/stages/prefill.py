@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Awaitable
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Literal, Protocol
+from weakref import WeakValueDictionary
 
 from endstop import metrics, tracing
 from endstop.engines.interface import Engine
@@ -50,20 +51,32 @@ class PrefillClient:
         self._engine = engine
         self._pool = pool
         self._min_prompt_tokens = min_prompt_tokens
+        self._turns: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()  # by prompt
         self._waking: asyncio.Future[None] | None = None
         self._resting_until = 0.0
 
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[TokenChunk, None]:
-        num_known = await self._known_tokens_if_long(request)
-        handover = None if num_known is None else await self._hand_over(request)
-        async with aclosing(self._engine.generate(replace(request, handover=handover))) as chunks:
+        # A reply's choices share their prompt. One of them fetches its pages, and the others then find them cached.
+        turn = self._turns.setdefault(hash((request.cache_salt, request.prompt_ids)), asyncio.Lock())
+        async with turn:
+            first, chunks = await self._begin(request)
+        async with aclosing(chunks):
+            if first:
+                yield first
             async for chunk in chunks:
-                if handover and num_known is not None:
-                    self._check_arrival(chunk, num_known, request)
-                    # What the pool has computed for this very request was not cached.
-                    num_cached = min(chunk.num_cached_tokens, max(num_known, handover.num_cached_tokens))
-                    chunk = replace(chunk, num_cached_tokens=num_cached)
-                yield chunk
+                yield replace(chunk, num_cached_tokens=first.num_cached_tokens) if first else chunk
+
+    async def _begin(self, request: GenerationRequest) -> tuple[TokenChunk | None, AsyncGenerator[TokenChunk, None]]:
+        """Returns the engine's chunks. If the pool has computed the prompt, the first is awaited and given apart."""
+        num_known = await self._known_tokens_if_long(request)
+        if num_known is None or (handover := await self._hand_over(request)) is None:
+            return None, self._engine.generate(request)
+        chunks = self._engine.generate(replace(request, handover=handover))
+        first = await anext(chunks)
+        self._check_arrival(first, num_known, request)
+        # What the pool has computed for this very request was not cached.
+        num_cached = min(first.num_cached_tokens, max(num_known, handover.num_cached_tokens))
+        return replace(first, num_cached_tokens=num_cached), chunks
 
     async def _known_tokens_if_long(self, request: GenerationRequest) -> int | None:
         """Returns how many tokens are cached, or None if the request is not for the pool."""
@@ -109,7 +122,7 @@ class PrefillClient:
 
     def _check_arrival(self, chunk: TokenChunk, num_known: int, request: GenerationRequest) -> None:
         has_page_to_gain = len(request.prompt_ids) - num_known > 2 * self._engine.stats().page_size
-        if has_page_to_gain and chunk.num_cached_tokens <= num_known and time.monotonic() >= self._resting_until:
+        if has_page_to_gain and chunk.num_cached_tokens <= num_known:
             self._rest("Its pages did not arrive. On the native engine, both pools must see the same kv_store.dir.")
 
     def _rest(self, cause: str) -> None:

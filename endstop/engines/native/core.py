@@ -84,7 +84,8 @@ class EngineCore:
         logits, drawn = self._run(spans)
         model_s = time.perf_counter() - start
         self._num_steps += 1
-        if self.store and any(span.end - span.start >= self._pool.page_size for span in spans):
+        has_waited = self._pool.device.type == "cpu" or bool(drawn)  # a GPU is waited for only to sample
+        if self.store and has_waited and any(span.end - span.start >= self._pool.page_size for span in spans):
             self.store.record_prefill(sum(span.end - span.start for span in spans), model_s)
         results = []
         for span in spans:
@@ -121,7 +122,6 @@ class EngineCore:
             preemptions=self._scheduler.num_preemptions,
             generated_tokens=self._num_generated_tokens,
             steps=self._num_steps,
-            kv_store=self.store.store_counts() if self.store else {},
         )
 
     def close(self) -> None:

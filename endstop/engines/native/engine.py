@@ -5,6 +5,7 @@ import contextlib
 import logging
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from dataclasses import replace
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
@@ -99,7 +100,7 @@ class NativeEngine:
         raise RequestError("Its KV store is failing, slow, or too small for a prompt.", code="unavailable", status=503)
 
     def stats(self) -> EngineStats:
-        return self._stats
+        return replace(self._stats, kv_store=self._core.store.store_counts()) if self._core.store else self._stats
 
     def check_health(self) -> None:
         if self._failure:

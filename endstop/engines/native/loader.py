@@ -154,6 +154,8 @@ def _open_store(options: KVStoreOptions, runner: Runner, pool: PageAllocator) ->
     from endstop.engines.native.kv.tiered import TieredCache, Tiers
     from endstop.engines.page_folder import PageFolder
 
+    if (page_bytes := pool.layout.bytes_per_token * pool.page_size) >= options.max_bytes:
+        raise ConfigError(f"kv_store.max_bytes is {options.max_bytes}, but a single page takes {page_bytes}. Raise it.")
     namespace = repr((options.namespace, "native", runner.path, pool.device.type, pool.layout, pool.page_size))
     host_bytes = options.memory_bytes if pool.device.type in _HOST_TIER_DEVICES else 0
     return TieredCache(pool, Tiers(PageFolder(options.dir, options.max_bytes), host_bytes, namespace))

@@ -76,7 +76,8 @@ class VllmEngine(VllmProcess):
         bare = replace(request, prompt_ids=(), images=(), prefix_keys=(), prediction_ids=())
         adapter = await self._load_adapter(request.adapter) if request.adapter else None
         lora = adapter and adapter.request
-        for enclosed in [compiled] if is_small else [{}, compiled]:
+        # A handover's pages are freed once they are fetched, so such a request must never be sent twice.
+        for enclosed in [compiled] if is_small or request.handover else [{}, compiled]:
             with suppress(GuideCacheMissError), self._translated_failures():
                 prompt = await self._prompt(request.prompt_ids, request.images, request.cache_salt)
                 params = _sampling_params(request, RequestPayload(bare, enclosed))

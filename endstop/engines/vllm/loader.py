@@ -50,6 +50,8 @@ def load_backend(
     if network["VLLM_HOST_IP"] == "127.0.0.1" and sys.platform == "linux":
         network["GLOO_SOCKET_IFNAME"] = "lo"
     os.environ.update(_QUIET | network | dict(os.environ))
+    if spans_nodes and (key := config.single_node_setting):
+        raise ConfigError(f"{config.name} fits on no node, and with {key} it cannot be split across several.")
     if config.prefill:
         prepare_nixl(address)
     try:

@@ -21,7 +21,7 @@ from endstop.stages import prefill
 from endstop.stages.engine_loader import start_engine
 from endstop.stages.served_model import ServedModel
 from tests.engines.contract.conftest import ENGINES, PAGE_SIZE, POOL_TOKENS, engine_param, starting
-from tests.engines.driving import complete, idle_stats, request
+from tests.engines.driving import complete, complete_all, idle_stats, request
 from tests.local import new_store
 from tests.tiny import reference_greedy
 
@@ -138,6 +138,14 @@ async def test_a_long_prompt_is_computed_by_the_pool_and_then_counts_as_cached(
     assert (await complete(decoder, request(prompt, 1))).num_cached_tokens == NUM_WHOLE
     await complete(decoder, request(new_prompt()[:63], 1))
     assert pool.num_asked == num_asked + 1, "a cached or a short prompt skips the pool"
+
+
+async def test_a_replys_choices_ask_the_pool_once(pools, greedy):
+    decoder, pool, _ = pools
+    prompt, num_asked = new_prompt(), pool.num_asked
+    results = await complete_all(decoder, [request(prompt, 4)] * 3)
+    assert ([each.token_ids for each in results], pool.num_asked) == ([greedy(prompt, 4)] * 3, num_asked + 1)
+    assert [each.num_cached_tokens for each in results] == [0, NUM_WHOLE, NUM_WHOLE]
 
 
 async def test_a_guide_and_a_seed_give_the_same_reply_through_the_pool(pools, text_of):

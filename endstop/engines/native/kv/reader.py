@@ -5,6 +5,7 @@ import time
 from bisect import bisect_left
 from concurrent.futures import Future
 from functools import partial
+from itertools import islice
 
 from endstop.engines.native.kv.copier import Fence, PageBytes, PageCopier
 from endstop.engines.native.kv.workers import Workers
@@ -57,7 +58,7 @@ class PageReader:
         self._distrusted_until = 0.0
         self._lock = threading.Lock()
         self._loads: set[Load] = set()
-        self._stretch_start, self._num_stretch_pages = 0.0, 0
+        self._stretch_start, self._num_stretch_pages, self._num_stretch_reads = 0.0, 0, 0
 
     def record_prefill(self, num_tokens: int, seconds: float) -> None:
         latest = seconds / num_tokens
@@ -78,7 +79,7 @@ class PageReader:
         load = Load(keys, pages, self._copier.fence(), is_handover)
         with self._lock:
             if not self._loads:
-                self._stretch_start, self._num_stretch_pages = time.monotonic(), 0
+                self._stretch_start, self._num_stretch_pages, self._num_stretch_reads = time.monotonic(), 0, 0
             self._loads.add(load)
         for _ in range(min(_NUM_THREADS, len(keys))):
             self._threads.submit(partial(self._read_pages, load, is_handover or self._trusts_disk))
@@ -117,8 +118,11 @@ class PageReader:
             if index >= load.end:
                 break
             page = self._host.get(load.keys[index])
-            if page is None and may_read_disk and self._folder.read(load.keys[index], buffer):
-                page = buffer
+            if page is None and may_read_disk:
+                self._num_stretch_reads += 1
+                page = (
+                    buffer if self._folder.read(load.keys[index], buffer, islice(load.keys, index + 1, None)) else None
+                )
             self._deliver(load, index, page)
         if load.is_over:
             self._forget(load)
@@ -136,7 +140,7 @@ class PageReader:
         with self._lock:
             is_last = self._loads == {load}
             self._loads.discard(load)
-            is_judged = is_last and self._num_stretch_pages >= _LEAST_PAGES_TO_JUDGE
+            is_judged = is_last and min(self._num_stretch_pages, self._num_stretch_reads) >= _LEAST_PAGES_TO_JUDGE
             if is_judged and time.monotonic() - self._stretch_start > self._computing_s():
                 self._distrust_disk()
         self.progress.set()

@@ -39,7 +39,7 @@ class TieredCache(RadixCache):
         copier = PageCopier(allocator)
         host = HostPages(tiers.host_bytes // copier.page_bytes)
         self._reader = PageReader(copier, host, tiers.folder, self.page_size)
-        self._writer = PageWriter(copier, host, tiers.folder)
+        self._writer = PageWriter(PageCopier(allocator), host, tiers.folder)  # on a GPU, with a stream of its own
         self._loads: dict[Sequence, Load] = {}
         self._epochs: dict[Sequence, int] = {}  # in which each running sequence started
 

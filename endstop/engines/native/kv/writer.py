@@ -52,6 +52,7 @@ class PageWriter:
         self._buffer = copier.new_buffer()
         self._host_thread = Workers(1 if host.has_room else 0, "kv-host")
         self._disk_thread = Workers(1, "kv-write")
+        self._disk_thread.submit(folder.trim)
 
     def save(self, pages: list[PageToSave]) -> None:
         """Has the pages written, or marked as used if they are stored already. Call it on the engine's thread."""

@@ -5,6 +5,7 @@ By itself that tier has no checksum and no bound on its size, and tells models a
 
 import hashlib
 import tempfile
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -47,9 +48,9 @@ class FolderTier(manager.FileSystemTierManager):  # type: ignore[misc]
         return len(paths)
 
     def _load(self, paths: list[str], view: memoryview, offsets: list[int], size: int, _: bool) -> None:
-        epoch = current_epoch()
-        for index, (key, page) in enumerate(_pages(paths, view, offsets, size)):
-            if not self._folder.read(key, page):
+        epoch, pages = current_epoch(), _pages(paths, view, offsets, size)
+        for index, (key, page) in enumerate(pages):
+            if not self._folder.read(key, page, (later for later, _ in islice(pages, index + 1, None))):
                 error: Any = OSError("A page of the KV store is missing or damaged.")
                 error.num_succeeded = index  # vLLM keeps those, and computes the rest
                 raise error

@@ -75,6 +75,16 @@ async def test_after_a_restart_a_prompt_and_its_reply_are_read_and_not_computed(
         assert engine.stats().kv_store["read"] == 139 // 16
 
 
+async def test_one_computation_mends_all_of_a_prompts_damaged_files(stored, slow_model, tmp_path):
+    counts = []
+    for turn in range(3):
+        with stored(page_size=4) as engine:
+            counts.append((await complete(engine, request(PROMPT, 1))).num_cached_tokens)
+        for path in pages_in(tmp_path) if turn == 0 else ():
+            path.write_bytes(bytes(path.stat().st_size))
+    assert counts == [0, 0, 96]
+
+
 async def test_a_prompts_logprobs_are_computed_though_its_pages_are_stored(stored, slow_model):
     results = []
     for _ in range(2):
