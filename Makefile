@@ -5,13 +5,14 @@ GPU_VENV ?= $(VENV)-gpu
 # For the benchmark of `make test-gpu`.
 MODEL ?= Qwen/Qwen2.5-1.5B-Instruct
 CONFIG ?= serve_config.yaml
+PAGE = endstop/api/playground/static
 # Test processes. One more than there are cores on a small machine, since the tests of Ray often wait.
 WORKERS ?= 3
 
 # Else torch's threads would spin while they wait for one that has no core, and each process would compile its imports.
 FOR_TESTS = env -u PYTHONDONTWRITEBYTECODE OMP_WAIT_POLICY=PASSIVE PYTHONPATH=$(CURDIR)/tests/startup
 
-.PHONY: install serve test test-vllm has-gpu test-gpu lint
+.PHONY: install serve test test-vllm has-gpu test-gpu lint vendor
 
 install: $(VENV)/.installed
 
@@ -52,7 +53,21 @@ $(GPU_VENV)/.installed: pyproject.toml | has-gpu
 test-gpu: has-gpu $(GPU_VENV)/.installed
 	$(GPU_VENV)/bin/python -m tests.gpu.report --model $(MODEL)
 
-lint: install
+node_modules/.installed: package.json
+	npm install --no-package-lock --no-audit --no-fund --no-update-notifier --ignore-scripts --loglevel error
+	touch $@
+
+# Copies the page's libraries, in the versions that package.json names, and their licences.
+vendor: node_modules/.installed
+	cp node_modules/marked/lib/marked.umd.js $(PAGE)/vendor/marked.js
+	cp node_modules/dompurify/dist/purify.min.js $(PAGE)/vendor/dompurify.js
+	cp node_modules/uplot/dist/uPlot.iife.min.js $(PAGE)/vendor/uplot.js
+	cp node_modules/uplot/dist/uPlot.min.css $(PAGE)/vendor/uplot.css
+	for name in marked dompurify uplot; do cp node_modules/$$name/LICENSE $(PAGE)/vendor/$$name.LICENSE; done
+
+lint: install node_modules/.installed
+	node_modules/.bin/eslint $(PAGE)/*.js
+	node_modules/.bin/tsc
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy

@@ -86,7 +86,8 @@ def config_file(folder: Path, deployments: Sequence[Any] = (), **args: Any) -> s
 def endstop_serve(folder: Path, *arguments: str) -> Iterator[Server]:
     """`endstop serve` on a free port, with its cache and its log in `folder`."""
     (port,) = free_ports(1)
-    command = [sys.executable, "-m", "endstop_cli", "serve", "--port", str(port), "--cache-dir", str(folder / "cache")]
+    command = [sys.executable, "-m", "endstop_cli", "serve", "--verbose", "--port", str(port)]
+    command += ["--cache-dir", str(folder / "cache")]
     with running([*command, *arguments], port, folder / "server.log") as server:
         yield server
 

@@ -87,7 +87,7 @@ class Ingress(Replica, BuildsOwnApp):
         return self._state.drain()
 
     async def stats(self) -> dict[str, Any]:
-        return await super().stats() | {"tenants": metrics.tokens_by_tenant()}
+        return await super().stats() | {"tenants": metrics.tokens_by_tenant(), "resumes": metrics.count_resumes()}
 
 
 class _Remote:
@@ -146,7 +146,8 @@ class RayGraph:
         for report in replicas:
             for name, tokens in report.pop("tenants", {}).items():
                 tenants[name].update(tokens)
-        return {"replicas": replicas, "registry": counts, "tenants": tenants}
+        num_resumes = sum(report.pop("resumes", 0) for report in replicas)
+        return {"replicas": replicas, "registry": counts, "tenants": tenants, "resumes": num_resumes}
 
     async def metrics(self) -> bytes:
         return await asyncio.to_thread(metrics.exposition, await self._ask_everyone("metrics"))

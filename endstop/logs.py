@@ -6,6 +6,8 @@ import traceback
 from contextvars import ContextVar
 from typing import TextIO
 
+COMPILING_NOTICE = "Compiling the kernels for this CPU."  # `endstop serve` watches its log for this
+
 current_request: ContextVar[str] = ContextVar("current_request", default="-")
 
 

@@ -71,6 +71,12 @@ def tokens_by_tenant() -> dict[str, dict[str, int]]:
     return totals
 
 
+def count_resumes() -> int:
+    """Returns this process's total, for /stats."""
+    samples = (sample for family in RESUMES.collect() for sample in family.samples)
+    return int(sum(sample.value for sample in samples if sample.name == "endstop_resumes_total"))
+
+
 def exposition(replicas: Iterable[tuple[Report, list[Metric]]]) -> bytes:
     """Returns Prometheus's text format, given each replica's report and what it collected."""
     merged: dict[str, Metric] = {}

@@ -2,14 +2,16 @@
 
 import asyncio
 import contextlib
+import json
 import logging
 import time
+from collections.abc import Callable
+from typing import Any
 
-import click
 import ray
 from ray import serve
 
-from deployments.calls import ask_every_replica
+from deployments.calls import ask_every_replica, call
 from deployments.ray_internals import serve_deploy
 from endstop.api.access import check_stays_closed, keys_from_environment
 from endstop.config.server import ServerConfig
@@ -17,7 +19,9 @@ from endstop.models.checkpoint import fetch_models
 from endstop.protocol.errors import ConfigError
 from endstop_cli.config_source import ConfigSource, report_refusal, report_success
 from endstop_cli.local_ray import check_gpus, start_failure
+from endstop_cli.memory import check_memory
 from endstop_cli.serve_config import ServeConfig
+from endstop_cli.terminal import say
 
 _POLL_S = 0.25
 _ANSWER_TIMEOUT_S = 5.0
@@ -28,19 +32,26 @@ class Application:
         self._name = config.application_name
         self._config, self._server = config, server  # the last that ran
         self._pending: tuple[ServeConfig, ServerConfig] | None = None  # one that Ray is still working on
+        self._waiting: list[str] = []  # the deployments that were not up when it last looked
         self._has_run = False
 
-    def wait_until_running(self) -> None:
-        """Raises `ConfigError` if Ray gives up."""
+    def wait_until_running(self, report: Callable[[list[str]], None]) -> None:
+        """Reports the deployments that are not up yet, again and again. Raises `ConfigError` if Ray gives up."""
         while not self._is_running():
+            report(self._waiting)
             time.sleep(_POLL_S)
         self._has_run = True
         logging.getLogger("ray.serve").setLevel(logging.WARNING)  # it would announce each handle's router
 
+    def get(self, path: str) -> Any:
+        """Returns a route's JSON. It goes by handle, and so needs no key."""
+        _, _, body = asyncio.run(call(serve.get_app_handle(self._name).relay, "GET", path, b""))
+        return json.loads(body)
+
     def follow(self, source: ConfigSource) -> None:
         """Deploys the config file if it was asked to, and says how that ends. Call it again and again."""
         if source.is_reload_wanted:
-            click.echo("Reading the config again.")
+            say("Reading the config again.")
             try:
                 self._deploy(*source.read())
             except Exception as error:  # whatever the file holds, the server must go on
@@ -72,6 +83,7 @@ class Application:
         config.check_ray_keys(server)
         check_stays_closed(self._server, server, has_own_keys=bool(keys_from_environment()))
         check_gpus(server, ray.cluster_resources())
+        check_memory(server)
         fetch_models(server)
         serve_deploy(config.document)
         self._pending = config, server
@@ -81,6 +93,8 @@ class Application:
         if application and application.status == "DEPLOY_FAILED":
             messages = [application.message, *(each.message for each in application.deployments.values())]
             raise start_failure("\n".join(messages))
+        deployments = application.deployments if application else {}
+        self._waiting = [name for name, deployment in deployments.items() if deployment.status != "HEALTHY"]
         return application is not None and application.status == "RUNNING"
 
     def _is_settled(self) -> bool:

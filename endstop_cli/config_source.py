@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import click
-
 from endstop.api.access import Keyring, keys_from_environment
 from endstop.config.server import ServerConfig
 from endstop.protocol.errors import ConfigError
 from endstop_cli.serve_config import ServeConfig
+from endstop_cli.terminal import say
 
 
 class ConfigSource:
@@ -60,8 +59,8 @@ class ConfigSource:
 
 
 def report_refusal(cause: Exception) -> None:
-    click.echo(f"The new config is refused, and the old one goes on serving. {cause}", err=True)
+    say(f"The new config is refused, and the old one goes on serving. {cause}")
 
 
 def report_success(server: ServerConfig) -> None:
-    click.echo(f"The new config is applied. Endstop is serving {', '.join(model.name for model in server.models)}.")
+    say(f"The new config is applied. Endstop is serving {', '.join(model.name for model in server.models)}.")

@@ -16,13 +16,17 @@ from fastapi import FastAPI
 from endstop.api.access import keys_from_environment
 from endstop.api.app import create_app
 from endstop.api.ingress_state import IngressState
+from endstop.api.service_routes import model_card
 from endstop.config.server import ServerConfig
 from endstop.logs import log_to
 from endstop.models.checkpoint import fetch_models
 from endstop.stages.local import LocalGraph
 from endstop_cli.config_source import ConfigSource, report_refusal, report_success
-from endstop_cli.launch import announce, listen
+from endstop_cli.launch import download, listen
+from endstop_cli.memory import check_memory
 from endstop_cli.serve_config import ServeConfig
+from endstop_cli.summary import announce
+from endstop_cli.terminal import say, step
 
 _WATCH_PERIOD_S = 1.0
 
@@ -50,7 +54,7 @@ class _HttpServer(uvicorn.Server):
     async def on_tick(self, counter: int) -> bool:
         if self._deadline is not None:
             if not self._state.is_draining:
-                click.echo("Shutting down.")
+                say("Shutting down.")
             self.should_exit |= self._state.drain() or time.monotonic() > self._deadline
         return await super().on_tick(counter)
 
@@ -68,18 +72,21 @@ def serve_in_process(source: ConfigSource) -> None:
     source.on_signals(signal.default_int_handler)
     log_to(None)
     with contextlib.suppress(KeyboardInterrupt):
-        fetch_models(server)
+        download(server)
         asyncio.run(_serve(source, config, server))
 
 
 async def _serve(source: ConfigSource, config: ServeConfig, server: ServerConfig) -> None:
-    with contextlib.closing(await LocalGraph.start(server)) as graph, listen(*config.address) as listener:
+    with step("Loading the models"):
+        graph = await LocalGraph.start(server)
+    with contextlib.closing(graph), listen(*config.address) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
         app = create_app(graph, server, keys_from_environment(server))
         http, state = _HttpServer(app, source), app.state.ingress
         _chores = list(map(asyncio.create_task, [state.follow_key_files(), _reload_when_asked(source, graph, state)]))
         serving = asyncio.create_task(http.serve([listener]))
-        announce(config, server)
+        cards = [card.model_dump() for card in map(model_card, await graph.preprocessor.describe(None))]
+        announce(config.address, server, cards, (await graph.stats())["replicas"])
         while not serving.done() and not graph.failures():
             await asyncio.wait([serving], timeout=_WATCH_PERIOD_S)
         if failures := graph.failures():  # only a new process can replace an engine, so leave that to a supervisor
@@ -94,9 +101,10 @@ async def _reload_when_asked(source: ConfigSource, graph: LocalGraph, state: Ing
     while True:
         await asyncio.sleep(_WATCH_PERIOD_S)
         if source.is_reload_wanted:
-            click.echo("Reading the config again.")
+            say("Reading the config again.")
             try:
                 _, server = await asyncio.to_thread(source.read)
+                await asyncio.to_thread(check_memory, server)
                 await asyncio.to_thread(fetch_models, server)
                 apply_to_ingress = state.prepare(server)
                 await graph.configure(server)

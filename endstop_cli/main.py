@@ -39,6 +39,7 @@ main.add_command(batch)
 @click.option("--host", help="The address to listen on.  [default: 127.0.0.1]")
 @click.option("--port", type=click.IntRange(1, 65535), help="[default: 8000]")
 @click.option("--in-process", is_flag=True, help="Serve from this one process, with no Ray: lighter, but no replicas.")
+@click.option("--verbose", is_flag=True, help="Show the log of Ray and its replicas here, and not in a file.")
 @graph_options
 def serve(
     models: tuple[str, ...],
@@ -46,6 +47,7 @@ def serve(
     host: str | None,
     port: int | None,
     in_process: bool,
+    verbose: bool,
     cache_dir: str | None,
     settings: tuple[str, ...],
 ) -> None:
@@ -60,7 +62,7 @@ def serve(
 
         serve_in_process(source)
     else:
-        launch(source)
+        launch(source, verbose)
 
 
 @main.command()

@@ -58,6 +58,7 @@ def test_names_in_other_scripts_get_deployments_of_their_own():
         ([{"id": "a", "kv_store": {"dir": "s3://b/kv"}}], "must be a folder's path, and no URL or variable."),
         ([{"id": "a", "multi_node": True}], "multi_node is true, but the model is not split."),
         ([{"id": "a", "multi_node": True, "kv_store": {"dir": "kv"}}], "a model with kv_store must be on one node"),
+        ([{"id": "a", "prefill": None}], "prefill is empty. Write prefill: {}"),
         (["a"], 'models[0] is "a", but must be an object.'),
         ([], "models is [], but must have at least 1 item"),
     ],

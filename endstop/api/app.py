@@ -20,6 +20,7 @@ from endstop.api.handler import RequestHandler
 from endstop.api.ingress_state import IngressState
 from endstop.api.middleware import RequestMiddleware
 from endstop.api.openapi import documented, new_app
+from endstop.api.playground.routes import add_playground_routes
 from endstop.api.pooling import replies as pooling
 from endstop.api.pooling.requests import ClassifyRequest, EmbeddingRequest, PoolingFields, RerankRequest, ScoreRequest
 from endstop.api.responses.routes import add_responses_routes
@@ -67,6 +68,7 @@ def create_app(
     add_responses_routes(app, handler)
     add_anthropic_routes(app, handler)
     add_service_routes(app, handler)
+    add_playground_routes(app, state)
     return app
 
 

@@ -17,6 +17,7 @@ from endstop.api.errors import error_response
 from endstop.api.ignored import IGNORED_HEADER
 from endstop.api.ingress_state import IngressState
 from endstop.api.limiter import Permit
+from endstop.api.playground.routes import is_page_path
 from endstop.api.quotas import Quota
 from endstop.logs import current_request, safe_id
 from endstop.protocol.errors import RequestError
@@ -122,10 +123,11 @@ class RequestMiddleware:
 
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         try:
-            if path != "/health":
+            is_page = self._state.config.playground and is_page_path(path)
+            if not (is_page or path == "/health"):
                 context.caller = scope.get(CALLER_KEY) or self._state.keyring.identify(headers)
                 quota = context.quota = self._state.quotas.of(context.caller.tenant)
-            if path in _WATCHING_ROUTES:
+            if is_page or path in _WATCHING_ROUTES:
                 return await self._app(scope, receive, send_and_note)
             context.span = tracing.begin_request("HTTP", headers)
             context.span.set({"endstop.tenant": context.caller.tenant.name, "endstop.request_id": request_id})

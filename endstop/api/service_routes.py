@@ -17,7 +17,7 @@ from endstop.api.openapi import documented
 from endstop.api.transport import json_response
 from endstop.protocol.errors import RequestError
 from endstop.protocol.inputs import AllowedModels, Conversation
-from endstop.protocol.messages import FormatSource
+from endstop.protocol.messages import FormatSource, ModelDescription
 
 
 class ModelCard(BaseModel):
@@ -70,24 +70,27 @@ class Stats(BaseModel):
     replicas: list[dict[str, Any]]
     registry: dict[str, dict[str, int]]
     tenants: dict[str, dict[str, int]]
+    resumes: int = 0
+
+
+def model_card(model: ModelDescription) -> ModelCard:
+    return ModelCard(
+        id=model.name,
+        created=model.created,
+        root=model.checkpoint_id,
+        parent=model.parent,
+        task=model.task,
+        max_model_len=model.max_length,
+        **(model.formats._asdict() if model.formats else {}),
+    )
 
 
 def add_service_routes(app: FastAPI, handler: RequestHandler) -> None:
     graph = handler.graph
 
     async def model_cards(request: Request, name: str | None) -> list[ModelCard]:
-        return [
-            ModelCard(
-                id=it.name,
-                created=it.created,
-                root=it.checkpoint_id,
-                parent=it.parent,
-                task=it.task,
-                max_model_len=it.max_length,
-                **(it.formats._asdict() if it.formats else {}),
-            )
-            for it in await handler.preprocess(request, partial(graph.preprocessor.describe, name, _allowed(request)))
-        ]
+        describe = partial(graph.preprocessor.describe, name, _allowed(request))
+        return list(map(model_card, await handler.preprocess(request, describe)))
 
     @app.get("/v1/models", **documented(ModelList))
     async def models(request: Request) -> Response:

@@ -202,6 +202,8 @@ class ModelConfig(Section):
             for own in ("kv_transfer_config", "kv_offloading_size"):
                 if getattr(self, key) and own in self.vllm_args:
                     raise ValueError(f"{key} sets up vLLM's connectors, and so does engine_args.{own}. Give one")
+        if self.prefill is None and "prefill" in self.model_fields_set:
+            raise ValueError("prefill is empty. Write prefill: {} for a pool with every default, or leave it out")
         if self.multi_node is True and self.single_node_setting:
             raise ValueError(f"multi_node is true, but a model with {self.single_node_setting} must be on one node")
         if self.multi_node is True and self.num_workers == 1:

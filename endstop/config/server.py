@@ -100,6 +100,7 @@ class IngressConfig(Section):
     require_api_key: bool = False
     log_requests: bool = False
     strict_fields: bool = False
+    playground: bool = True
     responses: ResponsesConfig = ResponsesConfig()
     tenants: list[TenantConfig] = []
 

@@ -186,6 +186,11 @@ def names_folder(setting: str) -> bool:
 
 def hub_error(kind: str, name: str, local_form: str, error: Exception) -> ConfigError:
     """Returns the error for a model or an adapter that is no `local_form` here, and that the hub did not supply."""
+    from huggingface_hub.errors import GatedRepoError
+
+    if isinstance(error, GatedRepoError):
+        page = f"https://huggingface.co/{name.partition(':')[0]}"
+        return ConfigError(f"The {kind} {name} is gated. Ask for access at {page}, and set HF_TOKEN to your token.")
     cause = str(error).strip().partition("\n")[0]
     return ConfigError(
         f"Cannot find the {kind} {name}: it is not a {local_form} here, and Hugging Face did not supply it. "

@@ -1,11 +1,14 @@
 """The launchers, each in a process of its own."""
 
+import json
 import os
+import re
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import openai
 import psutil
 import pytest
@@ -19,6 +22,7 @@ from endstop_cli.serve_config import ServeConfig
 from tests.cli.stopping import assert_no_survivor
 from tests.installed import ROOT, install
 from tests.tiny import save_checkpoint, tiny_model
+from tests.waiting import eventually
 
 SERVE = [sys.executable, "-m", "endstop_cli", "serve"]
 
@@ -136,6 +140,13 @@ def test_a_copy_installed_from_git_serves_and_ends_when_ray_dies(tiny_folder, tm
     command = [install("git", tmp_path), "serve", os.path.relpath(tiny_folder, tmp_path), "--port", str(port)]
     with running([*command, "--cache-dir", "cache"], port, tmp_path / "log", cwd=tmp_path) as server:
         assert_answers(server)
+        assert "<title>Endstop</title>" in httpx.get(server.url, trust_env=False).text
+        said = eventually(lambda: "curl" in (text := server.log.read_text()) and text)
+        assert re.search(r"Model .*: native engine on cpu, fused path, a context of 256 tokens, [\d.]+ GiB", said)
+        log = Path(re.search(r"Log +(.*)", said)[1]).read_text()
+        assert ("ServeController" in log, "ServeController" in said) == (True, False)
+        pasted = subprocess.check_output(["bash", "-c", said[said.index("curl") :]], env={"PATH": os.environ["PATH"]})
+        assert json.loads(pasted)["usage"]["completion_tokens"] > 0
         libraries = psutil.Process(server.replica("preprocess")["pid"]).memory_maps()
         assert not [each.path for each in libraries if "libtorch" in each.path]
         family = server.process.children(recursive=True)

@@ -28,5 +28,6 @@ def server(small_folder, real_folders, tmp_path_factory):
     application["runtime_env"]["env_vars"] = application["runtime_env"]["env_vars"] | {"OF_THE_APPLICATION": "1"}
     Path(config).write_text(yaml.safe_dump(document))
     command = [install("wheel", folder), "serve", "--config", config, "--port", str(port), "--cache-dir", "cache"]
+    command.append("--verbose")
     with running(command, port, folder / "log", cwd=folder) as server:
         yield server

@@ -179,3 +179,9 @@ async def test_tenants_limits_and_origins_apply_at_once_and_key_files_are_follow
         await server.change({"a": {}})
     await server.change({"a": {}}, require_api_key=False)
     assert (await server.ask("a")).status_code == 200
+
+
+async def test_the_page_can_be_turned_off(server):
+    assert (await server.http.get("/")).status_code == 200
+    await server.change({"a": {}}, playground=False)
+    assert [(await server.http.get(path)).status_code for path in ("/", "/playground/main.js")] == [404, 404]

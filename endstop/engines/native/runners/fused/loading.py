@@ -1,11 +1,13 @@
 """Builds a `FusedRunner` from a checkpoint, once a miniature of the model has shown that the kernels get it right."""
 
 import copy
+import logging
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from numba.core import event
 
 from endstop.engines.file_lock import file_lock
 from endstop.engines.native.kernels.simd import HAS_FLOAT16
@@ -16,10 +18,13 @@ from endstop.engines.native.runners.fused.model import pack_model
 from endstop.engines.native.runners.fused.runner import FusedRunner
 from endstop.engines.native.runners.fused.sources import ModelTensors, SafetensorsTensors, TensorSource
 from endstop.engines.native.weights import load_model
+from endstop.logs import COMPILING_NOTICE
 from endstop.models.architecture import Architecture, load_config
 from endstop.models.families import FAMILIES
 from endstop.models.gguf.tensors import GGUF_NAME, GGUFTensors
 from endstop.protocol.errors import ConfigError
+
+logger = logging.getLogger(__name__)
 
 _MINIATURE_SIZE = 32  # of the vocabulary, and of the MLP
 
@@ -90,8 +95,23 @@ def _miniature(config: Any) -> Any:
     return model.eval()
 
 
+class _CompileNotice(event.Listener):  # type: ignore[misc]
+    """Says why a start is slow. Kernels that are found in numba's cache raise no event."""
+
+    has_logged = False
+
+    def on_start(self, _: Any) -> None:
+        if not self.has_logged:
+            self.has_logged = True
+            logger.info("%s That takes about a minute, and later starts reuse them.", COMPILING_NOTICE)
+
+    def on_end(self, _: Any) -> None:
+        """Only the first start matters."""
+
+
 def _check_kernels(miniature: Any, kv_dtype: torch.dtype) -> None:
     """Raises `ConfigError` unless the kernels give the miniature's logits. Compiles them, so that no request waits."""
     runner = FusedRunner(pack_model(miniature.config, miniature, _tensors_of(miniature), "auto", None), 1, kv_dtype)
-    with file_lock("kernels"):  # the first replica leaves them in numba's cache for the others
+    # The first replica leaves them in numba's cache for the others.
+    with file_lock("kernels"), event.install_listener("numba:compile", _CompileNotice()):
         check_fused_runner(runner, miniature)
