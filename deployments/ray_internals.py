@@ -1,16 +1,22 @@
 """Every use of a name that Ray does not promise to keep. tests/deployments/test_ray_internals.py checks each one."""
 
 import asyncio
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import ray
 from ray import serve
+from ray._private import parameter
 from ray.serve import context as serve_context
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 from ray.serve.schema import ServeDeploySchema
 from starlette.types import ASGIApp
 
 HEAD_NODE = {"node:__internal_head__": 0.001}  # the resources that put an actor or a task there
+SETUP_WORKER_SCRIPT = str(Path(ray.__file__).parent / "_private/workers/setup_worker.py")  # applies a `runtime_env`
 
 
 def current_request_id() -> str:
@@ -60,6 +66,17 @@ async def close_connection(replica: RunningReplica) -> None:
     """Closes this process's gRPC channel to a replica, which fails the calls that wait on it."""
     if replica._channel is not None:
         await replica._channel.close()
+
+
+@contextlib.contextmanager
+def local_node_settings(setup_worker_script: str) -> Iterator[None]:
+    """Has `ray.init` start its workers through another script, and no autoscaler, which has no nodes to add."""
+    original = parameter.RayParams
+    parameter.RayParams = partial(original, setup_worker_path=setup_worker_script, no_monitor=True)  # type: ignore[misc,assignment]
+    try:
+        yield
+    finally:
+        parameter.RayParams = original  # type: ignore[misc]
 
 
 def serve_run(config_path: str) -> None:

@@ -28,6 +28,8 @@ _HAPROXY_FILES = {
 # Ray's housekeeping is paced for a cluster with a dashboard. Here it would only take cores from the model.
 _HOUSEKEEPING = {
     "RAY_num_workers_soft_limit": "0",  # no idle workers
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
     "RAY_task_events_report_interval_ms": "0",
     "RAY_enable_timeline": "0",
     "RAY_event_stats": "0",

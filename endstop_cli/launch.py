@@ -28,7 +28,7 @@ _POLL_S = 0.5
 def launch(source: ConfigSource, is_verbose: bool) -> None:
     """Serves on a local Ray until SIGINT or SIGTERM. Raises `ConfigError` if the application cannot start."""
     config, server = source.read()
-    with quiet_home() as home:
+    with quiet_home(config.env_vars) as home:
         config.check_ray_keys(server)
         listen(*config.address).close()
         download(server)

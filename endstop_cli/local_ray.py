@@ -15,18 +15,24 @@ import psutil
 from endstop.config.server import ServerConfig
 from endstop.protocol.errors import ConfigError
 from endstop_cli.environment import quiet_environment
+from endstop_cli.forking import start_worker
+from endstop_cli.forking.launch import fork_servers
 
 # As a replica raises it, and as `graphs.server:build` does.
 _OUR_ERROR = re.compile(r"(?:\nendstop\.protocol\.errors\.ConfigError: |failed with exception:\n(?!Traceback))(.*)")
 
 
 @contextlib.contextmanager
-def quiet_home() -> Iterator[Path]:
-    """Switches to a temporary home and working folder, with Ray's reporting off. Enter it before Ray is imported."""
+def quiet_home(env_vars: dict[str, str]) -> Iterator[Path]:
+    """Switches to a temporary home and working folder, with Ray's reporting off. Enter it before Ray is imported.
+
+    It also starts the fork servers, for an application whose `runtime_env` has `env_vars`.
+    """
+    _use_batch_scheduling()
     with tempfile.TemporaryDirectory(prefix="endstop-") as folder:
         os.environ.update(quiet_environment(Path(folder)))
         # Ray puts the working folder first on every import path, where a stray graphs.py would replace ours.
-        with contextlib.chdir(folder):
+        with contextlib.chdir(folder), fork_servers(Path(folder), env_vars):
             yield Path(folder)
 
 
@@ -36,13 +42,20 @@ def local_ray(server: ServerConfig, shows_logs: bool = True) -> Iterator[Callabl
     import ray
     from ray import serve
 
-    _use_batch_scheduling()
+    from deployments.ray_internals import SETUP_WORKER_SCRIPT, local_node_settings
+
+    os.environ[start_worker.FALLBACK_VARIABLE] = SETUP_WORKER_SCRIPT
     core: list[psutil.Process] = []
     try:
         # The dashboard would cost a gigabyte and a tenth of a core.
-        ray.init(
-            "local", namespace="serve", include_dashboard=False, logging_level=logging.WARNING, log_to_driver=shows_logs
-        )
+        with local_node_settings(start_worker.__file__):
+            ray.init(
+                "local",
+                namespace="serve",
+                include_dashboard=False,
+                logging_level=logging.WARNING,
+                log_to_driver=shows_logs,
+            )
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has put in a handler of its own
         core += (child for child in psutil.Process().children() if child.name() in ("gcs_server", "raylet"))
         check_gpus(server, ray.cluster_resources())

@@ -1,5 +1,6 @@
 """A Ray Serve config file, as the launcher reads and adjusts it."""
 
+import contextlib
 import sys
 from collections.abc import Sequence
 from functools import reduce
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import yaml
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from endstop.config.server import ServerConfig, parse_config
 from endstop.models.checkpoint import Checkpoint, local_path, names_folder
@@ -65,6 +66,13 @@ class ServeConfig:
     @property
     def application_name(self) -> str:
         return str(self._application.get("name", "default"))
+
+    @property
+    def env_vars(self) -> dict[str, str]:
+        """The variables in the application's `runtime_env`, or none if `check_ray_keys` will refuse them."""
+        with contextlib.suppress(KeyError, TypeError, ValidationError):
+            return TypeAdapter(dict[str, str]).validate_python(self._application["runtime_env"]["env_vars"])
+        return {}
 
     @property
     def fixed_settings(self) -> dict[str, Any]:

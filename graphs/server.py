@@ -28,6 +28,7 @@ from endstop.registry.recipe import code_fingerprint
 from endstop.stages.engine_loader import engine_version
 from endstop.stages.preprocess import needs_torch
 from graphs.autoscaling import LoadPolicy, scaling_options
+from graphs.environment import CPU_MODEL_VARIABLES, REPLICA_VARIABLES
 from graphs.placement import Placement, fit_together, place_models
 from graphs.routing import Router
 
@@ -35,12 +36,6 @@ from graphs.routing import Router
 _MAX_ONGOING_REQUESTS = 2 * MAX_OPEN_REQUESTS
 _TARGET_REQUESTS = {"ingress": 256, "preprocess": 4, "postprocess": 256}  # about what one core keeps up with
 _SURGE_PERCENT = 20  # of a deployment's replicas, rounded up, start before the ones that they replace stop
-_ENVIRONMENT = {
-    # OpenMP reads this as torch loads. Its threads would otherwise spin on the cores that the other stages need.
-    "OMP_WAIT_POLICY": "PASSIVE",
-    # Ray's limit is 4 MiB, and any body that ingress accepts must get through, with its images decoded.
-    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),
-}
 
 
 class RefusedConfigError(ConfigError, RayServeException):
@@ -125,6 +120,8 @@ def _model_deployment(
         # Its first replica starts after the deployment is up, and one failure would make Ray give up on it for good.
         options["max_constructor_retry_count"] = 20
     actor: dict[str, Any] = {"num_gpus": 0 if placement.spans_nodes else placement.gpus}
+    if not placement.gpus:
+        actor["runtime_env"] = _runtime_env(REPLICA_VARIABLES | CPU_MODEL_VARIABLES)
     if placement.accelerator_type:
         actor["accelerator_type"] = placement.accelerator_type
     if placement.bundles:
@@ -147,7 +144,7 @@ def _deployment(
     deployment = serve.deployment(
         cls,
         name=name,
-        ray_actor_options={"num_cpus": 0, "runtime_env": _runtime_env(), **(actor or {})},
+        ray_actor_options={"num_cpus": 0, "runtime_env": _runtime_env(REPLICA_VARIABLES), **(actor or {})},
         max_ongoing_requests=_MAX_ONGOING_REQUESTS,
         health_check_period_s=1,
         health_check_timeout_s=10,
@@ -159,7 +156,7 @@ def _deployment(
     return with_version(deployment, digest(code_fingerprint(), version))
 
 
-def _runtime_env() -> dict[str, Any]:
+def _runtime_env(variables: dict[str, str]) -> dict[str, Any]:
     """Returns the application's, with our variables. Ray passes it on only to a deployment that has none of its own."""
     given = dict(ray.get_runtime_context().runtime_env) if ray.is_initialized() else {}
-    return given | {"env_vars": _ENVIRONMENT | given.get("env_vars", {})}
+    return given | {"env_vars": variables | given.get("env_vars", {})}

@@ -57,7 +57,7 @@ def deployed(config: ServerConfig, address: str | None, name: str) -> Iterator[S
     with contextlib.ExitStack() as stack:
         if address is None:
             fetch_models(config)
-            stack.enter_context(quiet_home())
+            stack.enter_context(quiet_home(env_vars={}))
             stack.enter_context(local_ray(config, shows_logs=False))
         else:
             stack.enter_context(_connected(address))

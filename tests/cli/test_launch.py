@@ -8,12 +8,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import grpc
 import httpx
 import openai
 import psutil
 import pytest
 import yaml
 from ray._common.usage import usage_lib
+from ray.serve.generated import serve_pb2
 
 from benchmarks.server import running
 from endstop.protocol.errors import ConfigError
@@ -48,6 +50,17 @@ def assert_answers(server):
         client.completions.create(model=model, prompt="one", max_tokens=5, stream=True, extra_body={"ignore_eos": True})
     )
     assert chunks[-1].choices[0].finish_reason == "length"
+
+
+def assert_is_forked_and_wants_rays_token(replica):
+    assert replica.parent().cmdline()[2].endswith("forking/server.py")
+    method = serve_pb2.DESCRIPTOR.services_by_name["ASGIService"].methods_by_name["HandleRequest"]
+    codes = set()
+    for port in (each.laddr.port for each in replica.net_connections() if each.status == "LISTEN"):
+        with grpc.insecure_channel(f"127.0.0.1:{port}") as channel, pytest.raises(grpc.RpcError) as error:
+            channel.unary_unary(f"/{method.containing_service.full_name}/{method.name}")(b"", timeout=30)
+        codes.add(error.value.code())
+    assert codes - {grpc.StatusCode.UNIMPLEMENTED} == {grpc.StatusCode.UNAUTHENTICATED}
 
 
 @pytest.mark.parametrize(
@@ -149,6 +162,7 @@ def test_a_copy_installed_from_git_serves_and_ends_when_ray_dies(tiny_folder, tm
         assert json.loads(pasted)["usage"]["completion_tokens"] > 0
         libraries = psutil.Process(server.replica("preprocess")["pid"]).memory_maps()
         assert not [each.path for each in libraries if "libtorch" in each.path]
+        assert_is_forked_and_wants_rays_token(psutil.Process(server.replica("postprocess")["pid"]))
         family = server.process.children(recursive=True)
         next(child for child in family if child.name() == "raylet").kill()
         assert server.process.wait(120) == 1

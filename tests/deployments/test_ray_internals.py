@@ -6,8 +6,10 @@ import re
 from pathlib import Path
 
 import pytest
+import ray
 from ray import serve
 from ray._common.constants import HEAD_NODE_RESOURCE_NAME
+from ray._private import parameter
 from ray.serve import context, scripts
 from ray.serve._private import application_state, replica, router
 from ray.serve._private.replica_result import ReplicaResult
@@ -41,6 +43,11 @@ STILL_THERE = {
     "__serve_build_asgi_app__": lambda: replica.SERVE_BUILD_ASGI_APP_METHOD == "__serve_build_asgi_app__",
     "head node": lambda: list(ray_internals.HEAD_NODE) == [HEAD_NODE_RESOURCE_NAME],
     "_deployment_config": lambda: "._deployment_config," in inspect.getsource(application_state),
+    "_private": lambda: (
+        {"setup_worker_path", "no_monitor"} <= inspect.signature(parameter.RayParams).parameters.keys()
+        and "parameter.RayParams(" in inspect.getsource(ray.init)
+        and Path(ray_internals.SETUP_WORKER_SCRIPT).exists()
+    ),
     "serve run": lambda: any("--non-blocking" in each.secondary_opts for each in scripts.cli.commands["run"].params),
 }
 
