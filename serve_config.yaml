@@ -32,5 +32,5 @@ applications:
     args:
       cache_dir: ~/.cache/endstop
       models:
-        - id: HuggingFaceTB/SmolLM2-360M-Instruct
+        - id: ibm-granite/granite-4.0-350m
         - id: sentence-transformers/all-MiniLM-L6-v2

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 client = OpenAI(
     base_url=os.getenv("ENDSTOP_URL", "http://127.0.0.1:8000/v1"), api_key=os.getenv("ENDSTOP_API_KEY", "none")
 )
-model = os.getenv("ENDSTOP_MODEL", "HuggingFaceTB/SmolLM2-360M-Instruct")
+model = os.getenv("ENDSTOP_MODEL", "ibm-granite/granite-4.0-350m")
 
 
 class Review(BaseModel):

@@ -12,6 +12,6 @@ class Person(BaseModel):
     age: int
 
 
-llm = endstop.LLM(os.getenv("ENDSTOP_MODEL", "HuggingFaceTB/SmolLM2-360M-Instruct"))
+llm = endstop.LLM(os.getenv("ENDSTOP_MODEL", "ibm-granite/granite-4.0-350m"))
 for result in llm.generate(["Ada is 36.", "Grace turned 85 today."], schema=Person, max_tokens=24, temperature=0):
     print(result.parsed)

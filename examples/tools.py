@@ -8,7 +8,7 @@ from openai import OpenAI
 client = OpenAI(
     base_url=os.getenv("ENDSTOP_URL", "http://127.0.0.1:8000/v1"), api_key=os.getenv("ENDSTOP_API_KEY", "none")
 )
-model = os.getenv("ENDSTOP_MODEL", "HuggingFaceTB/SmolLM2-360M-Instruct")
+model = os.getenv("ENDSTOP_MODEL", "ibm-granite/granite-4.0-350m")
 
 parameters = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 weather = {"name": "get_weather", "description": "Today's weather in a city.", "parameters": parameters}

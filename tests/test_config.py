@@ -13,7 +13,7 @@ def test_the_default_config_suits_ray_and_us():
     document = yaml.safe_load((Path(__file__).parents[1] / "serve_config.yaml").read_text())
     schema = ServeDeploySchema.model_validate(document)
     assert schema.http_options.host == "127.0.0.1"
-    assert parse_config(schema.applications[0].args).models[0].name == "HuggingFaceTB/SmolLM2-360M-Instruct"
+    assert parse_config(schema.applications[0].args).models[0].name == "ibm-granite/granite-4.0-350m"
 
 
 def test_names_in_other_scripts_get_deployments_of_their_own():

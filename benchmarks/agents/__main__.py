@@ -2,6 +2,7 @@
 
 python -m benchmarks.agents install      puts the clients in build/agents. It needs npm.
 python -m benchmarks.agents loops        a two-step tool loop through each library, on granite-4.0-350m
+python -m benchmarks.agents candidates   the same loop with no library, on each candidate for the default model
 python -m benchmarks.agents codex        one turn of Codex CLI, on the same
 python -m benchmarks.agents thinking     thinking before a call and before a schema, on SmolLM3-3B
 
@@ -29,6 +30,8 @@ _HOME = Path("build/agents").resolve()
 _PYTHON_CLIENTS = ["anthropic", "litellm", "openai-agents", "pydantic-ai-slim[openai]"]
 _NODE_CLIENTS = ["ai", "@ai-sdk/openai", "zod", "@openai/codex"]
 _LIBRARIES = ["openai_agents", "openai_agents_chat", "pydantic_ai", "litellm", "anthropic"]
+_CANDIDATES = [task.MODEL, "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"]
+_MAX_TURNS = 4
 _QUIET = {"DO_NOT_TRACK": "1", "OPENAI_AGENTS_DISABLE_TRACING": "1", "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
 _QUIET |= {"OTEL_SDK_DISABLED": "true", "NO_PROXY": "*"}
 _CODEX_CONFIG = """
@@ -76,6 +79,34 @@ def loops() -> bool:
             verdict = "right" if results[-1] else f"WRONG {run.stderr[-1000:]}"
             print(f"{name}: {verdict}: {run.stdout.strip()}", flush=True)
         return all(results) and _has_refused_nothing(server)
+
+
+def candidates() -> bool:
+    """Returns whether the default model, which is the first, gets it right."""
+    results = []
+    for model in _CANDIDATES:
+        with serving(model, kv_cache_tokens=2048) as (server, _):
+            answer = _plain_loop(server)
+        results.append(task.is_right(task.calls, answer))
+        print(f"{model}: {'right' if results[-1] else 'WRONG'}: {task.calls}, {answer!r}", flush=True)
+        task.calls.clear()
+    return results[0]
+
+
+def _plain_loop(server: Server) -> str:
+    messages: list[dict[str, Any]] = [{"role": "user", "content": task.QUESTION}]
+    body = {"messages": messages, "tools": [{"function": each} for each in task.FUNCTIONS], "temperature": 0}
+    for _ in range(_MAX_TURNS):
+        reply = httpx.post(
+            f"{server.url}/v1/chat/completions", json=body | {"max_tokens": 80}, timeout=600, trust_env=False
+        )
+        messages.append(message := reply.raise_for_status().json()["choices"][0]["message"])
+        if not message.get("tool_calls"):
+            return str(message["content"])
+        for call in message["tool_calls"]:
+            result = task.TOOLS[call["function"]["name"]](**json.loads(call["function"]["arguments"]))
+            messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
+    return ""
 
 
 def codex() -> bool:
@@ -129,7 +160,7 @@ def _has_refused_nothing(server: Server) -> bool:
 
 
 if __name__ == "__main__":
-    parts = {each.__name__: each for each in (install, loops, codex, thinking)}
+    parts = {each.__name__: each for each in (install, loops, candidates, codex, thinking)}
     parser = argparse.ArgumentParser()
     parser.add_argument("part", choices=parts)
     sys.exit(None if parts[parser.parse_args().part]() else "Failed.")

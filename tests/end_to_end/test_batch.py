@@ -34,7 +34,7 @@ def test_a_batch_killed_halfway_with_a_torn_row_goes_on_to_answer_each_line_once
 def test_a_batch_takes_every_route(server, tmp_path):
     example = (Path(__file__).parents[2] / "examples/batch.jsonl").read_text()
     lines = [
-        example.replace("HuggingFaceTB/SmolLM2-360M-Instruct", "small").replace(
+        example.replace("ibm-granite/granite-4.0-350m", "small").replace(
             "sentence-transformers/all-MiniLM-L6-v2", "embedder"
         ),
         line("classify", "/v1/classify", input="Good"),

@@ -1,4 +1,4 @@
-"""The bodies that the embedding, classification and scoring routes accept. docs/pooling.md describes each field."""
+"""The bodies that the embedding, classification and scoring routes accept. docs/pooling.md describes them."""
 
 from abc import abstractmethod
 from typing import Annotated, Any, ClassVar, Literal, Self
