@@ -23,7 +23,7 @@ os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
 # These start Ray, and share a worker so that they take turns: a cluster that waits for a core still burns one.
 _TAKING_TURNS = ("tests/deployments", "tests/cli/test_launch.py", "tests/graphs/test_two_nodes.py")
 # Workers take whole groups in this order, so the longest must come first or one worker would end long after the rest.
-_LONGEST_GROUPS = ["tests/cluster", _TAKING_TURNS[0], "tests/end_to_end"]
+_LONGEST_GROUPS = ["tests/cluster", _TAKING_TURNS[0], "tests/end_to_end", "tests/test_manual.py"]
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups

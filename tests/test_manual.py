@@ -19,6 +19,8 @@ from benchmarks.server import config_file, endstop_serve
 from endstop.config.model import ModelConfig
 from endstop.config.server import ServerConfig
 from tests.adapters import save_adapter
+from tests.tiny import tiny_model
+from tests.tiny_gguf import save_gguf
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -56,6 +58,8 @@ def checkout(tmp_path, monkeypatch):
 def test_a_pages_examples_run_and_print_what_they_say(page, checkout, default_server, request, capsys):
     if "./sql-lora" in page.read_text():
         save_adapter(checkout / "sql-lora", request.getfixturevalue("small_reference"))
+    if "./model.gguf" in page.read_text():
+        save_gguf(checkout / "model.gguf", tiny_model("llama"))
     url, names = default_server.url, {"__name__": "example"}
     with contextlib.ExitStack() as servers:
 

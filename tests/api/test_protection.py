@@ -58,13 +58,13 @@ def log(monkeypatch):
     return stream
 
 
-async def test_every_route_but_health_needs_a_key(graph):
+async def test_every_route_but_health_and_the_page_needs_a_key(graph):
     http = client_for(graph, ["first", "second"])
     routes = [(min(route.methods), route.path) for route in create_app(graph, IngressConfig()).routes] + [
         ("GET", "/health/")
     ]
     statuses = {path: (await http.request(method, path)).status_code for method, path in routes}
-    assert statuses.pop("/health") == 200
+    assert [statuses.pop(path) for path in ("/health", "/", "/playground/{name:path}")] == [200, 200, 404]
     assert set(statuses.values()) == {401}
     assert {"/metrics", "/stats", "/docs", "/openapi.json", "/v2/rerank"} < statuses.keys()
 
