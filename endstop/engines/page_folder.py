@@ -16,6 +16,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -82,14 +83,16 @@ class PageFolder:
         with self._surviving("read"), contextlib.suppress(FileNotFoundError):
             with self.path(key).open("rb", buffering=0) as file:
                 num_bytes = os.readv(file.fileno(), [header, page, rest])
-            if num_bytes == _file_bytes(page) and header == _header(key, page):
-                self.counts["read"] += 1
-                return True
-            self.counts["damaged"] += 1
+                if num_bytes == _file_bytes(page) and header == _header(key, page):
+                    self.counts["read"] += 1
+                    return True
+                self.counts["damaged"] += 1
+                # Another reader may have deleted it meanwhile, and the page may even have been written again.
+                if os.path.samestat(os.fstat(file.fileno()), self.path(key).stat()):
+                    for each in chain([key], later_keys):
+                        self.path(each).unlink(missing_ok=True)
             if self._is_due("damage"):
                 logger.warning("The page %s is damaged, and will be computed again.", self.path(key))
-            for each in (key, *later_keys):
-                self.path(each).unlink(missing_ok=True)
         return False
 
     def write(self, key: bytes, page: Page, used_ns: int) -> bool:

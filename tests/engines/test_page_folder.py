@@ -57,6 +57,22 @@ def test_a_damaged_or_foreign_file_is_never_read_and_makes_way(tmp_path, damage)
     assert (read(folder, 1), folder.has(key(1)), folder.counts["damaged"]) == (None, False, 1)
 
 
+def test_a_slow_reader_of_a_damaged_file_leaves_the_pages_that_were_written_again(tmp_path, monkeypatch):
+    folder, readv = PageFolder(tmp_path, 1 << 20), os.readv
+    folder.write(key(1), page(1), 1)
+    folder.path(key(1)).write_bytes(b"damaged")
+
+    def read_while_another_mends(*args):
+        monkeypatch.undo()
+        for number in (1, 2):
+            folder.write(key(number), page(number), 1)
+        return readv(*args)
+
+    monkeypatch.setattr(os, "readv", read_while_another_mends)
+    assert not folder.read(key(1), bytearray(SIZE), [key(2)])
+    assert (read(folder, 1), read(folder, 2)) == (page(1), page(2))
+
+
 def test_the_pages_used_longest_ago_go_first_and_a_sequence_loses_its_far_end(tmp_path):
     folder = PageFolder(tmp_path, 11 * SIZE)
     (users_file := tmp_path / "endstop-kv/00/notes").parent.mkdir(parents=True)

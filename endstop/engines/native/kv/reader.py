@@ -5,7 +5,7 @@ import time
 from bisect import bisect_left
 from concurrent.futures import Future
 from functools import partial
-from itertools import islice
+from itertools import islice, takewhile
 
 from endstop.engines.native.kv.copier import Fence, PageBytes, PageCopier
 from endstop.engines.native.kv.workers import Workers
@@ -120,9 +120,9 @@ class PageReader:
             page = self._host.get(load.keys[index])
             if page is None and may_read_disk:
                 self._num_stretch_reads += 1
-                page = (
-                    buffer if self._folder.read(load.keys[index], buffer, islice(load.keys, index + 1, None)) else None
-                )
+                # Once the load is over, those pages are being written again, and must not be deleted as damaged.
+                later_keys = takewhile(lambda _: not load.is_over, islice(load.keys, index + 1, None))
+                page = buffer if self._folder.read(load.keys[index], buffer, later_keys) else None
             self._deliver(load, index, page)
         if load.is_over:
             self._forget(load)
