@@ -1,6 +1,12 @@
 """Endstop beside llama-server through HTTP, both given the same GGUF file.
 
 python -m benchmarks.quantised --llama-server PROGRAM FILE.gguf...
+
+Free text is 32 tokens in and 96 out, sampled at llama-server's defaults. Extraction is that of `benchmarks.peers`. Each
+cell also gives Endstop's shares of the two limits in `benchmarks.roofline`.
+
+To compare AVX2 code on a newer CPU, set `NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx,+avx2,+fma,+f16c`, and build
+llama.cpp with GGML_NATIVE off, and GGML_AVX2, GGML_FMA, GGML_F16C and GGML_BMI2 on.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """The time until `endstop serve` is healthy, beside an earlier release's, with the models and kernels on disk.
 
-mkdir /tmp/old && git archive 5a4df33 | tar -x -C /tmp/old && python -m benchmarks.startup /tmp/old
+git worktree add ../earlier 5a4df33 && python -m benchmarks.startup ../earlier
 """
 
 import argparse

@@ -1,14 +1,12 @@
 """`endstop serve` on Ray: Ray's `serve run`, with checks beforehand, no outside contact and a useful exit status."""
 
 import contextlib
-import os
 import signal
 import socket
 import time
 from pathlib import Path
 
 import click
-import psutil
 import yaml
 
 from endstop.config.server import ServerConfig
@@ -36,22 +34,8 @@ def launch(source: ConfigSource, is_verbose: bool) -> None:
         path.write_text(yaml.safe_dump(config.document))
         source.on_signals(signal.default_int_handler)
         log = None if is_verbose else Path(server.cache_dir, "logs", f"serve-{config.address[1]}.log")
-        try:
-            with logging_to(log) if log else contextlib.nullcontext():
-                _run(path, source, config, server, log)
-        finally:
-            _end_haproxy(home)
-
-
-def _end_haproxy(home: Path) -> None:
-    """Kills this server's HAProxy, which would hold the port for ever if Ray has died.
-
-    Ours is the one whose config file is under `home`.
-    """
-    for process in psutil.process_iter(["name", "cmdline"]):
-        if process.info["name"] == "haproxy" and f"{home}{os.sep}" in " ".join(process.info["cmdline"] or ()):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
+        with logging_to(log) if log else contextlib.nullcontext():
+            _run(path, source, config, server, log)
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -87,6 +71,7 @@ def _run(path: Path, source: ConfigSource, config: ServeConfig, server: ServerCo
                 application.get("/v1/models")["data"],
                 application.get("/stats")["replicas"],
                 log,
+                config.env_vars,
             )
             while is_alive():
                 time.sleep(_POLL_S)

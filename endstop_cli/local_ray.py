@@ -6,6 +6,8 @@ import logging
 import os
 import re
 import signal
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,10 +16,12 @@ import psutil
 
 from endstop.config.server import ServerConfig
 from endstop.protocol.errors import ConfigError
+from endstop_cli import janitor
 from endstop_cli.environment import quiet_environment
 from endstop_cli.forking import start_worker
 from endstop_cli.forking.launch import fork_servers
 
+_LONGEST_PARENT = 16  # of the home folder. Ray puts sockets deep in that, and their paths may have only 107 bytes.
 # As a replica raises it, and as `graphs.server:build` does.
 _OUR_ERROR = re.compile(r"(?:\nendstop\.protocol\.errors\.ConfigError: |failed with exception:\n(?!Traceback))(.*)")
 
@@ -29,11 +33,14 @@ def quiet_home(env_vars: dict[str, str]) -> Iterator[Path]:
     It also starts the fork servers, for an application whose `runtime_env` has `env_vars`.
     """
     _use_batch_scheduling()
-    with tempfile.TemporaryDirectory(prefix="endstop-") as folder:
-        os.environ.update(quiet_environment(Path(folder)))
+    parent = tempfile.gettempdir()
+    home = Path(tempfile.mkdtemp(prefix="endstop-", dir=parent if len(parent) <= _LONGEST_PARENT else "/tmp"))
+    clear_up = [sys.executable, "-P", janitor.__file__, str(home)]
+    with subprocess.Popen(clear_up, stdin=subprocess.PIPE, start_new_session=True):
+        os.environ.update(quiet_environment(home))
         # Ray puts the working folder first on every import path, where a stray graphs.py would replace ours.
-        with contextlib.chdir(folder), fork_servers(Path(folder), env_vars):
-            yield Path(folder)
+        with contextlib.chdir(home), fork_servers(home, env_vars):
+            yield home
 
 
 @contextlib.contextmanager

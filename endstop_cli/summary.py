@@ -3,13 +3,14 @@
 import contextlib
 import json
 import shlex
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import psutil
 from rich.text import Text
 
-from endstop.api.access import keys_from_environment
+from endstop.api.access import KEY_VARIABLE, keys_from_environment
 from endstop.config.server import ServerConfig
 from endstop_cli.terminal import say
 
@@ -24,9 +25,14 @@ _FIRST_REQUESTS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def announce(
-    address: tuple[str, int], server: ServerConfig, cards: list[Any], replicas: list[Any], log: Path | None = None
+    address: tuple[str, int],
+    server: ServerConfig,
+    cards: list[Any],
+    replicas: list[Any],
+    log: Path | None = None,
+    env_vars: Collection[str] = (),
 ) -> None:
-    """`cards` are those of /v1/models, and `replicas` those of /stats."""
+    """`cards` are those of /v1/models, and `replicas` those of /stats. `env_vars` are set for the replicas alone."""
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address[0], address[0])
     url = f"http://{f'[{host}]' if ':' in host else host}:{address[1]}"
     say(Text(f"\nEndstop is serving {', '.join(model.name for model in server.models)} at {url}/v1\n", "bold"))
@@ -37,7 +43,7 @@ def announce(
     replicas = [replica for replica in replicas if replica["role"] == "model" and "engine" in replica]
     for card in cards:
         say(f"  Model  {card['id']}: {_describe(card, replicas)}")
-    needs_key = bool(server.tenants or keys_from_environment())
+    needs_key = bool(server.tenants or keys_from_environment() or KEY_VARIABLE in env_vars)
     say(f"\n{_first_request(url, cards, needs_key)}\n")
 
 

@@ -1,6 +1,11 @@
 """Runs every contender through the workloads in turns, and writes results.json, results.md and chart.svg.
 
 python -m benchmarks.peers --llama-server PROGRAM --gguf FOLDER
+
+The folder has NAME-f16.gguf for each model, and NAME-q8_0.gguf for a comparison with `dtype: int8`. One contender runs
+at a time. Every request is greedy and streamed, and no prompt comes twice. In extraction, both servers read the same
+prompt and allow the model its own whitespace, and `jsonschema` judges. Prompt lookup gains most on repetitive text,
+which a small greedy model often writes. With so few requests, p99 is in effect the slowest.
 """
 
 import argparse

@@ -32,15 +32,17 @@ def fork_servers(home: Path, env_vars: dict[str, str]) -> Iterator[None]:
     A worker that comes while they are still importing waits for them.
     """
     os.environ[start_worker.FOLDER_VARIABLE] = str(home)
-    if sys.platform != "linux":  # macOS's own libraries do not survive a fork
+    # macOS's own libraries do not survive a fork, and only Ray's own start expands a value such as ${HOME}.
+    if sys.platform != "linux" or any("$" in value for value in env_vars.values()):
         yield
         return
     os.environ.update(REPLICA_VARIABLES)  # so that Serve's own actors differ from the replicas in nothing
-    plans = [(env_vars, _FOR_EVERY_WORKER), (env_vars | CPU_MODEL_VARIABLES, _FOR_CPU_MODELS)]
+    # The application's own variables may be secrets, so they go in the environment and not on the command line.
+    plans: list[tuple[dict[str, str], list[str]]] = [({}, _FOR_EVERY_WORKER), (CPU_MODEL_VARIABLES, _FOR_CPU_MODELS)]
     with contextlib.ExitStack() as listeners, (home / "fork-servers.log").open("wb") as log:
         templates: list[server.Template] = []
         for variables, modules in plans:
-            path = start_worker.socket_path(variables)
+            path = start_worker.socket_path(env_vars | variables)
             listener = listeners.enter_context(socket.create_server(path, family=socket.AF_UNIX))
             templates.append({"descriptor": listener.fileno(), "env_vars": variables, "modules": modules})
         process = subprocess.Popen(

@@ -13,6 +13,7 @@ from graphs.environment import CPU_MODEL_VARIABLES, REPLICA_VARIABLES
 from tests.waiting import eventually
 
 APPLICATION = {"OF_THE_APPLICATION": "1"}
+EXPANDING = {"OF_THE_APPLICATION": "${OF_THE_RAYLET}"}
 WORKER = """
 import json, os, random, sys
 report = {
@@ -28,7 +29,7 @@ os.rename(sys.argv[-1] + ".partial", sys.argv[-1])
 
 
 @pytest.fixture
-def start(tmp_path_factory, monkeypatch):
+def start(tmp_path_factory, monkeypatch, request):
     """Starts a worker as the raylet does, and returns its report."""
     from deployments.ray_internals import SETUP_WORKER_SCRIPT
 
@@ -47,7 +48,7 @@ def start(tmp_path_factory, monkeypatch):
         eventually(report.exists)
         return json.loads(report.read_text())
 
-    with launch.fork_servers(home, APPLICATION):
+    with launch.fork_servers(home, getattr(request, "param", APPLICATION)):
         yield start
 
 
@@ -77,11 +78,17 @@ def test_any_other_runtime_env_starts_in_rays_own_way(start, context):
     assert report["variables"] == [context["env_vars"]["OF_THE_APPLICATION"], "2"]
 
 
+@pytest.mark.parametrize("start", [EXPANDING], indirect=True)
+def test_a_value_that_names_another_variable_is_expanded(start):
+    assert start(env_vars=EXPANDING)["variables"] == ["2", "2"]
+
+
 def test_workers_still_start_once_the_servers_have_died(start):
     start(env_vars=APPLICATION | CPU_MODEL_VARIABLES)
     family = psutil.Process().children(recursive=True)
     servers = [each for each in family if each.status() != "zombie" and launch.server.__file__ in each.cmdline()]
     assert len(servers) >= 2
+    assert "OF_THE_APPLICATION" not in " ".join(servers[0].cmdline())  # its value may be a secret
     for server in servers:
         server.kill()
     assert start(env_vars=APPLICATION)["preloaded"] == []

@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -145,6 +147,24 @@ def test_serve_run_works_by_itself_and_without_haproxy(tiny_folder, tmp_path, mo
         with pytest.raises(openai.InternalServerError, match=r"503.*cannot serve BloomForCausalLM"):
             client.completions.create(model="broken", prompt="one")
         assert "haproxy" not in {child.name() for child in server.process.children(recursive=True)}
+
+
+def test_a_killed_launcher_leaves_no_haproxy_and_no_home_whatever_tmpdir_is(tmp_path):
+    (stand_in := tmp_path / "haproxy").symlink_to(shutil.which("tail"))
+    (long_folder := tmp_path / ("x" * 90)).mkdir()
+    script = "from endstop_cli.local_ray import quiet_home\nwith quiet_home({}) as home:\n print(home)\n input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with psutil.Popen(
+        [sys.executable, "-uc", script], env=os.environ | {"TMPDIR": str(long_folder)}, **pipes
+    ) as launcher:
+        home = Path(launcher.stdout.readline().strip())
+        (home / "haproxy.cfg").touch()
+        with subprocess.Popen([stand_in, "-f", home / "haproxy.cfg"]) as haproxy:
+            family = launcher.children(recursive=True)
+            launcher.kill()
+            assert haproxy.wait(60) == -signal.SIGKILL
+    assert not home.exists()
+    assert_no_survivor(family)
 
 
 def test_a_copy_installed_from_git_serves_and_ends_when_ray_dies(tiny_folder, tmp_path):

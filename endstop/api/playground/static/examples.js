@@ -10,10 +10,10 @@ function objectOf(properties) {
 export const GUIDED_EXAMPLES = [
   {
     name: "A tight budget",
-    prompt: "Tell me about Rome.",
+    prompt: "Tell me about Rome, with its history in several long sentences.",
     kind: "json",
     constraint: objectOf({ history: { type: "string" }, country: { type: "string" }, is_capital: { type: "boolean" } }),
-    budget: 40,
+    budget: 48,
   },
   {
     name: "An answer with its evidence",
@@ -26,7 +26,9 @@ export const GUIDED_EXAMPLES = [
   },
   {
     name: "A list of records",
-    prompt: "List the planets, each with its number of moons.",
+    prompt:
+      "Mercury has 0 moons, Venus 0, Earth 1, Mars 2, Jupiter 95, Saturn 146, Uranus 28 and Neptune 16.\n\n" +
+      "List all these planets, each with its number of moons.",
     kind: "json",
     constraint: objectOf({
       planets: {

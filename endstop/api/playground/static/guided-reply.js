@@ -56,9 +56,9 @@ export async function showReply(pane, request, isJson, signal) {
  * @param {boolean} isJson
  */
 function closedStretch(text, pointer, { start, end }, isJson) {
-  if (!isJson) return { start, end, title: "The reply was led to an ending sooner than the model meant." };
+  if (!isJson) return { start, end, title: "The reply was led to an ending sooner than the model meant, which may change its meaning." };
   const name = pointer || "The document";
-  // The members that an array or an object does have are sound, so only its closing bracket is marked.
-  if ("[{".includes(text[start])) return { start: end - 1, end, title: `${name} was closed early. Its members are sound.` };
+  // The members that an array or an object does have are the model's, so only its closing bracket is marked.
+  if ("[{".includes(text[start])) return { start: end - 1, end, title: `${name} was closed early. The values in it are the model's own.` };
   return { start, end, title: `${name} was cut short or filled in, to leave room for the rest. Do not trust it.` };
 }
