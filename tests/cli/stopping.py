@@ -21,5 +21,7 @@ def check_a_signal_lets_streams_finish(server, model):
     assert eventually(lambda: httpx.get(f"{server.url}/health", trust_env=False).json()["status"] == "draining")
     assert [chunk.choices[0].finish_reason for chunk in stream].count("length") == 32
     assert server.process.wait(120) == 0
-    assert server.log.read_text().endswith("Shutting down.\n")
+    _, after = server.log.read_text().split("Shutting down.\n")
+    # A replica that had only just started may still report that. Ray's own complaints must not follow.
+    assert [line for line in after.splitlines() if not ("ServeReplica" in line and " INFO " in line)] == []
     assert_no_survivor(family)
