@@ -65,8 +65,13 @@ def test_a_guided_stream_outlives_its_only_model_replica(client, http, replica):
     expected, pid = client.completions.create(**options).choices[0], replica("small")["pid"]
     stream = iter(client.completions.create(**options, stream=True))
     choices = [next(stream).choices[0] for _ in range(3)]
-    psutil.Process(pid).kill()
-    assert eventually(lambda: http.get("/health").status_code == 503)
+    fork_server = psutil.Process(pid).parent()
+    fork_server.suspend()  # or the replacement could be up before /health misses the model
+    try:
+        psutil.Process(pid).kill()
+        assert eventually(lambda: http.get("/health").status_code == 503)
+    finally:
+        fork_server.resume()
     choices += [chunk.choices[0] for chunk in stream]
     assert ("".join(choice.text for choice in choices), choices[-1].closed_at) == (expected.text, expected.closed_at)
     jsonschema.validate(json.loads(expected.text), schema)
